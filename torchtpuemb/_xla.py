@@ -1,0 +1,151 @@
+"""Everything that this library asks of torch_xla. No other module imports it."""
+
+import functools
+import importlib.util
+import os
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+_PCI_DEVICES = Path("/sys/bus/pci/devices")
+_GOOGLE_VENDOR_ID = "0x1ae0"
+_TPU_DEVICE_IDS = {"0x0027", "0x0056", "0x005e", "0x0062", "0x0063", "0x006f", "0x0076"}
+
+
+def is_installed() -> bool:
+    return importlib.util.find_spec("torch_xla") is not None
+
+
+def has_tpu() -> bool:
+    """Whether a TPU chip is attached. Importing torch_xla to ask would take seconds."""
+    return any(
+        (device / "vendor").read_text().strip() == _GOOGLE_VENDOR_ID
+        and (device / "device").read_text().strip() in _TPU_DEVICE_IDS
+        for device in _PCI_DEVICES.glob("*")
+    )
+
+
+def stay_offline_without_tpu() -> None:
+    """Keep torch_xla from asking a cloud metadata server about a TPU that is not there.
+
+    Every Lightning `Trainer` asks it for the TPU's version, so it has to be given one.
+    """
+    if is_installed() and not has_tpu():
+        os.environ.setdefault("TPU_SKIP_MDS_QUERY", "1")
+        os.environ.setdefault("TPU_ACCELERATOR_TYPE", "v4-8")
+
+
+@functools.cache
+def _torch_xla() -> Any:
+    if not is_installed():
+        raise ModuleNotFoundError(
+            "the XLA device needs torch_xla: pip install 'torchtpuemb[xla]', or [tpu] on a TPU machine",
+            name="torch_xla",
+        )
+    if not has_tpu():
+        os.environ.setdefault("PJRT_DEVICE", "CPU")
+    import torch_xla
+    import torch_xla.debug.metrics
+    import torch_xla.distributed.spmd
+
+    return torch_xla
+
+
+def device() -> torch.device:
+    """Start XLA and return its device. Call it before the process's first `backward()`."""
+    return _torch_xla().device()
+
+
+def sync(wait: bool = False) -> None:
+    """Launch everything that has been traced."""
+    _torch_xla().sync(wait=wait)
+
+
+def wait() -> None:
+    """Launch everything that has been traced, and wait for the device to finish."""
+    sync()
+    _torch_xla().core.xla_model.wait_device_ops()
+
+
+def compiles() -> int:
+    """How many graphs this process has compiled."""
+    return _torch_xla().debug.metrics.counter_value("UncachedCompile") or 0
+
+
+def replicas() -> int:
+    """The number of replicas under `torch_xla.launch`, else 1."""
+    runtime = _torch_xla().runtime
+    return 1 if runtime.is_spmd() else runtime.world_size()
+
+
+def mesh(shards: int | None = None) -> Any:
+    """Turn on SPMD and return a mesh of all devices. Without a TPU, `shards` virtual ones are made."""
+    if shards is not None and not has_tpu():
+        os.environ.setdefault("CPU_NUM_DEVICES", str(shards))
+    xla = _torch_xla()
+    if not xla.runtime.is_spmd():
+        xla.runtime.use_spmd()
+    found = xla.runtime.global_runtime_device_count()
+    if shards not in (None, found):
+        raise ValueError(f"{shards} shards were asked for, but a mesh spans all of XLA's {found} devices")
+    device()
+    return xla.distributed.spmd.Mesh(np.arange(found), (found,), ("shards",))
+
+
+def is_mesh(candidate: object) -> bool:
+    return "torch_xla" in sys.modules and isinstance(candidate, _torch_xla().distributed.spmd.Mesh)
+
+
+class Spmd:
+    """Manual sharding of the first axis over all devices of a mesh, in the mesh's order.
+
+    This uses torch_xla's private calls: the public ones look for jax every time, which makes tracing
+    four times slower.
+    """
+
+    def __init__(self, mesh: Any) -> None:
+        xla = _torch_xla()
+        if not xla.runtime.is_spmd():
+            raise RuntimeError("call torch_xla.runtime.use_spmd() before sharding over a Mesh")
+        spmd = xla.distributed.spmd
+        device_ids = mesh.device_ids.ravel().tolist()
+        self.shards = len(device_ids)
+        self.hosts: int = xla.runtime.process_count()
+        self._calls = xla._XLAC
+        self._mesh = spmd.Mesh(device_ids, (self.shards,))
+        self._manual = self._calls.OpSharding([], [], [], spmd.ShardingType.MANUAL)
+        local_ids = [int(name.split(":")[1]) for name in self._calls._xla_get_runtime_devices()]
+        self.local_shards = [device_ids.index(device_id) for device_id in local_ids]
+
+    def _split(self, rank: int) -> Any:
+        return self._mesh.get_op_sharding((0,) + (None,) * (rank - 1))
+
+    def mark(self, tensor: Tensor) -> Tensor:
+        """Split `tensor` over the devices, in place."""
+        self._calls._xla_mark_sharding(tensor, self._split(tensor.dim()))
+        return tensor
+
+    def to_shard(self, tensor: Tensor) -> Tensor:
+        """One device's part of `tensor`. Operations on it run on each device separately."""
+        return self._calls._spmd_full_to_shard_shape(self.mark(tensor))
+
+    def to_whole(self, shard: Tensor) -> Tensor:
+        """The inverse of `to_shard`."""
+        self._calls._mark_manual_sharding(shard, self._manual)
+        shape = (len(shard) * self.shards, *shard.shape[1:])
+        return self._calls._spmd_shard_to_full_shape(shard, self._split(shard.dim()), shape, shard.dtype)
+
+    def from_host(self, shards: Sequence[Tensor]) -> Tensor:
+        """A whole tensor, from the part of each of `local_shards`."""
+        return self._calls._global_tensor_from_cpu_shards(list(shards), self._split(shards[0].dim()))
+
+    def to_host(self, tensor: Tensor) -> list[Tensor]:
+        """The inverse of `from_host`."""
+        self.mark(tensor)
+        wait()
+        return [shard for shard, _device in self._calls._get_local_shards([tensor])[0]]
