@@ -79,6 +79,7 @@ def _flatten(column: Any) -> tuple[pa.LargeBinaryArray, tuple[int, ...]]:
     """The bytes of each value of a column, and the column's shape."""
     import pyarrow as pa  # kept out of `import torchtpuemb`
 
+    shape: tuple[int, ...]
     if isinstance(column, pa.ChunkedArray):
         column = column.combine_chunks()
     if isinstance(column, pa.Array):
@@ -87,11 +88,11 @@ def _flatten(column: Any) -> tuple[pa.LargeBinaryArray, tuple[int, ...]]:
         if isinstance(column, torch.Tensor):
             column = column.numpy(force=True)
         array = column if isinstance(column, np.ndarray) else np.array(column, dtype=object)
-        flat, shape = array.ravel(), array.shape
+        flat: Any = array.ravel()
         if array.dtype == object:
             # Python's integers can span both the signed and the unsigned range, which no Arrow type does.
             flat = [str(value) if type(value) is int else value for value in flat]
-        values = pa.array(flat, from_pandas=True)
+        values, shape = pa.array(flat, from_pandas=True), array.shape
     if pa.types.is_dictionary(values.type):
         values = values.dictionary_decode()
     if pa.types.is_integer(values.type):

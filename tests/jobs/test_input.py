@@ -1,0 +1,282 @@
+import bz2
+import gzip
+import math
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+from google.protobuf import text_format
+
+from torchtpuemb.hashing import hash_ids
+from torchtpuemb.jobs import files, spec
+from torchtpuemb.jobs.dataset import Dataset
+from torchtpuemb.jobs.errors import JobError
+from torchtpuemb.proto.job_pb2 import Job
+
+JOB = """
+label { column: "click" }
+numeric { columns: "price" log: true }
+embedding { columns: ["user", "city"] rows: 1000 dim: 2 }
+embedding { columns: "tags" bags: true ids: ROW_NUMBERS rows: 10 dim: 2 }
+perceptron {}
+"""
+CLEAN = "click,price,user,city,tags\n1,3,18446744073709551615,Zürich,1|2\n0,,7,,\n1,-0.5,8,New York,9\n"
+HEADER, *ROWS = CLEAN.splitlines(keepends=True)
+
+
+def make_job(extra="", base=JOB):
+    return spec.completed(text_format.Merge(extra, text_format.Parse(base, Job())))
+
+
+def write(path, content):
+    if isinstance(content, dict):
+        pq.write_table(pa.table(content), path, row_group_size=2)
+    else:
+        path.write_bytes(content.encode() if isinstance(content, str) else content)
+    return path
+
+
+def read(job, *paths, part="all", **options):
+    batches = Dataset(job, paths, part).batches(**options)
+    return [
+        row for batch, real in batches for row in zip(*(c[:real].to_pylist() for c in batch), strict=True)
+    ]
+
+
+def row_of(*values):
+    return hash_ids(*values, rows=1000).item()
+
+
+EXPECTED = [
+    (1, pytest.approx(math.log(4)), row_of("18446744073709551615"), row_of("Zürich"), [1, 2]),
+    (0, 0, row_of("7"), row_of(""), []),
+    (1, pytest.approx(-math.log(1.5)), row_of("8"), row_of("New York"), [9]),
+]
+TYPED = {
+    "Click": [True, False, True],
+    "price": [3.0, math.nan, -0.5],
+    "user": pa.array([2**64 - 1, 7, 8], pa.uint64()),
+    "city": pa.array(["Zürich", None, " New York"]).dictionary_encode(),
+    "tags": [[1, 2], None, [9, None]],
+}
+SAME_ROWS = {
+    "clean.csv": (CLEAN, ""),
+    "tabs.tsv": (CLEAN.replace(",", "\t"), ""),
+    "tabs.tsv.gz": (gzip.compress(CLEAN.replace(",", "\t").encode()), ""),
+    "packed.csv.bz2": (bz2.compress(CLEAN.encode()), ""),
+    "crlf.csv": (CLEAN.replace("\n", "\r\n"), ""),
+    "no_last_newline.csv": (CLEAN.rstrip(), ""),
+    "bom.csv": ("\ufeff" + CLEAN.replace("click", '"click"'), ""),
+    "blank_lines.csv": ("\n" + CLEAN.replace("\n", "\n\n  \n,,,,\n"), ""),
+    "spaces.csv": (CLEAN.replace(",", ", ").replace("|", " | "), ""),
+    "capitals.csv": (HEADER.upper() + "".join(ROWS), ""),
+    "quoted.csv": ("".join('"' + row.replace(",", '","') + '"\n' for row in CLEAN.splitlines()), ""),
+    "other_columns.csv": ("".join(f"x,{row}" for row in [HEADER, *ROWS]), ""),
+    "words.csv": (CLEAN.replace("\n1,", "\nTRUE,").replace("\n0,,", "\n0.0,NA,"), ""),
+    "missing.csv": (CLEAN.replace("0,,7,,", "0, -,7,-,-"), 'missing: "-"'),
+    "semicolons.csv": (CLEAN.replace(",", ";").replace("|", ","), 'separator: ";" bag_separator: ","'),
+    "latin.csv": (CLEAN.encode("latin-1"), 'encoding: "latin-1"'),
+    "utf16.csv": (CLEAN.encode("utf-16"), 'encoding: "utf-16"'),
+    "title.csv": ("Clicks\n1,2,3,4,5\n" + CLEAN, "skip_rows: 2"),
+    "comments.csv": ("# a\n" + CLEAN + "# b\n# c,1,2,3,4\n", 'comment: "#"'),
+    "headless.csv": ("\ufeff" + "".join(ROWS), 'columns: ["click", "price", "user", "city", "tags"]'),
+    "header_as_well.csv": (CLEAN, 'columns: ["Click", "price", "user", "city", "tags"]'),
+    "notes.csv": ("".join(f'"a\nb",{row}' for row in [HEADER, *ROWS]), "quotes: MULTILINE"),
+    "inches.csv": ("".join(f'"5,{row}' for row in [HEADER, *ROWS]), "quotes: LITERAL"),
+    "typed.parquet": (TYPED, ""),
+    "text_bags.parquet": (TYPED | {"tags": ["1|2", "", "9"]}, ""),
+}
+
+
+@pytest.mark.parametrize("name", SAME_ROWS)
+def test_a_messy_file_reads_as_the_clean_one(tmp_path, name):
+    content, layout = SAME_ROWS[name]
+    assert read(make_job(f"input {{ {layout} }}"), write(tmp_path / name, content)) == EXPECTED
+
+
+def test_files_of_different_formats_are_read_in_turn(tmp_path):
+    paths = [write(tmp_path / "a.csv", CLEAN), write(tmp_path / "b.csv", HEADER)]
+    assert read(make_job("batch_size: 4"), *paths, write(tmp_path / "c.parquet", TYPED)) == EXPECTED * 2
+
+
+def test_integer_ids_that_pandas_turned_into_floats_hash_as_integers(tmp_path):
+    rows = read(make_job(), write(tmp_path / "a.parquet", TYPED | {"user": [1e15, math.nan, 8.0]}))
+    assert [row[2] for row in rows] == [row_of(10**15), row_of(""), row_of(8)]
+
+
+def test_buckets_crosses_classes_and_scaling_mean_what_the_proto_says(tmp_path):
+    job = """
+    label { column: "y" classes: ["low", "mid", "high"] aliases { key: "high." value: "high" } }
+    numeric { columns: "a" center: 10 scale: 5 }
+    embedding { columns: "a" ids: BUCKETS boundaries: [5, 20] dim: 1 }
+    embedding { columns: "b" ids: POWERS_OF_TWO dim: 1 }
+    embedding { columns: "c" ids: ROW_NUMBERS rows: 3 dim: 1 }
+    embedding { crosses { columns: ["b", "c"] } rows: 1000 dim: 1 }
+    perceptron {}
+    """
+    path = write(tmp_path / "a.csv", "y,a,b,c\nlow,0,-1,0\nMid,5,0,2\nhigh,20,7,\nhigh.,,8,1\n")
+    assert read(make_job(base=job), path) == [
+        (0, -2, 0, 0, 0, row_of("-1", "0")),
+        (1, -1, 1, 1, 2, row_of("0", "2")),
+        (2, 2, 2, 4, -1, row_of("7", "")),
+        (2, 0, 3, 5, 1, row_of("8", "1")),
+    ]
+
+
+WRONG = {
+    "short.csv": (CLEAN + "\n1,2,3\n", "row 6, column 'city': expected 5 values .* found 3"),
+    "long.csv": (CLEAN + "1,2,3,4,5,6\n", "row 5, after column 'tags': expected 5 values .* found 6"),
+    "label.csv": (CLEAN + "\n \n2,1,1,a,1\n", "row 7, column 'click': '2' is not one of the labels"),
+    "no_label.csv": (CLEAN + ",1,1,a,1\n", "row 5, column 'click': a missing value is not one of"),
+    "number.csv": (CLEAN + "1,NA,1,a,1\n1,1 kg,1,a,1\n" + ROWS[0], "row 6, column 'price': '1 kg' is not a"),
+    "infinity.csv": (CLEAN + "1,inf,1,a,1\n", "row 5, column 'price': 'inf' is too large"),
+    "large_id.csv": (CLEAN + "1,1,1,a,3|10\n", "row 5, column 'tags': '10' is not a row number from 0 to 9"),
+    "negative_id.csv": (CLEAN + "1,1,1,a,-1\n", "row 5, column 'tags': '-1' is not a row number"),
+    "column.csv": (CLEAN.replace("city", "town"), "no column 'city' among .*'town'.*row 1"),
+    "twice.csv": (CLEAN.replace("tags", "user"), "2 columns are named 'user'"),
+    "semicolons.csv": (CLEAN.replace(",", ";"), "no column 'click' .*set separator"),
+    "stray_quotes.csv": (CLEAN + '1,1,1,"a,1\n0,1,1,b",1\n', "row 5, column 'city': a quote is not closed"),
+    "latin.csv": (CLEAN.encode("latin-1"), "name its encoding"),
+    "late_latin.csv": ((HEADER + ROWS[1] * 9000 + ROWS[0]).encode("latin-1"), "9002.*name its encoding"),
+    "empty.csv": ("\n", "the file is empty"),
+    "cut.csv.gz": (gzip.compress(CLEAN.encode())[:-12], "cannot be read"),
+    "text.parquet": (CLEAN, "cannot be read"),
+    "label.parquet": (TYPED | {"Click": [0, 1, 2]}, "row 3, column 'click': 2 is not one of the labels"),
+    "rounded.parquet": (TYPED | {"user": [1.0, 1e19, 2.0]}, "row 2, column 'user': 1e.19 is a float"),
+    "list.parquet": (TYPED | {"user": [[1], [2], [3]]}, "column 'user': .* bags: true"),
+}
+
+
+@pytest.mark.parametrize("name", WRONG)
+def test_a_wrong_file_is_an_error_that_says_where(tmp_path, name):
+    content, message = WRONG[name]
+    with pytest.raises(JobError, match=f"{name}.*{message}"):
+        read(make_job(), write(tmp_path / name, content))
+
+
+def test_rows_are_numbered_correctly_far_into_a_file(tmp_path, monkeypatch):
+    monkeypatch.setattr(files, "_BLOCK_BYTES", 256)
+    lines = [HEADER, *[ROWS[0], " \n", "\n", ROWS[1]] * 200, "1,x,1,a,1\n"]
+    with pytest.raises(JobError, match=f"row {len(lines)}, column 'price'"):
+        read(make_job(), write(tmp_path / "a.csv", "".join(lines).replace("\n", "\r\n")))
+
+
+COUNTING = """
+label { column: "n" regression: true } numeric { columns: "x" } perceptron {}
+batch_size: 12 shuffle_rows: 200
+"""
+
+
+def counting_file(path, numbers, end="\n"):
+    return write(path, f"n,x{end}" + "".join(f"{n},0{end}" for n in numbers))
+
+
+def order(job, *paths, **options):
+    return [int(row[0]) for row in read(job, *paths, **options)]
+
+
+@pytest.fixture
+def thousand(tmp_path):
+    return counting_file(tmp_path / "thousand.csv", range(1000))
+
+
+@pytest.mark.parametrize("buffer", [1, 7, 200, 1000, 5000])
+def test_an_epoch_holds_every_row_once_in_an_order_of_its_own(thousand, buffer):
+    job = make_job(f"shuffle_rows: {buffer}", COUNTING)
+    first, second = order(job, thousand, epoch=0), order(job, thousand, epoch=1)
+    assert sorted(first) == sorted(second) == list(range(1000))
+    assert first == order(job, thousand, epoch=0) != second
+    assert first != order(make_job(f"shuffle_rows: {buffer} seed: -1", COUNTING), thousand, epoch=0)
+
+
+def test_data_that_fits_the_buffer_is_shuffled_evenly(thousand):
+    shuffled = order(make_job("shuffle_rows: 1200", COUNTING), thousand, epoch=0)
+    assert abs(np.corrcoef(shuffled, range(1000))[0, 1]) < 0.1
+
+
+def test_shuffling_reads_no_further_ahead_than_its_buffer(thousand):
+    shuffled = order(make_job(base=COUNTING), thousand, epoch=0)
+    assert 150 < max(row - place for place, row in enumerate(shuffled)) < 200
+
+
+def test_batches_come_before_the_file_has_been_read(tmp_path, monkeypatch):
+    monkeypatch.setattr(files, "_BLOCK_BYTES", 1024)
+    path = counting_file(tmp_path / "a.csv", [*range(5000), "broken"])
+    batches = Dataset(make_job(base=COUNTING), [path]).batches(epoch=0)
+    assert next(batches)[1] == 12
+    with pytest.raises(JobError, match="row 5002"):
+        list(batches)
+
+
+def test_the_shuffle_does_not_depend_on_how_the_file_is_read(tmp_path, thousand, monkeypatch):
+    job = make_job("holdout: 0.2", COUNTING)
+    expected = order(job, thousand, part="kept", epoch=0)
+    monkeypatch.setattr(files, "_BLOCK_BYTES", 300)
+    assert (
+        order(job, counting_file(tmp_path / "b.csv", range(1000), "\r\n\r\n"), part="kept", epoch=0)
+        == expected
+    )
+
+
+def test_an_epoch_resumes_at_any_batch(thousand):
+    job = make_job(base=COUNTING)
+    assert order(job, thousand, epoch=3, start=17) == order(job, thousand, epoch=3)[17 * 12 :]
+
+
+def test_ranks_get_equal_slices_of_the_batches_of_one_rank(thousand):
+    dataset = Dataset(make_job(base=COUNTING), [thousand])
+    ranks = [dataset.batches(epoch=0, rank=rank, ranks=4) for rank in range(4)]
+    for (whole, real), *parts in zip(dataset.batches(epoch=0), *ranks, strict=True):
+        assert [len(part) for part, _ in parts] == [3] * 4
+        assert [n for part, count in parts for n in part["n"][:count].to_pylist()] == whole["n"][
+            :real
+        ].to_pylist()
+    assert [count for _, count in parts] == [3, 1, 0, 0]
+
+
+def test_the_holdout_is_a_share_of_the_rows_that_training_never_sees(thousand):
+    job = make_job("holdout: 0.2", COUNTING)
+    kept, held_out = order(job, thousand, part="kept", epoch=1), order(job, thousand, part="held out")
+    assert sorted(kept + held_out) == list(range(1000))
+    assert 160 < len(held_out) < 240
+
+
+@pytest.mark.parametrize("name", ["a.csv", "a.csv.gz"])
+def test_the_estimate_of_the_rows_is_close(tmp_path, name):
+    text = "n,x\n" + "".join(f"{n},{n}\n" for n in np.random.default_rng(0).integers(10**9, size=150_000))
+    path = write(tmp_path / name, gzip.compress(text.encode(), 1) if name.endswith("gz") else text)
+    assert Dataset(make_job(base=COUNTING), [path]).estimate_rows() == pytest.approx(150_000, rel=0.15)
+
+
+@pytest.mark.parametrize(
+    ("extra", "message"),
+    [
+        ('input { separator: "::" }', "one ASCII character"),
+        ('input { encoding: "klingon" }', "'klingon' is unknown"),
+        ('label { column: "User" }', "also an input"),
+        ('label { classes: "yes" }', "two or more"),
+        ('label { aliases { key: "y" value: "yes" } }', "which is no class"),
+        ('numeric { columns: "a" scale: 0 }', "scale must be above 0"),
+        ('embedding { columns: "user" rows: 5 dim: 2 }', "'user' is declared twice"),
+        ('embedding { columns: "a" dim: 2 }', "'a': give the number of rows"),
+        ('embedding { columns: "a" rows: 2 }', "'a': give the width"),
+        ('embedding { columns: "a" dim: 2 boundaries: 1 }', "go together"),
+        ('embedding { columns: "a" dim: 2 ids: BUCKETS boundaries: [2, 1] }', "must increase"),
+        ('embedding { columns: "a" rows: 2 dim: 2 combiner: "sum" }', "needs bags"),
+        ('embedding { columns: "a" rows: 2 dim: 2 wide: true }', "remove dim"),
+        (
+            'embedding { columns: "a" rows: 2 dim: 2 shared_table: "t" }'
+            'embedding { columns: "b" rows: 3 shared_table: "t" }',
+            "'b': table 't' .* remove rows",
+        ),
+        ("batch_size: 0", "at least 1"),
+        ("shards: 3", "does not divide"),
+        ('shards: 2 device: "cpu"', "need the xla device"),
+        ('device: "tpu"', "one of auto, cpu, cuda, xla"),
+        ("holdout: 20", "share of the rows"),
+    ],
+)
+def test_a_wrong_job_is_an_error_that_says_what_to_change(extra, message):
+    with pytest.raises(JobError, match=message):
+        make_job(extra)

@@ -1,0 +1,1 @@
+"""Training runs that a `Job` proto describes: reading files, building the model, and the commands."""

@@ -1,0 +1,17 @@
+"""The one exception that means "the user can put this right"."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+
+class JobError(ValueError):
+    """A mistake in a job, a data file or the command line. The command line prints it without a traceback."""
+
+
+@contextmanager
+def blame(source: object) -> Iterator[None]:
+    """Turn the complaints of code that was given a user's settings into a `JobError` about `source`."""
+    try:
+        yield
+    except ValueError as error:
+        raise JobError(str(error) if str(error).startswith(f"{source}:") else f"{source}: {error}") from error

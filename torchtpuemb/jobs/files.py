@@ -1,0 +1,244 @@
+"""Stream delimited text and Parquet as chunks of named columns that know where their rows came from."""
+
+import csv
+import io
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.csv
+import pyarrow.parquet
+
+from torchtpuemb.jobs.errors import JobError
+from torchtpuemb.proto.job_pb2 import Job
+
+_BLOCK_BYTES = 2 << 20
+_PARQUET_CHUNK_ROWS = 16384
+
+
+@dataclass(frozen=True)
+class Chunk:
+    """Consecutive rows of one file. Text has no spaces around it, and a missing value is null."""
+
+    path: Path
+    row_numbers: np.ndarray  # from 1, counting the header and blank rows, as an editor or spreadsheet does
+    columns: dict[str, pa.Array]
+
+    def __len__(self) -> int:
+        return len(self.row_numbers)
+
+    def error(self, index: int, column: str, problem: str) -> JobError:
+        return JobError(f"{self.path}, row {self.row_numbers[index]}, column {column!r}: {problem}")
+
+
+def read_chunks(path: Path, layout: Job.Input, columns: Sequence[str]) -> Iterator[Chunk]:
+    """Every row of the file, with the given columns under the given spellings."""
+    with _explained(path):
+        yield from _open(path, layout).chunks(columns)
+
+
+def column_names(path: Path, layout: Job.Input) -> list[str]:
+    with _explained(path):
+        return _open(path, layout).names
+
+
+def estimate_rows(path: Path, layout: Job.Input) -> int:
+    """About how many rows the file has, from its first megabyte. Good enough for a progress bar."""
+    with _explained(path):
+        return _open(path, layout).estimate_rows()
+
+
+def clean_text(values: pa.Array, missing: Sequence[str]) -> pa.Array:
+    """Strip the spaces around each text, and make the empty and the `missing` ones null."""
+    values = pc.utf8_trim_whitespace(values)
+    return pc.if_else(pc.is_in(values, pa.array(["", *missing], values.type)), None, values)
+
+
+def _open(path: Path, layout: Job.Input) -> "_ParquetFile | _TextFile":
+    if not path.is_file():
+        raise JobError(f"{path}: {'this is not a regular file' if path.exists() else 'no such file'}")
+    is_parquet = path.suffix.lower() in (".parquet", ".pq")
+    return _ParquetFile(path, layout) if is_parquet else _TextFile(path, layout)
+
+
+@contextmanager
+def _explained(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except (UnicodeError, pa.ArrowException, csv.Error, OSError) as error:
+        is_encoding = isinstance(error, UnicodeError) or "UTF8" in str(error)
+        advice = '; name its encoding in the job, as in input { encoding: "latin-1" }' if is_encoding else ""
+        raise JobError(f"{path}: cannot be read: {error}{advice}") from error
+
+
+def _find_column(path: Path, names: list[str], wanted: str, advice: str = "") -> int:
+    """The position of the column with this name, in the same letter case if there is a choice."""
+    found = [i for i, name in enumerate(names) if name == wanted] or [
+        i for i, name in enumerate(names) if name.strip().casefold() == wanted.casefold()
+    ]
+    if len(found) > 1:
+        raise JobError(f"{path}: {len(found)} columns are named {wanted!r}; rename all but one")
+    if not found:
+        listed = ", ".join(repr(name[:60]) for name in names[:12]) + (", ..." if len(names) > 12 else "")
+        raise JobError(f"{path}: there is no column {wanted!r} among {listed}{advice}")
+    return found[0]
+
+
+class _ParquetFile:
+    def __init__(self, path: Path, layout: Job.Input) -> None:
+        self.path, self.layout = path, layout
+        # Unbuffered, a row group is read whole, and a file may be a single row group.
+        self.file = pyarrow.parquet.ParquetFile(path, buffer_size=1 << 20, pre_buffer=False)
+        self.names: list[str] = self.file.schema_arrow.names
+
+    def estimate_rows(self) -> int:
+        return self.file.metadata.num_rows
+
+    def chunks(self, columns: Sequence[str]) -> Iterator[Chunk]:
+        stored = {column: self.names[_find_column(self.path, self.names, column)] for column in columns}
+        first = 1
+        for batch in self.file.iter_batches(_PARQUET_CHUNK_ROWS, columns=sorted(set(stored.values()))):
+            values = {column: self._clean(batch[name]) for column, name in stored.items()}
+            yield Chunk(self.path, np.arange(first, first + len(batch)), values)
+            first += len(batch)
+
+    def _clean(self, values: pa.Array) -> pa.Array:
+        if pa.types.is_dictionary(values.type):
+            values = values.dictionary_decode()
+        if values.type in (pa.string(), pa.large_string(), pa.string_view(), pa.null()):
+            return clean_text(values.cast(pa.string()), self.layout.missing)
+        return values
+
+
+class _TextFile:
+    def __init__(self, path: Path, layout: Job.Input) -> None:
+        self.path, self.layout = path, layout
+        self.separator = layout.separator or ("\t" if ".tsv" in map(str.lower, path.suffixes) else ",")
+        self.quoted = layout.quotes != Job.Input.LITERAL
+        self.names, self.rows_above_data = self._read_header()
+        self._skipped: list[int] = []  # rows that the parser was told to pass over, not yet counted
+        self._malformed: pyarrow.csv.InvalidRow | None = None
+
+    def _read_header(self) -> tuple[list[str], int]:
+        declared = list(self.layout.columns)
+        with io.TextIOWrapper(
+            pa.input_stream(self.path), self.layout.encoding or "utf-8-sig", newline=""
+        ) as text:
+            quoting = csv.QUOTE_MINIMAL if self.quoted else csv.QUOTE_NONE
+            for number, row in enumerate(csv.reader(text, delimiter=self.separator, quoting=quoting), 1):  # type: ignore[arg-type]
+                if self._is_not_data(number, self.separator.join(row)):
+                    continue
+                names = [name.strip() for name in row]
+                if not declared or list(map(str.casefold, names)) == list(map(str.casefold, declared)):
+                    return declared or names, number
+                return declared, number - 1
+        raise JobError(f"{self.path}: the file is empty")
+
+    def _is_not_data(self, number: int, text: str) -> bool:
+        is_comment = bool(self.layout.comment) and text.lstrip().startswith(self.layout.comment)
+        return number <= self.layout.skip_rows or is_comment or not text.replace(self.separator, "").strip()
+
+    def estimate_rows(self) -> int:
+        with pa.OSFile(str(self.path)) as stored:
+            codec = {".gz": "gzip", ".bz2": "bz2", ".zst": "zstd", ".lz4": "lz4"}.get(self.path.suffix)
+            stream = pa.input_stream(stored, compression=codec)
+            lines = stream.read(1 << 20).count(b"\n")
+            return max(round(lines * stored.size() / stored.tell()) - self.rows_above_data, 1)
+
+    def chunks(self, columns: Sequence[str]) -> Iterator[Chunk]:
+        advice = (
+            " (input.columns)"
+            if self.layout.columns
+            else f" (row {self.rows_above_data}); if that is not the header split at its separators, "
+            "set separator, skip_rows or columns in the job's input"
+        )
+        positions = {column: _find_column(self.path, self.names, column, advice) for column in columns}
+        next_row = 1
+        for batch in self._parse():
+            if not len(batch):
+                continue
+            numbers = np.arange(next_row, next_row + len(batch) + len(self._skipped))
+            numbers = numbers[~np.isin(numbers, self._skipped)][: len(batch)]
+            next_row = numbers[-1] + 1
+            self._skipped = [number for number in self._skipped if number >= next_row]
+            if not (is_data := self._data_rows(batch, numbers)).all():
+                batch, numbers = batch.filter(is_data), numbers[is_data]
+            if not len(batch):
+                continue
+            values = [self._clean(*named, numbers) for named in zip(self.names, batch.columns, strict=True)]
+            yield Chunk(self.path, numbers, {column: values[i] for column, i in positions.items()})
+
+    def _parse(self) -> Iterator[pa.RecordBatch]:
+        """All rows as text. Blank ones are kept so that the others can be numbered."""
+        names = [str(position) for position in range(len(self.names))]
+        reading = pyarrow.csv.ReadOptions(
+            use_threads=False,  # with threads, a malformed row has no number
+            block_size=_BLOCK_BYTES,
+            column_names=names,
+            encoding=self.layout.encoding or "utf8",
+        )
+        parsing = pyarrow.csv.ParseOptions(
+            delimiter=self.separator,
+            quote_char='"' if self.quoted else False,
+            newlines_in_values=self.layout.quotes == Job.Input.MULTILINE,
+            ignore_empty_lines=False,
+            invalid_row_handler=self._on_wrong_length,
+        )
+        converting = pyarrow.csv.ConvertOptions(
+            column_types=dict.fromkeys(names, pa.string()),
+            strings_can_be_null=True,
+            null_values=["", *self.layout.missing],
+        )
+        try:
+            with pyarrow.csv.open_csv(self.path, reading, parsing, converting) as reader:
+                yield from reader
+        except pa.ArrowInvalid:
+            if self._malformed is None:
+                raise
+            raise self._length_error(self._malformed) from None
+
+    def _on_wrong_length(self, row: pyarrow.csv.InvalidRow) -> str:
+        if row.number <= self.rows_above_data or self._is_not_data(row.number, row.text):
+            self._skipped.append(row.number)
+            return "skip"
+        self._malformed = row
+        return "error"
+
+    def _length_error(self, row: pyarrow.csv.InvalidRow) -> JobError:
+        found, expected = row.actual_columns, row.expected_columns
+        place = f"column {self.names[found]!r}" if found < expected else f"after column {self.names[-1]!r}"
+        return JobError(
+            f"{self.path}, row {row.number}, {place}: expected {expected} values separated by "
+            f"{self.separator!r} but found {found} in {row.text[:60]!r}; mend the row, or the job's input"
+        )
+
+    def _data_rows(self, batch: pa.RecordBatch, numbers: np.ndarray) -> np.ndarray:
+        is_data = numbers > self.rows_above_data
+        if self.layout.comment:
+            comments = pc.starts_with(pc.utf8_ltrim_whitespace(batch[0]), self.layout.comment)
+            is_data &= ~comments.fill_null(False).to_numpy(zero_copy_only=False)
+        blank = np.arange(len(batch))
+        for values in batch.columns:
+            if len(blank):
+                blank = blank[clean_text(values.take(blank), ()).is_null().to_numpy(zero_copy_only=False)]
+        is_data[blank] = False
+        return is_data
+
+    def _clean(self, name: str, values: pa.Array, numbers: np.ndarray) -> pa.Array:
+        # Most columns of a click log are printable ASCII without spaces, which one vector pass can tell.
+        if np.frombuffer(values.buffers()[2] or b"", np.int8).min(initial=127) > ord(" "):
+            return values
+        if self.layout.quotes == Job.Input.ONE_LINE:
+            index = pc.index(pc.match_substring_regex(values, "[\r\n]"), True).as_py()
+            if index >= 0:
+                raise Chunk(self.path, numbers, {}).error(
+                    index,
+                    name,
+                    "a quote is not closed on its line; close it, or set input.quotes to MULTILINE "
+                    "(values hold line breaks) or LITERAL (quotes are ordinary characters)",
+                )
+        return clean_text(values, self.layout.missing)

@@ -1,0 +1,188 @@
+"""Check a job, fill in its defaults, and list the tables and features that it declares."""
+
+import codecs
+import itertools
+import math
+from dataclasses import dataclass
+from pathlib import Path
+
+from google.protobuf import text_format
+
+from torchtpuemb import proto
+from torchtpuemb.jobs.errors import JobError, blame
+from torchtpuemb.proto.job_pb2 import Job
+
+DEVICES = ("auto", "cpu", "cuda", "xla")
+MISSING_ID = -1
+
+_DEFAULTS = 'batch_size: 256 epochs: 1 shuffle_rows: 500000 device: "auto" shards: 1'
+_DEFAULT_TABLE_OPTIMIZER = "adagrad {} learning_rate { constant: 0.05 }"
+_POWERS_OF_TWO = (0.0, *(2.0**power for power in range(41)))
+_TABLE_FIELDS = ("rows", "dim", "initializer", "optimizer")
+
+
+@dataclass(frozen=True)
+class FeatureSpec:
+    """One column or cross of an `embedding` block."""
+
+    name: str
+    columns: tuple[str, ...]
+    block: Job.Embedding
+    table: str
+    table_block: Job.Embedding  # the block that describes the table, which differs only for a shared one
+
+    @property
+    def boundaries(self) -> tuple[float, ...]:
+        is_preset = self.block.ids == Job.Embedding.POWERS_OF_TWO
+        return _POWERS_OF_TWO if is_preset else tuple(self.block.boundaries)
+
+    @property
+    def rows(self) -> int:
+        return len(self.boundaries) + 2 if self.boundaries else self.table_block.rows
+
+
+def read_job(path: Path) -> Job:
+    """The job in the file, checked and with its defaults filled in."""
+    with blame(path):
+        return completed(proto.read(path, Job))
+
+
+def completed(job: Job) -> Job:
+    """A checked copy of `job` with its defaults filled in."""
+    result = text_format.Parse(_DEFAULTS, Job())
+    result.MergeFrom(job)
+    if result.embedding and not result.HasField("table_optimizer"):
+        text_format.Parse(_DEFAULT_TABLE_OPTIMIZER, result.table_optimizer)
+    _check_input(result.input)
+    _check_label(result.label)
+    _check_features(result)
+    _check_training(result)
+    return result
+
+
+def features(job: Job) -> list[FeatureSpec]:
+    """The job's features, with the wide ones last so that each kind is one slice of the lookup's result."""
+    owners: dict[str, Job.Embedding] = {}
+    found = []
+    for block in job.embedding:
+        owner = owners.setdefault(block.shared_table, block) if block.shared_table else block
+        for columns in [(column,) for column in block.columns] + [tuple(x.columns) for x in block.crosses]:
+            name = ("wide:" if block.wide else "") + "*".join(columns)
+            # A table is a submodule, whose name can hold no dot and must not be an attribute's, as "type" is.
+            table = f"{block.shared_table or name}:table".replace(".", "_")
+            found.append(FeatureSpec(name, columns, block, table, owner))
+    return sorted(found, key=lambda feature: feature.block.wide)
+
+
+def numeric_columns(job: Job) -> list[str]:
+    return [column for block in job.numeric for column in block.columns]
+
+
+def input_columns(job: Job) -> list[str]:
+    """The columns that the model reads, each once."""
+    looked_up = [column for feature in features(job) for column in feature.columns]
+    return list(dict.fromkeys(numeric_columns(job) + looked_up))
+
+
+def outputs(job: Job) -> int:
+    """How many numbers the model gives for a row: one, unless there are more than two classes."""
+    return len(job.label.classes) if len(job.label.classes) > 2 else 1
+
+
+def _require(condition: object, problem: str) -> None:
+    if not condition:
+        raise JobError(problem)
+
+
+def _check_input(layout: Job.Input) -> None:
+    _require(
+        len(layout.separator.encode()) <= 1 and layout.separator not in ("\r", "\n", '"'),
+        f'input.separator must be one ASCII character, such as ";" or "\\t"; got {layout.separator!r}',
+    )
+    try:
+        codecs.lookup(layout.encoding or "utf-8")
+    except LookupError:
+        raise JobError(f"input.encoding {layout.encoding!r} is unknown; try latin-1 or utf-16") from None
+
+
+def _check_label(label: Job.Label) -> None:
+    classes = list(label.classes)
+    _require(label.column, 'say which column to predict, as in label { column: "click" }')
+    _require(not (label.regression and (classes or label.aliases)), "a regression label has no classes")
+    _require(len(set(classes)) == len(classes) != 1, "label.classes must be two or more different texts")
+    for alias, name in label.aliases.items():
+        _require(name in (classes or ["0", "1"]), f"label alias {alias!r} names {name!r}, which is no class")
+
+
+def _check_features(job: Job) -> None:
+    for block in job.numeric:
+        _require(block.columns, "a numeric block names no columns")
+        scale = block.scale if block.HasField("scale") else 1
+        _require(0 < scale < math.inf, f"numeric {block.columns[0]!r}: scale must be above 0, got {scale}")
+    _require(all(b.columns or b.crosses for b in job.embedding), "an embedding names no columns or crosses")
+    names = set()
+    for feature in features(job):
+        _require(feature.name not in names, f"feature {feature.name!r} is declared twice; remove one")
+        names.add(feature.name)
+        with blame(f"embedding of {feature.name!r}"):
+            _check_ids(feature)
+            _check_table(feature)
+    columns = [column.casefold() for column in input_columns(job)]
+    _require(columns, "the model has no inputs; add a numeric or an embedding block")
+    _require(
+        job.label.column.casefold() not in columns,
+        f"the label {job.label.column!r} is also an input, so the model would be told the answer",
+    )
+
+
+def _check_ids(feature: FeatureSpec) -> None:
+    block = feature.block
+    _require(
+        bool(block.boundaries) == (block.ids == Job.Embedding.BUCKETS),
+        "ids: BUCKETS and boundaries go together",
+    )
+    _require(all(a < b for a, b in itertools.pairwise(block.boundaries)), "boundaries must increase")
+    _require(block.bags or not block.combiner, "a combiner needs bags: true")
+    _require(
+        not block.crosses or (block.ids == Job.Embedding.HASHED and not block.bags),
+        "crosses need hashed ids and cannot be bags",
+    )
+    _require(all(len(cross.columns) > 1 for cross in block.crosses), "a cross needs two or more columns")
+
+
+def _check_table(feature: FeatureSpec) -> None:
+    block, owner = feature.block, feature.table_block
+    if block is not owner:
+        repeated = [field.name for field, _ in block.ListFields() if field.name in _TABLE_FIELDS]
+        _require(
+            not repeated,
+            f"table {block.shared_table!r} was described earlier; remove {', '.join(repeated)}",
+        )
+        _require(
+            (block.ids, block.boundaries, block.wide) == (owner.ids, owner.boundaries, owner.wide),
+            f"embeddings that share table {block.shared_table!r} must agree on ids, boundaries and wide",
+        )
+        _require(
+            block.combiner in ("", owner.combiner), "a shared table's combiner belongs in its first embedding"
+        )
+    _require(not (feature.boundaries and owner.rows), "buckets work out their own rows; remove rows")
+    _require(feature.rows > 0, "give the number of rows, as in rows: 100000")
+    _require(owner.wide or owner.dim > 0, "give the width of a row, as in dim: 16")
+    _require(not (owner.wide and owner.dim), "a wide table is as wide as the model's output; remove dim")
+
+
+def _check_training(job: Job) -> None:
+    models = ", ".join(field.name for field in Job.DESCRIPTOR.oneofs_by_name["model"].fields)
+    _require(job.WhichOneof("model"), f"choose a model: {models}")
+    for name in ("batch_size", "epochs", "shards"):
+        _require(getattr(job, name) > 0, f"{name} must be at least 1")
+    _require(0 <= job.holdout < 1, f"holdout is a share of the rows, from 0 to below 1; got {job.holdout}")
+    _require(job.device in DEVICES, f"device must be one of {', '.join(DEVICES)}; got {job.device!r}")
+    _require(
+        job.shards == 1 or job.device in ("auto", "xla"),
+        f"{job.shards} shards need the xla device, not {job.device}",
+    )
+    _require(
+        job.batch_size % job.shards == 0,
+        f"batch_size {job.batch_size} does not divide over {job.shards} shards; make it a multiple",
+    )

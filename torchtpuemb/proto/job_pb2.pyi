@@ -1,0 +1,221 @@
+from torchtpuemb.proto import initializer_pb2 as _initializer_pb2
+from torchtpuemb.proto import optimization_parameters_pb2 as _optimization_parameters_pb2
+from google.protobuf.internal import containers as _containers
+from google.protobuf.internal import enum_type_wrapper as _enum_type_wrapper
+from google.protobuf import descriptor as _descriptor
+from google.protobuf import message as _message
+from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Mapping, Optional as _Optional, Union as _Union
+
+DESCRIPTOR: _descriptor.FileDescriptor
+
+class Job(_message.Message):
+    __slots__ = ("input", "label", "numeric", "embedding", "perceptron", "wide_and_deep", "dlrm", "dcn_v2", "matrix_factorization", "table_optimizer", "dense_optimizer", "batch_size", "epochs", "seed", "shuffle_rows", "holdout", "device", "shards")
+    class Input(_message.Message):
+        __slots__ = ("columns", "separator", "encoding", "quotes", "skip_rows", "comment", "missing", "bag_separator")
+        class Quotes(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+            __slots__ = ()
+            ONE_LINE: _ClassVar[Job.Input.Quotes]
+            MULTILINE: _ClassVar[Job.Input.Quotes]
+            LITERAL: _ClassVar[Job.Input.Quotes]
+        ONE_LINE: Job.Input.Quotes
+        MULTILINE: Job.Input.Quotes
+        LITERAL: Job.Input.Quotes
+        COLUMNS_FIELD_NUMBER: _ClassVar[int]
+        SEPARATOR_FIELD_NUMBER: _ClassVar[int]
+        ENCODING_FIELD_NUMBER: _ClassVar[int]
+        QUOTES_FIELD_NUMBER: _ClassVar[int]
+        SKIP_ROWS_FIELD_NUMBER: _ClassVar[int]
+        COMMENT_FIELD_NUMBER: _ClassVar[int]
+        MISSING_FIELD_NUMBER: _ClassVar[int]
+        BAG_SEPARATOR_FIELD_NUMBER: _ClassVar[int]
+        columns: _containers.RepeatedScalarFieldContainer[str]
+        separator: str
+        encoding: str
+        quotes: Job.Input.Quotes
+        skip_rows: int
+        comment: str
+        missing: _containers.RepeatedScalarFieldContainer[str]
+        bag_separator: str
+        def __init__(self, columns: _Optional[_Iterable[str]] = ..., separator: _Optional[str] = ..., encoding: _Optional[str] = ..., quotes: _Optional[_Union[Job.Input.Quotes, str]] = ..., skip_rows: _Optional[int] = ..., comment: _Optional[str] = ..., missing: _Optional[_Iterable[str]] = ..., bag_separator: _Optional[str] = ...) -> None: ...
+    class Label(_message.Message):
+        __slots__ = ("column", "regression", "classes", "aliases")
+        class AliasesEntry(_message.Message):
+            __slots__ = ("key", "value")
+            KEY_FIELD_NUMBER: _ClassVar[int]
+            VALUE_FIELD_NUMBER: _ClassVar[int]
+            key: str
+            value: str
+            def __init__(self, key: _Optional[str] = ..., value: _Optional[str] = ...) -> None: ...
+        COLUMN_FIELD_NUMBER: _ClassVar[int]
+        REGRESSION_FIELD_NUMBER: _ClassVar[int]
+        CLASSES_FIELD_NUMBER: _ClassVar[int]
+        ALIASES_FIELD_NUMBER: _ClassVar[int]
+        column: str
+        regression: bool
+        classes: _containers.RepeatedScalarFieldContainer[str]
+        aliases: _containers.ScalarMap[str, str]
+        def __init__(self, column: _Optional[str] = ..., regression: bool = ..., classes: _Optional[_Iterable[str]] = ..., aliases: _Optional[_Mapping[str, str]] = ...) -> None: ...
+    class Numeric(_message.Message):
+        __slots__ = ("columns", "log", "center", "scale")
+        COLUMNS_FIELD_NUMBER: _ClassVar[int]
+        LOG_FIELD_NUMBER: _ClassVar[int]
+        CENTER_FIELD_NUMBER: _ClassVar[int]
+        SCALE_FIELD_NUMBER: _ClassVar[int]
+        columns: _containers.RepeatedScalarFieldContainer[str]
+        log: bool
+        center: float
+        scale: float
+        def __init__(self, columns: _Optional[_Iterable[str]] = ..., log: bool = ..., center: _Optional[float] = ..., scale: _Optional[float] = ...) -> None: ...
+    class Embedding(_message.Message):
+        __slots__ = ("columns", "crosses", "ids", "boundaries", "bags", "combiner", "rows", "dim", "initializer", "optimizer", "shared_table", "wide")
+        class Ids(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+            __slots__ = ()
+            HASHED: _ClassVar[Job.Embedding.Ids]
+            ROW_NUMBERS: _ClassVar[Job.Embedding.Ids]
+            BUCKETS: _ClassVar[Job.Embedding.Ids]
+            POWERS_OF_TWO: _ClassVar[Job.Embedding.Ids]
+        HASHED: Job.Embedding.Ids
+        ROW_NUMBERS: Job.Embedding.Ids
+        BUCKETS: Job.Embedding.Ids
+        POWERS_OF_TWO: Job.Embedding.Ids
+        class Cross(_message.Message):
+            __slots__ = ("columns",)
+            COLUMNS_FIELD_NUMBER: _ClassVar[int]
+            columns: _containers.RepeatedScalarFieldContainer[str]
+            def __init__(self, columns: _Optional[_Iterable[str]] = ...) -> None: ...
+        COLUMNS_FIELD_NUMBER: _ClassVar[int]
+        CROSSES_FIELD_NUMBER: _ClassVar[int]
+        IDS_FIELD_NUMBER: _ClassVar[int]
+        BOUNDARIES_FIELD_NUMBER: _ClassVar[int]
+        BAGS_FIELD_NUMBER: _ClassVar[int]
+        COMBINER_FIELD_NUMBER: _ClassVar[int]
+        ROWS_FIELD_NUMBER: _ClassVar[int]
+        DIM_FIELD_NUMBER: _ClassVar[int]
+        INITIALIZER_FIELD_NUMBER: _ClassVar[int]
+        OPTIMIZER_FIELD_NUMBER: _ClassVar[int]
+        SHARED_TABLE_FIELD_NUMBER: _ClassVar[int]
+        WIDE_FIELD_NUMBER: _ClassVar[int]
+        columns: _containers.RepeatedScalarFieldContainer[str]
+        crosses: _containers.RepeatedCompositeFieldContainer[Job.Embedding.Cross]
+        ids: Job.Embedding.Ids
+        boundaries: _containers.RepeatedScalarFieldContainer[float]
+        bags: bool
+        combiner: str
+        rows: int
+        dim: int
+        initializer: _initializer_pb2.Initializer
+        optimizer: _optimization_parameters_pb2.OptimizationParameters
+        shared_table: str
+        wide: bool
+        def __init__(self, columns: _Optional[_Iterable[str]] = ..., crosses: _Optional[_Iterable[_Union[Job.Embedding.Cross, _Mapping]]] = ..., ids: _Optional[_Union[Job.Embedding.Ids, str]] = ..., boundaries: _Optional[_Iterable[float]] = ..., bags: bool = ..., combiner: _Optional[str] = ..., rows: _Optional[int] = ..., dim: _Optional[int] = ..., initializer: _Optional[_Union[_initializer_pb2.Initializer, _Mapping]] = ..., optimizer: _Optional[_Union[_optimization_parameters_pb2.OptimizationParameters, _Mapping]] = ..., shared_table: _Optional[str] = ..., wide: bool = ...) -> None: ...
+    class Layer(_message.Message):
+        __slots__ = ("size", "activation", "dropout")
+        class Activation(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+            __slots__ = ()
+            RELU: _ClassVar[Job.Layer.Activation]
+            TANH: _ClassVar[Job.Layer.Activation]
+            SIGMOID: _ClassVar[Job.Layer.Activation]
+            GELU: _ClassVar[Job.Layer.Activation]
+            LINEAR: _ClassVar[Job.Layer.Activation]
+        RELU: Job.Layer.Activation
+        TANH: Job.Layer.Activation
+        SIGMOID: Job.Layer.Activation
+        GELU: Job.Layer.Activation
+        LINEAR: Job.Layer.Activation
+        SIZE_FIELD_NUMBER: _ClassVar[int]
+        ACTIVATION_FIELD_NUMBER: _ClassVar[int]
+        DROPOUT_FIELD_NUMBER: _ClassVar[int]
+        size: int
+        activation: Job.Layer.Activation
+        dropout: float
+        def __init__(self, size: _Optional[int] = ..., activation: _Optional[_Union[Job.Layer.Activation, str]] = ..., dropout: _Optional[float] = ...) -> None: ...
+    class Perceptron(_message.Message):
+        __slots__ = ("layers", "input_dropout")
+        LAYERS_FIELD_NUMBER: _ClassVar[int]
+        INPUT_DROPOUT_FIELD_NUMBER: _ClassVar[int]
+        layers: _containers.RepeatedCompositeFieldContainer[Job.Layer]
+        input_dropout: float
+        def __init__(self, layers: _Optional[_Iterable[_Union[Job.Layer, _Mapping]]] = ..., input_dropout: _Optional[float] = ...) -> None: ...
+    class Dlrm(_message.Message):
+        __slots__ = ("bottom", "top")
+        BOTTOM_FIELD_NUMBER: _ClassVar[int]
+        TOP_FIELD_NUMBER: _ClassVar[int]
+        bottom: _containers.RepeatedCompositeFieldContainer[Job.Layer]
+        top: _containers.RepeatedCompositeFieldContainer[Job.Layer]
+        def __init__(self, bottom: _Optional[_Iterable[_Union[Job.Layer, _Mapping]]] = ..., top: _Optional[_Iterable[_Union[Job.Layer, _Mapping]]] = ...) -> None: ...
+    class DcnV2(_message.Message):
+        __slots__ = ("cross_layers", "rank", "layers")
+        CROSS_LAYERS_FIELD_NUMBER: _ClassVar[int]
+        RANK_FIELD_NUMBER: _ClassVar[int]
+        LAYERS_FIELD_NUMBER: _ClassVar[int]
+        cross_layers: int
+        rank: int
+        layers: _containers.RepeatedCompositeFieldContainer[Job.Layer]
+        def __init__(self, cross_layers: _Optional[int] = ..., rank: _Optional[int] = ..., layers: _Optional[_Iterable[_Union[Job.Layer, _Mapping]]] = ...) -> None: ...
+    class MatrixFactorization(_message.Message):
+        __slots__ = ("mean",)
+        MEAN_FIELD_NUMBER: _ClassVar[int]
+        mean: float
+        def __init__(self, mean: _Optional[float] = ...) -> None: ...
+    class DenseOptimizer(_message.Message):
+        __slots__ = ("solver", "learning_rate", "momentum", "weight_decay")
+        class Solver(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+            __slots__ = ()
+            ADAM: _ClassVar[Job.DenseOptimizer.Solver]
+            SGD: _ClassVar[Job.DenseOptimizer.Solver]
+            NESTEROV: _ClassVar[Job.DenseOptimizer.Solver]
+            ADAGRAD: _ClassVar[Job.DenseOptimizer.Solver]
+            RMSPROP: _ClassVar[Job.DenseOptimizer.Solver]
+            ADADELTA: _ClassVar[Job.DenseOptimizer.Solver]
+        ADAM: Job.DenseOptimizer.Solver
+        SGD: Job.DenseOptimizer.Solver
+        NESTEROV: Job.DenseOptimizer.Solver
+        ADAGRAD: Job.DenseOptimizer.Solver
+        RMSPROP: Job.DenseOptimizer.Solver
+        ADADELTA: Job.DenseOptimizer.Solver
+        SOLVER_FIELD_NUMBER: _ClassVar[int]
+        LEARNING_RATE_FIELD_NUMBER: _ClassVar[int]
+        MOMENTUM_FIELD_NUMBER: _ClassVar[int]
+        WEIGHT_DECAY_FIELD_NUMBER: _ClassVar[int]
+        solver: Job.DenseOptimizer.Solver
+        learning_rate: float
+        momentum: float
+        weight_decay: float
+        def __init__(self, solver: _Optional[_Union[Job.DenseOptimizer.Solver, str]] = ..., learning_rate: _Optional[float] = ..., momentum: _Optional[float] = ..., weight_decay: _Optional[float] = ...) -> None: ...
+    INPUT_FIELD_NUMBER: _ClassVar[int]
+    LABEL_FIELD_NUMBER: _ClassVar[int]
+    NUMERIC_FIELD_NUMBER: _ClassVar[int]
+    EMBEDDING_FIELD_NUMBER: _ClassVar[int]
+    PERCEPTRON_FIELD_NUMBER: _ClassVar[int]
+    WIDE_AND_DEEP_FIELD_NUMBER: _ClassVar[int]
+    DLRM_FIELD_NUMBER: _ClassVar[int]
+    DCN_V2_FIELD_NUMBER: _ClassVar[int]
+    MATRIX_FACTORIZATION_FIELD_NUMBER: _ClassVar[int]
+    TABLE_OPTIMIZER_FIELD_NUMBER: _ClassVar[int]
+    DENSE_OPTIMIZER_FIELD_NUMBER: _ClassVar[int]
+    BATCH_SIZE_FIELD_NUMBER: _ClassVar[int]
+    EPOCHS_FIELD_NUMBER: _ClassVar[int]
+    SEED_FIELD_NUMBER: _ClassVar[int]
+    SHUFFLE_ROWS_FIELD_NUMBER: _ClassVar[int]
+    HOLDOUT_FIELD_NUMBER: _ClassVar[int]
+    DEVICE_FIELD_NUMBER: _ClassVar[int]
+    SHARDS_FIELD_NUMBER: _ClassVar[int]
+    input: Job.Input
+    label: Job.Label
+    numeric: _containers.RepeatedCompositeFieldContainer[Job.Numeric]
+    embedding: _containers.RepeatedCompositeFieldContainer[Job.Embedding]
+    perceptron: Job.Perceptron
+    wide_and_deep: Job.Perceptron
+    dlrm: Job.Dlrm
+    dcn_v2: Job.DcnV2
+    matrix_factorization: Job.MatrixFactorization
+    table_optimizer: _optimization_parameters_pb2.OptimizationParameters
+    dense_optimizer: Job.DenseOptimizer
+    batch_size: int
+    epochs: int
+    seed: int
+    shuffle_rows: int
+    holdout: float
+    device: str
+    shards: int
+    def __init__(self, input: _Optional[_Union[Job.Input, _Mapping]] = ..., label: _Optional[_Union[Job.Label, _Mapping]] = ..., numeric: _Optional[_Iterable[_Union[Job.Numeric, _Mapping]]] = ..., embedding: _Optional[_Iterable[_Union[Job.Embedding, _Mapping]]] = ..., perceptron: _Optional[_Union[Job.Perceptron, _Mapping]] = ..., wide_and_deep: _Optional[_Union[Job.Perceptron, _Mapping]] = ..., dlrm: _Optional[_Union[Job.Dlrm, _Mapping]] = ..., dcn_v2: _Optional[_Union[Job.DcnV2, _Mapping]] = ..., matrix_factorization: _Optional[_Union[Job.MatrixFactorization, _Mapping]] = ..., table_optimizer: _Optional[_Union[_optimization_parameters_pb2.OptimizationParameters, _Mapping]] = ..., dense_optimizer: _Optional[_Union[Job.DenseOptimizer, _Mapping]] = ..., batch_size: _Optional[int] = ..., epochs: _Optional[int] = ..., seed: _Optional[int] = ..., shuffle_rows: _Optional[int] = ..., holdout: _Optional[float] = ..., device: _Optional[str] = ..., shards: _Optional[int] = ...) -> None: ...
