@@ -74,6 +74,7 @@ SAME_ROWS = {
     "quoted.csv": ("".join('"' + row.replace(",", '","') + '"\n' for row in CLEAN.splitlines()), ""),
     "other_columns.csv": ("".join(f"x,{row}" for row in [HEADER, *ROWS]), ""),
     "words.csv": (CLEAN.replace("\n1,", "\nTRUE,").replace("\n0,,", "\n0.0,NA,"), ""),
+    "pandas.csv": (CLEAN.replace(",7,", ",7.0,").replace("|2", "|2.0"), ""),
     "missing.csv": (CLEAN.replace("0,,7,,", "0, -,7,-,-"), 'missing: "-"'),
     "semicolons.csv": (CLEAN.replace(",", ";").replace("|", ","), 'separator: ";" bag_separator: ","'),
     "latin.csv": (CLEAN.encode("latin-1"), 'encoding: "latin-1"'),

@@ -16,7 +16,6 @@ DEVICES = ("auto", "cpu", "cuda", "xla")
 MISSING_ID = -1
 
 _DEFAULTS = 'batch_size: 256 epochs: 1 shuffle_rows: 500000 device: "auto" shards: 1'
-_DEFAULT_TABLE_OPTIMIZER = "adagrad {} learning_rate { constant: 0.05 }"
 _POWERS_OF_TWO = (0.0, *(2.0**power for power in range(41)))
 _TABLE_FIELDS = ("rows", "dim", "initializer", "optimizer")
 
@@ -37,26 +36,35 @@ class FeatureSpec:
         return _POWERS_OF_TWO if is_preset else tuple(self.block.boundaries)
 
     @property
+    def has_gaps(self) -> bool:
+        """Whether a missing value is passed as `MISSING_ID`, for the lookup to leave out."""
+        return self.block.ids == Job.Embedding.ROW_NUMBERS and not self.block.bags
+
+    @property
     def rows(self) -> int:
         return len(self.boundaries) + 2 if self.boundaries else self.table_block.rows
 
 
-def read_job(path: Path) -> Job:
-    """The job in the file, checked and with its defaults filled in."""
+def read_job(path: Path, overrides: Job | None = None) -> Job:
+    """The job in the file with `overrides` laid over it, checked and with its defaults filled in."""
     with blame(path):
-        return completed(proto.read(path, Job))
+        job = proto.read(path, Job)
+        job.MergeFrom(overrides or Job())
+        return completed(job)
 
 
 def completed(job: Job) -> Job:
     """A checked copy of `job` with its defaults filled in."""
     result = text_format.Parse(_DEFAULTS, Job())
     result.MergeFrom(job)
-    if result.embedding and not result.HasField("table_optimizer"):
-        text_format.Parse(_DEFAULT_TABLE_OPTIMIZER, result.table_optimizer)
-    _check_input(result.input)
+    check_input(result.input)
     _check_label(result.label)
     _check_features(result)
     _check_training(result)
+    if result.embedding and not result.HasField("table_optimizer"):
+        result.table_optimizer.learning_rate.constant = 0.05
+        # The loss is a mean, so TensorFlow's 0.1 would dwarf the squared gradients and freeze the tables.
+        result.table_optimizer.adagrad.initial_accumulator = 0.1 / result.batch_size**2
     return result
 
 
@@ -94,7 +102,7 @@ def _require(condition: object, problem: str) -> None:
         raise JobError(problem)
 
 
-def _check_input(layout: Job.Input) -> None:
+def check_input(layout: Job.Input) -> None:
     _require(
         len(layout.separator.encode()) <= 1 and layout.separator not in ("\r", "\n", '"'),
         f'input.separator must be one ASCII character, such as ";" or "\\t"; got {layout.separator!r}',

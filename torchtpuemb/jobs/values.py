@@ -16,7 +16,7 @@ from torchtpuemb.proto.job_pb2 import Job
 # These can only mean "missing" in a column of numbers. Among ids, NA may be Namibia.
 NOT_A_NUMBER = ("NA", "N/A", "n/a", "#N/A", "null", "NULL", "None", "\\N", "?")
 _LARGEST = float(np.finfo(np.float32).max)
-_BINARY_CLASSES = {"0": 0, "1": 1, "0.0": 0, "1.0": 1, "false": 0, "true": 1}
+BINARY_CLASSES = {"0": 0, "1": 1, "false": 0, "true": 1}
 
 
 def numbers(chunk: Chunk, column: str) -> np.ndarray:
@@ -35,17 +35,20 @@ def row_numbers(chunk: Chunk, column: str, rows: int) -> np.ndarray:
     return values.fill_null(MISSING_ID).to_numpy()
 
 
+def texts(chunk: Chunk, column: str) -> pa.Array:
+    return _without_zero_fractions(_scalars(chunk, column).cast(pa.string()))
+
+
 def hashable(chunk: Chunk, column: str) -> pa.Array:
     """The column as strings, bytes or integers that hash as the same values in a text file would."""
     values = _scalars(chunk, column)
     if pa.types.is_floating(values.type):
-        # pandas stores integers as floats when some are missing.
         floats = values.to_numpy(zero_copy_only=False)
         exact = (floats == np.round(floats)) & (np.abs(floats) <= 2.0 ** (np.finfo(floats.dtype).nmant + 1))
         problem = "is a float that holds no exact id; store ids as integers or text, or use ids: BUCKETS"
         _refuse(chunk, column, ~exact & ~np.isnan(floats), problem)
         return pa.array(floats, from_pandas=True).cast(pa.int64())
-    return values if "binary" in str(values.type) else values.cast(pa.string())
+    return values if "binary" in str(values.type) else texts(chunk, column)
 
 
 def bags(chunk: Chunk, column: str, layout: Job.Input) -> tuple[Chunk, np.ndarray]:
@@ -70,11 +73,10 @@ def labels(chunk: Chunk, label: Job.Label) -> np.ndarray:
         values = numbers(chunk, column)
         _refuse(chunk, column, np.isnan(values), "is not a label; every row needs one")
         return values.astype(np.float32)
-    texts = _scalars(chunk, column).cast(pa.string())
-    spellings = {name: number for number, name in enumerate(label.classes)} or dict(_BINARY_CLASSES)
+    spellings = {name: number for number, name in enumerate(label.classes)} or dict(BINARY_CLASSES)
     spellings |= {alias: spellings[name] for alias, name in label.aliases.items()}
-    folded = pc.utf8_lower(pa.array(spellings))
-    found = pc.coalesce(pc.index_in(texts, pa.array(spellings)), pc.index_in(pc.utf8_lower(texts), folded))
+    given, known = texts(chunk, column), _without_zero_fractions(pa.array(spellings))
+    found = pc.coalesce(pc.index_in(given, known), pc.index_in(pc.utf8_lower(given), pc.utf8_lower(known)))
     expected = _list(label.classes or ["0", "1"])
     advice = f"is not one of the labels {expected}; mend it, or set label.classes, aliases or regression"
     _refuse(chunk, column, found.is_null(), advice)
@@ -99,6 +101,13 @@ def _scalars(chunk: Chunk, column: str) -> pa.Array:
     return values
 
 
+def _without_zero_fractions(values: pa.Array) -> pa.Array:
+    """7 for 7.0: pandas turns a column of integers into floats as soon as one is missing."""
+    if b"." not in bytes(values.buffers()[2] or b""):  # far quicker than the regular expression
+        return values
+    return pc.replace_substring_regex(values, r"^(-?\d+)\.0+$", r"\1")
+
+
 def _refuse(chunk: Chunk, column: str, wrong: np.ndarray | pa.Array, problem: str) -> None:
     index = pc.index(pa.array(wrong), True).as_py()
     if index >= 0:
@@ -121,7 +130,7 @@ def _cast(chunk: Chunk, column: str, target: pa.DataType, problem: str) -> pa.Ar
     values = _scalars(chunk, column)
     result = converted(values)
     if result is None and values.type == pa.string():
-        values = clean_text(values, NOT_A_NUMBER)
+        values = clean_text(_without_zero_fractions(values), NOT_A_NUMBER)
         result = converted(values)
     if result is None:
         # Arrow does not say which value it failed on.
