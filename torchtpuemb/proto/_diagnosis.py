@@ -18,14 +18,16 @@ _MAX_REASON_LENGTH = 500  # protobuf quotes the offending line, however long it 
 def refuse_unknown_fields(message: Message) -> None:
     """Binary parsing skips fields that it does not know, so almost any message passes for any other."""
     for path, part in _parts(message, ()):
-        for field in UnknownFieldSet(part):
-            place = ""
-            if isinstance(message, TPUEmbeddingConfiguration) and path[:1] == ("table_descriptor",):
-                place = _table(int(path[1]), message.table_descriptor[int(path[1])].name)
-            raise ValueError(
-                f"{place}field number {field.field_number} of {part.DESCRIPTOR.name} is unknown or has the "
-                "wrong type; the file holds another kind of message, or comes from TensorFlow after 2.21"
-            )
+        unknown = UnknownFieldSet(part)
+        if len(unknown) == 0:
+            continue
+        place = ""
+        if isinstance(message, TPUEmbeddingConfiguration) and path[:1] == ("table_descriptor",):
+            place = _table(int(path[1]), message.table_descriptor[int(path[1])].name)
+        raise ValueError(
+            f"{place}field number {unknown[0].field_number} of {part.DESCRIPTOR.name} is unknown or has "
+            "the wrong type; the file holds another kind of message, or was written by a newer release"
+        )
 
 
 def explain_text_error(error: text_format.ParseError, text: str, message: Message) -> str:

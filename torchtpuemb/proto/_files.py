@@ -53,7 +53,7 @@ def read(path: str | os.PathLike[str], message_type: type[MessageT]) -> MessageT
         if len(content) > _MAX_BYTES:
             raise ValueError(f"it is larger than {_MAX_BYTES // 2**20} MiB; check that it is the right file")
         parse(content, message)
-    except (ValueError, RecursionError) as error:
+    except (ValueError, OverflowError, RecursionError) as error:
         raise ValueError(f"{path}: cannot read it as {message_type.__name__}: {error}") from None
     return message
 
@@ -111,6 +111,7 @@ def _parse_json(content: bytes, message: Message) -> None:
 def _json_object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     fields: dict[str, Any] = {}
     for name, value in pairs:
+        name.encode()  # A lone surrogate raises ValueError here, but SystemError inside protobuf.
         name = _RENAMED_FIELDS.get(name, name)
         if name in fields:
             raise ValueError(f"the field {name!r} is given twice in one object; remove one")
