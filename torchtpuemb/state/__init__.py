@@ -1,0 +1,1 @@
+"""Moving tables and their slots in and out of a model."""
