@@ -139,6 +139,7 @@ def test_json_errors_name_the_table_and_field(fields, field, tmp_path):
         ("config.json", '{"numHosts": 1,\n}', "line"),
         ("config.json", '{"mode": 1e999}', "infinity"),
         ("config.json", r'{"\ud800": 1}', "surrogate"),
+        ("config.json", r'{"mode": "\ud800"}', "surrogate"),
         ("config.json", "[" * 100_000, "recursion"),
         ("config.pbtxt", 'table_descriptor { name: "video"\n', "}"),
         ("config.pbtxt", "num_hosts: 1".encode("utf-16"), "UTF-8"),

@@ -102,6 +102,8 @@ def _parse_json(content: bytes, message: Message) -> None:
     document = json.loads(_decode(content), object_pairs_hook=_json_object)
     if not isinstance(document, dict):
         raise ValueError("the JSON must be one object, {...}")
+    # A lone surrogate raises ValueError here, but SystemError inside protobuf.
+    json.dumps(document, ensure_ascii=False).encode()
     try:
         json_format.ParseDict(document, message)
     except json_format.ParseError as error:
@@ -111,7 +113,6 @@ def _parse_json(content: bytes, message: Message) -> None:
 def _json_object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     fields: dict[str, Any] = {}
     for name, value in pairs:
-        name.encode()  # A lone surrogate raises ValueError here, but SystemError inside protobuf.
         name = _RENAMED_FIELDS.get(name, name)
         if name in fields:
             raise ValueError(f"the field {name!r} is given twice in one object; remove one")
