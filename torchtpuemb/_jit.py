@@ -1,0 +1,42 @@
+"""What the Numba kernels share: how they are compiled, and access to memory by address."""
+
+import contextlib
+from collections.abc import Callable
+from typing import Any
+
+import numba
+import numpy as np
+from llvmlite import ir
+from numba import types
+from numba.extending import intrinsic
+
+
+def kernel(function: Callable[..., Any], **options: Any) -> Any:
+    """Compile on first use, and keep the result on disk if any cache folder can be written."""
+    compiled = numba.njit(function, error_model="numpy", nogil=True, **options)
+    with contextlib.suppress(RuntimeError):
+        compiled.enable_caching()
+    return compiled
+
+
+def inline(function: Callable[..., Any]) -> Any:
+    return numba.njit(function, error_model="numpy", forceinline=True)
+
+
+@intrinsic
+def pointer(_typing: Any, address: Any) -> Any:
+    """The `void *` at an integer address, for `numba.carray`."""
+
+    def emit(_context: Any, builder: Any, _signature: Any, arguments: Any) -> Any:
+        return builder.inttoptr(arguments[0], ir.IntType(8).as_pointer())
+
+    return types.voidptr(types.int64), emit
+
+
+@inline
+def scramble(value: Any) -> Any:
+    """SplitMix64's finalizer: each bit of the result depends on every bit of `value`."""
+    bits = np.uint64(value)
+    bits = (bits ^ (bits >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
+    bits = (bits ^ (bits >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
+    return bits ^ (bits >> np.uint64(31))

@@ -1,0 +1,59 @@
+"""Every private API of torch that this library uses."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+__all__ = ["tree_leaves", "tree_map_only"]
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+without_subclasses: Any = torch._C.DisableTorchFunctionSubclass
+unscale_: Any = torch._amp_foreach_non_finite_check_and_unscale_
+wrapper: Any = Tensor._make_wrapper_subclass
+
+
+def never_compiled(function: Function) -> Function:
+    """`torch.compiler.disable`, without importing the compiler before the first call."""
+    return torch._disable_dynamo(function)  # type: ignore[return-value]
+
+
+def version(tensor: Tensor) -> int:
+    """Goes up when the tensor, or a view of it, is changed in place."""
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def is_view_of(tensor: Tensor, base: Tensor) -> bool:
+    return tensor is base or tensor._base is (base if base._base is None else base._base)
+
+
+def keep_from_ddp(model: torch.nn.Module, names: list[str]) -> None:
+    torch.nn.parallel.DistributedDataParallel._set_params_and_buffers_to_ignore_for_model(model, names)
+
+
+def dispatch_on_xla(operation: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    """Run `operation(args, kwargs)` inside `__torch_dispatch__` as if it were outside.
+
+    XLA tensors have a wrapper that makes views and in-place operations work. The dispatcher takes it off
+    the arguments, switches it off, and puts it on the result.
+    """
+    stripped = False
+
+    def wrap(tensor: Tensor) -> Tensor:
+        nonlocal stripped
+        if type(tensor) is not Tensor or not tensor.is_xla or torch._is_functional_tensor(tensor):
+            return tensor
+        stripped = True
+        return torch._to_functional_tensor(tensor)
+
+    def strip(tensor: Tensor) -> Tensor:
+        if not (stripped and torch._is_functional_tensor(tensor)):
+            return tensor
+        torch._sync(tensor)
+        return torch._from_functional_tensor(tensor)
+
+    with torch._C._SetExcludeDispatchKeyGuard(torch._C.DispatchKey.Functionalize, False):
+        return tree_map_only(Tensor, strip, operation(*tree_map_only(Tensor, wrap, (args, kwargs))))

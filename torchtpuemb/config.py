@@ -1,0 +1,124 @@
+"""What a collection holds: tables, and the features that are looked up in them."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass, field
+from numbers import Integral
+from typing import Any, Literal
+
+from torchtpuemb import init
+from torchtpuemb.proto import OptimizationParameters
+from torchtpuemb.rules import protos
+
+Combiner = Literal["sum", "mean", "sqrtn"]
+
+MAX_ROWS = 2**40
+MAX_DIM = 2**20
+
+
+def check_size(owner: str, name: str, value: Any, limit: int) -> None:
+    if not isinstance(value, Integral) or isinstance(value, bool) or not 1 <= int(value) <= limit:
+        raise ValueError(f"{owner}: {name} must be a whole number from 1 to {limit:,}, not {value!r}")
+
+
+def check_choice(owner: str, name: str, value: Any, choices: Sequence[Any]) -> None:
+    if value not in choices:
+        raise ValueError(f"{owner}: {name} must be one of {', '.join(map(repr, choices))}, not {value!r}")
+
+
+@dataclass(frozen=True)
+class Table:
+    """A `[rows, dim]` table whose ids are `0 .. rows - 1`.
+
+    Args:
+        combiner: How a bag's weighted rows are combined: their `sum`, that divided by the sum of the
+            weights (`mean`), or by the root of the sum of their squares (`sqrtn`).
+        initializer: By default TensorFlow's, a truncated normal with `stddev = 1/sqrt(dim)`.
+        optimizer: The proto that `te.optim.for_model` trains this table by.
+        initial_slots: Starting values for that optimizer's slots, such as `{"accumulators": 0.5}`.
+    """
+
+    name: str
+    rows: int
+    dim: int
+    combiner: Combiner = "mean"
+    _: KW_ONLY
+    initializer: init.Initializer | None = None
+    optimizer: OptimizationParameters | None = None
+    initial_slots: Mapping[str, float] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        owner = f"table {self.name!r}"
+        if not self.name or not isinstance(self.name, str):
+            raise ValueError(f"{owner}: its name must be a string that is not empty")
+        check_size(owner, "rows", self.rows, MAX_ROWS)
+        check_size(owner, "dim", self.dim, MAX_DIM)
+        check_choice(owner, "combiner", self.combiner, ("sum", "mean", "sqrtn"))
+        if not isinstance(self.initializer, init.Initializer | None):
+            raise TypeError(
+                f"{owner}: the initializer must be like te.init.HeNormal(), not {self.initializer!r}"
+            )
+        if self.optimizer is not None:
+            self._check_optimizer(owner, self.optimizer)
+        elif self.initial_slots:
+            raise ValueError(f"{owner}: initial_slots belong to an optimizer; give optimizer= too")
+
+    def _check_optimizer(self, owner: str, optimizer: OptimizationParameters) -> None:
+        if not isinstance(optimizer, OptimizationParameters):
+            raise TypeError(
+                f"{owner}: the optimizer must be a te.proto.OptimizationParameters, not {optimizer!r}"
+            )
+        try:
+            protos.settings_of(optimizer, self.initial_slots)
+        except ValueError as error:
+            raise ValueError(f"{owner}: {error}") from None
+
+    def starting_values(self) -> init.Initializer:
+        if self.initializer is not None:
+            return self.initializer
+        if self.optimizer is not None and self.optimizer.HasField("frequency_estimator"):
+            return init.Constant(self.optimizer.frequency_estimator.max_delta)
+        return init.TruncatedNormal(stddev=1 / math.sqrt(self.dim))
+
+
+@dataclass(frozen=True)
+class Feature:
+    """One input of a collection. By default each example has a bag of ids, which gives one vector.
+
+    Args:
+        table: The name of the table that it reads. Features may share a table.
+        max_sequence_length: Do not combine: give `[B, max_sequence_length, dim]`, padded with zeros.
+        keep: Which ids of a longer sequence to keep, the `first` or the `last`. By default it is an error.
+        combine: If False, ids of any shape give `[..., dim]`.
+        padding_id: An id to leave out, such as -1. It need not be inside the table.
+        bags_per_example: Fold the bags, row-major, to give `[B, *bags_per_example, dim]`.
+    """
+
+    name: str
+    table: str
+    _: KW_ONLY
+    max_sequence_length: int | None = None
+    keep: Literal["first", "last"] | None = None
+    combine: bool = True
+    padding_id: int | None = None
+    bags_per_example: tuple[int, ...] = ()
+
+    def __post_init__(self) -> None:
+        owner = f"feature {self.name!r}"
+        check_choice(owner, "keep", self.keep, (None, "first", "last"))
+        if self.max_sequence_length is not None:
+            check_size(owner, "max_sequence_length", self.max_sequence_length, MAX_DIM)
+        elif self.keep:
+            raise ValueError(f"{owner}: keep={self.keep!r} needs a max_sequence_length")
+        for size in self.bags_per_example:
+            check_size(owner, "each size in bags_per_example", size, MAX_DIM)
+        if not self.combine and (self.max_sequence_length or self.bags_per_example):
+            raise ValueError(f"{owner}: combine=False keeps the shape of the ids, so it takes no other shape")
+        if self.padding_id is not None and (
+            not isinstance(self.padding_id, Integral) or not -(2**63) <= self.padding_id < 2**63
+        ):
+            raise ValueError(f"{owner}: padding_id must be a 64-bit integer, not {self.padding_id!r}")
+
+    @property
+    def is_combined(self) -> bool:
+        return self.combine and self.max_sequence_length is None

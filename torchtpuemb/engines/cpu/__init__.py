@@ -1,0 +1,1 @@
+"""The CPU engine: fused, threaded, vectorised Numba kernels."""

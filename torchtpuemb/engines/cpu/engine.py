@@ -1,0 +1,193 @@
+"""The engine around the kernels. Nothing is computed in `backward()`: `step()` sums and updates in one pass."""
+
+import functools
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from torchtpuemb import _torch
+from torchtpuemb.engines.cpu import kernels
+from torchtpuemb.engines.cpu.inner_loop import ASSIGN, inner_loop
+from torchtpuemb.engines.cpu.threads import threads_for
+from torchtpuemb.engines.engine import Engine, Pooling, States
+from torchtpuemb.engines.rows import Rows, RowValues
+from torchtpuemb.engines.stack import local_part
+from torchtpuemb.plan.plan import Plan, concatenate
+from torchtpuemb.rules.update import Formula, Update
+
+_MOST_PENDING = 8  # lookups whose gradients wait as they are; more are summed, to bound the memory
+
+
+class _Pending(NamedTuple):
+    plan: Plan
+    blocks: list[Tensor]  # their gradients, as matrices with contiguous rows
+    versions: list[int]
+
+
+class BagGradients(Rows):
+    """The gradients of some lookups' outputs, with the plans that say which rows they belong to."""
+
+    def __init__(self, engine: "CpuEngine", lookups: list[_Pending]) -> None:
+        super().__init__(engine)
+        self.engine: CpuEngine = engine
+        self.lookups = lookups
+
+    def joined(self) -> tuple[Plan, list[Tensor]]:
+        for _, blocks, versions in self.lookups:
+            if [_torch.version(block) for block in blocks] != versions:
+                raise RuntimeError(
+                    "the tensor that was passed to backward() has been changed in place, but a table's "
+                    "gradient refers to it until step(); pass a clone"
+                )
+        plan = concatenate([lookup.plan for lookup in self.lookups])
+        return plan, [block for lookup in self.lookups for block in lookup.blocks]
+
+    def summed(self) -> RowValues:
+        return self._summed
+
+    @functools.cached_property
+    def _summed(self) -> RowValues:
+        plan, blocks = self.joined()
+        rows, positions = plan.distinct_rows(self.engine.layout.starts)
+        values = self.engine.spread(plan.with_ids(positions, table=0), blocks, len(rows))
+        return RowValues(self.engine, plan.tables, [rows], values)
+
+
+class CpuPooling(Pooling):
+    def __init__(self, engine: "CpuEngine", plan: Plan) -> None:
+        self._engine, self._plan = engine, plan
+
+    def pool(self, tables: Mapping[int, Tensor]) -> list[Tensor]:
+        engine = self._engine
+        held = {number: local_part(table).contiguous() for number, table in tables.items()}
+        addresses = [0, engine.row_bytes] * len(engine.layout.rows)
+        for number, table in held.items():
+            addresses[2 * number] = table.data_ptr()
+        return self._pool(addresses)
+
+    def combine(self, replies: Tensor) -> list[Tensor]:
+        return self._pool([replies.data_ptr(), self._engine.row_bytes])
+
+    def _pool(self, tables: list[int]) -> list[Tensor]:
+        engine, plan = self._engine, self._plan
+        blocks, addresses = [], []
+        for shape, columns in plan.blocks:
+            blocks.append(
+                torch.empty((*shape, columns * engine.dim), dtype=engine.dtype, device=engine.device)
+            )
+            addresses.append((blocks[-1].data_ptr(), columns * engine.row_bytes))
+        kernels.pool(
+            threads_for((len(plan.ids) + plan.bags) * engine.dim),
+            engine.assign,
+            (plan.ids, plan.offsets, plan.gains, plan.segments),
+            np.array(tables).reshape(-1, 2),
+            np.array(addresses),
+            engine.row_bytes,
+        )
+        return blocks
+
+    def gradient(self, blocks: Sequence[Tensor]) -> Rows:
+        return BagGradients(self._engine, [_pending(self._plan, blocks)])
+
+    def spread(self, blocks: Sequence[Tensor], size: int) -> Tensor:
+        return self._engine.spread(self._plan, _pending(self._plan, blocks).blocks, size)
+
+
+def _pending(plan: Plan, blocks: Sequence[Tensor]) -> _Pending:
+    matrices = [block if block.dim() == 2 else block.reshape(-1, block.shape[-1]) for block in blocks]
+    matrices = [matrix if matrix.stride(1) == 1 else _with_contiguous_rows(matrix) for matrix in matrices]
+    return _Pending(plan, matrices, [_torch.version(matrix) for matrix in matrices])
+
+
+def _with_contiguous_rows(matrix: Tensor) -> Tensor:
+    # The gradient of a sum or a mean is one number, repeated. One row of it is enough.
+    return matrix[:1].contiguous().expand(matrix.shape) if matrix.stride(0) == 0 else matrix.contiguous()
+
+
+class CpuEngine(Engine):
+    @functools.cached_property
+    def row_bytes(self) -> int:
+        return self.dim * self.dtype.itemsize
+
+    @functools.cached_property
+    def assign(self) -> int:
+        return inner_loop(self.dim, self.dtype.itemsize, ASSIGN)
+
+    def pooling(self, plans: Sequence[Plan], *, of_replies: bool, training: bool) -> Pooling:
+        return CpuPooling(self, plans[0])
+
+    def spread(self, plan: Plan, blocks: list[Tensor], size: int) -> Tensor:
+        """The gradient of a table of `size` rows, all of which `plan` reads."""
+        values = torch.empty(size, self.dim, dtype=self.dtype, device=self.device)
+        self._run(self.assign, plan, blocks, np.array([[values.data_ptr(), self.row_bytes]]), 0)
+        return values
+
+    def _add(self, first: Rows, second: Rows) -> Rows:
+        total = BagGradients(self, [*self._as_bags(first).lookups, *self._as_bags(second).lookups])
+        return total.summed() if len(total.lookups) > _MOST_PENDING else total
+
+    def _as_bags(self, gradient: Rows) -> BagGradients:
+        if isinstance(gradient, BagGradients) and "_summed" not in vars(gradient):
+            return gradient
+        summed = gradient.summed()
+        rows, tables = summed.rows[0], self.layout.tables_of(summed.rows[0])
+        firsts = np.flatnonzero(np.diff(tables, prepend=-1))
+        plan = Plan.of_single_ids(
+            rows - self.layout.starts[tables], tables[firsts], np.diff(firsts, append=len(rows))
+        )
+        return BagGradients(self, [_pending(plan, [summed.values])])
+
+    def _update_once(self, gradient: Rows, states: States, update: Update) -> None:
+        plan, blocks = self._as_bags(gradient).joined()
+        formula: Formula = update.formula
+        strides = [self.dtype.itemsize if per_row else self.row_bytes for per_row in formula.per_row]
+        addresses = [[0, 0] * len(strides)] * len(self.layout.rows)
+        copies = []
+        for table, tensors in states.items():
+            addresses[table] = pairs = []
+            for tensor, stride in zip(tensors, strides, strict=True):
+                part = local_part(tensor)
+                if not part.is_contiguous():
+                    copies.append((part, part := part.contiguous()))
+                pairs += part.data_ptr(), stride
+        scalars = update.scalars.to(self.dtype)
+        self._run(
+            inner_loop(self.dim, self.dtype.itemsize, formula),
+            plan,
+            blocks,
+            np.array(addresses),
+            scalars.data_ptr(),
+        )
+        for original, copy in copies:
+            original.copy_(copy)
+        torch.autograd.graph.increment_version([tensors[0] for tensors in states.values()])
+
+    def _run(self, loop: int, plan: Plan, blocks: list[Tensor], states: np.ndarray, scalars: int) -> None:
+        kernels.update(
+            threads_for(len(plan.ids) * self.dim * states.shape[1] // 2),
+            loop,
+            (plan.ids, plan.offsets, plan.gains, plan.segments),
+            np.array([(block.data_ptr(), block.stride(0) * self.dtype.itemsize) for block in blocks]),
+            self.row_bytes,
+            states,
+            scalars,
+        )
+
+
+def update_dense(update: Update, jobs: Sequence[Sequence[Tensor]]) -> None:
+    """Each job is a gradient, a weight and its slots: contiguous CPU tensors of one size and type."""
+    dtype = jobs[0][0].dtype
+    sizes = [job[0].numel() for job in jobs]
+    scalars = update.scalars.to(dtype)
+    kernels.update_dense(
+        threads_for(sum(sizes)),
+        tuple(inner_loop(width, dtype.itemsize, update.formula) for width in (kernels.DENSE_WIDTH, 1)),
+        np.array(sizes),
+        np.array([[tensor.data_ptr() for tensor in job] for job in jobs]),
+        dtype.itemsize,
+        scalars.data_ptr(),
+    )
+    torch.autograd.graph.increment_version([job[1] for job in jobs])

@@ -1,0 +1,66 @@
+"""Running a kernel on torch's threads."""
+
+import os
+import threading
+from collections.abc import Callable
+from typing import Any
+
+import numba
+import torch
+from llvmlite import ir
+from numba import types
+from numba.extending import intrinsic
+
+from torchtpuemb._jit import kernel
+
+_ELEMENTS_PER_THREAD = 1 << 15  # below this, waking a thread costs more than it saves
+_ONLY_PRANGE = dict.fromkeys(
+    ("comprehension", "reduction", "inplace_binop", "setitem", "numpy", "stencil", "fusion"), False
+)
+_launch = threading.Lock()  # not all of Numba's threading layers may be entered twice
+_is_forked = False
+
+
+def _note_fork() -> None:
+    global _is_forked
+    _is_forked = True  # OpenMP's threads do not survive a fork, and Numba kills a child that asks for them
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_note_fork)
+
+
+def threads_for(elements: int) -> int:
+    if _is_forked:
+        return 1
+    return max(
+        1, min(elements // _ELEMENTS_PER_THREAD, torch.get_num_threads(), numba.config.NUMBA_NUM_THREADS)
+    )
+
+
+def threaded(function: Callable[..., None]) -> Callable[..., None]:
+    """Compile a kernel whose first argument is the number of threads that its `prange` may use."""
+    parallel = kernel(function, parallel=dict(_ONLY_PRANGE))
+
+    def run(threads: int, *arguments: Any) -> None:
+        if threads == 1 and parallel.signatures:
+            return parallel(1, *arguments)
+        with _launch:
+            torch_threads = torch.get_num_threads()
+            numba.set_num_threads(min(torch_threads, numba.config.NUMBA_NUM_THREADS))
+            parallel(threads, *arguments)
+            if torch.get_num_threads() != torch_threads:  # they share OpenMP, and Numba sets it at start-up
+                torch.set_num_threads(torch_threads)
+
+    return run
+
+
+@intrinsic
+def next_task(_typing: Any, counter: Any) -> Any:
+    """Add 1 to `counter[0]` atomically, and return what it was."""
+
+    def emit(context: Any, builder: Any, _signature: Any, values: Any) -> Any:
+        data = context.make_array(counter)(context, builder, values[0]).data
+        return builder.atomic_rmw("add", data, ir.IntType(64)(1), "monotonic")
+
+    return types.int64(counter), emit

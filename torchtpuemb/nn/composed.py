@@ -1,0 +1,88 @@
+"""Bags that are combined by ordinary torch operations, because their rows must pass through autograd.
+
+The engine looks up each id alone. That serves learned weights, `max`, quantization and `scale_grad_by_freq`.
+"""
+
+import math
+from dataclasses import replace
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from torchtpuemb.engines.engine import Engine
+from torchtpuemb.engines.exchange import MeshExchange
+from torchtpuemb.nn.requests import Request
+from torchtpuemb.plan.distinct import distinct
+from torchtpuemb.plan.plan import Plan
+
+
+def single_ids(engine: Engine, request: Request) -> Plan:
+    """A plan for the request's ids one by one, followed by empty bags if their number varies."""
+    if isinstance(engine.exchange, MeshExchange) and engine.exchange.spans_processes:
+        raise NotImplementedError(
+            f"feature {request.sources[0].feature.name!r}: learned weights, max, quantization and "
+            "scale_grad_by_freq are not available on a mesh of several hosts"
+        )
+    ids, table = request.plan.ids, request.sources[0].table
+    if request.plan.bag_size or not engine.is_static:
+        return Plan.of_single_ids(ids, [table], [len(ids)])
+    (size,) = engine.fit(("composed", request.sources[0].feature.name), [len(ids)])
+    padded = Plan.of_single_ids(np.zeros(size, np.int64), [table], [size])
+    return replace(padded, ids=ids, offsets=np.minimum(padded.offsets, len(ids)), bag_size=0)
+
+
+def compose(
+    request: Request, rows: Tensor, quantization: tuple[float, float, int] | None, scale_grad_by_freq: bool
+) -> Tensor:
+    plan, combiner = request.plan, request.sources[0].combiner
+
+    def column(values: np.ndarray, filler: float, device: torch.device = rows.device) -> Tensor:
+        padded = torch.from_numpy(np.pad(values, (0, len(rows) - len(values)), constant_values=filler))
+        return (padded.to(rows.dtype) if padded.is_floating_point() else padded).to(device)[:, None]
+
+    def sums(values: Tensor) -> Tensor:
+        return values.new_zeros(plan.bags + 1, values.shape[1]).index_add(0, bags[:, 0], values)[:-1]
+
+    bags = column(
+        np.repeat(np.arange(plan.bags), np.diff(plan.offsets)), plan.bags
+    )  # padding has a bag of its own
+    if scale_grad_by_freq and rows.requires_grad:
+        _, positions = distinct(plan.ids)
+        counts = column(np.bincount(positions)[positions].astype(np.float64), 1)
+        rows = rows.clone()
+        rows.register_hook(lambda gradient: gradient / counts)
+    if quantization:
+        rows = _quantized(rows.detach(), *quantization) + (rows - rows.detach())
+
+    if (learned := request.learned_weights) is not None:
+        positions_ = column(plan.gains.astype(np.int64), learned.numel(), learned.device)[:, 0]
+        weights = (
+            torch.nn.functional.pad(learned.reshape(-1), (0, 1)).index_select(0, positions_).to(rows)[:, None]
+        )
+        result = sums(rows * weights)
+        if combiner != "sum":
+            total = sums(weights if combiner == "mean" else weights.square())
+            divisor = torch.where(total == 0, 1, total)
+            result = torch.where(total == 0, 0, result / (divisor if combiner == "mean" else divisor.sqrt()))
+    elif combiner == "max":
+        result = _maxima(rows, bags.expand_as(rows), plan.bags)
+    else:
+        result = sums(rows * column(plan.gains, 0) if plan.weighted else rows)
+    return result.view(*plan.blocks[0].shape, rows.shape[1])
+
+
+def _quantized(rows: Tensor, lower: float, upper: float, buckets: int) -> Tensor:
+    step = (upper - lower) / (buckets - 1)
+    return lower + step * ((rows.clamp(lower, upper) - lower) / step + 0.5).floor()
+
+
+def _maxima(rows: Tensor, bags: Tensor, count: int) -> Tensor:
+    """Of equal values the first gets the whole gradient, as in `nn.EmbeddingBag`."""
+    size, dim = rows.shape
+    with torch.no_grad():
+        largest = rows.new_full((count + 1, dim), -math.inf).scatter_reduce(0, bags, rows, "amax")
+        wins = (rows == largest.gather(0, bags)) | rows.isnan()
+        candidates = torch.where(wins, torch.arange(size, device=rows.device)[:, None], size)
+        winners = bags.new_full((count + 1, dim), size).scatter_reduce(0, bags, candidates, "amin")[:-1]
+    return torch.nn.functional.pad(rows, (0, 0, 0, 1)).gather(0, winners)

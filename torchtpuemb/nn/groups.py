@@ -1,0 +1,210 @@
+"""The stateful half of a call: requests go through their engines, under one autograd node."""
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from torchtpuemb import _xla
+from torchtpuemb.config import Feature
+from torchtpuemb.engines import choice
+from torchtpuemb.engines.gradient import RowGradient, Value
+from torchtpuemb.engines.hosts import Requests, Tag
+from torchtpuemb.engines.lookup import Lookup, ServingLookup, start_lookup
+from torchtpuemb.engines.stack import TableView, place
+from torchtpuemb.engines.traits import LookupRules, Traits, traits_of
+from torchtpuemb.nn import composed
+from torchtpuemb.nn.requests import GroupSpec, Preparer, Request
+from torchtpuemb.plan.layout import Layout
+from torchtpuemb.plan.plan import Plan
+from torchtpuemb.plan.planner import Source
+from torchtpuemb.rules.renorm import renorm_update
+
+
+class Options(NamedTuple):
+    """The arguments of `nn.EmbeddingBag` that a collection does not have."""
+
+    max_norm: float | None = None
+    norm_type: float = 2.0
+    scale_grad_by_freq: bool = False
+    sparse: bool = False
+
+
+class Binding(NamedTuple):
+    feature: Feature
+    table: int  # among the module's
+    combiner: str
+
+
+class LastLookup(NamedTuple):
+    ids: Plan
+    answers: list[Plan]
+    padding: int
+
+
+def _lookup_rules(weight: Tensor) -> LookupRules:
+    traits = traits_of(weight)
+    return traits.lookup_rules if traits else LookupRules()
+
+
+def fingerprint(weights: Sequence[Tensor]) -> list[Any]:
+    """Changes whenever the weights would have to be grouped differently, or checked again."""
+    return [
+        (id(weight), _lookup_rules(weight))
+        if type(weight) is TableView
+        else (id(weight), _lookup_rules(weight), weight.shape, weight.dtype, weight.device)
+        for weight in weights
+    ]
+
+
+class Group:
+    """Tables that one engine looks up together."""
+
+    def __init__(self, weights: Mapping[int, Tensor], bindings: Sequence[Binding], options: Options) -> None:
+        first = next(iter(weights.values()))
+        if choice.is_fused(first.device) and not isinstance(first, TableView):
+            layout = Layout([len(weight) for weight in weights.values()])
+            self.numbers = {table: number for number, table in enumerate(weights)}
+        else:
+            layout = place(first)[0].layout
+            self.numbers = {table: place(weight)[1] for table, weight in weights.items()}
+        self.engine = engine = choice.engine_for(first, layout)
+        self.tables = {self.numbers[table]: weight for table, weight in weights.items()}
+        self.rules, self.options = _lookup_rules(first), options
+        self.last: LastLookup | None = None
+
+        sources = tuple(
+            Source(feature, self.numbers[table], len(weights[table]), combiner)
+            for feature, table, combiner in bindings
+            if table in weights
+        )
+        self.spec = GroupSpec(
+            sources,
+            layout,
+            composed=bool(self.rules.quantization or options.scale_grad_by_freq)
+            or any(s.combiner == "max" for s in sources),
+            keep_repeats=self.rules.keep_repeats,
+            local_shards=len(engine.exchange.local_shards) * engine.exchange.is_sharded,
+            is_fused=choice.is_fused(engine.device),
+            is_static=engine.is_static,
+        )
+
+    def start(self, request: Request, module: int, training: bool) -> Lookup:
+        plan = composed.single_ids(self.engine, request) if request.composed else request.plan
+        tag = Tag(module, request.group, request.checksum if self.engine.exchange.spans_processes else 0)
+        lookup = start_lookup(self.engine, plan, tag, training=training, keep_repeats=self.rules.keep_repeats)
+        self.last = LastLookup(plan, lookup.answers, lookup.padding)
+        self._renormalize(lookup)
+        return lookup
+
+    def serve(self, requests: Requests) -> None:
+        lookup = ServingLookup(self.engine, requests)
+        self._renormalize(lookup)
+        lookup.pool(self.tables)
+
+    def _renormalize(self, lookup: Lookup) -> None:
+        if self.options.max_norm is not None:
+            update = renorm_update(self.options.max_norm, self.options.norm_type)
+            with torch.no_grad():
+                self.engine.update(
+                    lookup.touched(), {number: [table] for number, table in self.tables.items()}, update
+                )
+
+    def count_hits(self, lookup: Lookup, tables: Mapping[int, Tensor]) -> None:
+        touched = lookup.touched()
+        for number, table in tables.items():
+            traits: Traits = traits_of(table)  # type: ignore[assignment]
+            traits.hits = traits.hits or Value(self.engine, number, None)
+            traits.hits.add_rows(Value(self.engine, number, touched))
+
+
+class _Job(NamedTuple):
+    group: Group
+    lookup: Lookup
+    tables: dict[int, Tensor]
+    blocks: list[Tensor]
+
+
+class _Track(torch.autograd.Function):
+    """One node for a whole call, so that a feature that the loss ignores is sent zeros, as in TensorFlow."""
+
+    @staticmethod
+    def forward(context: Any, jobs: list[_Job], *weights: Tensor) -> tuple[Tensor, ...]:
+        context.jobs = [(group, lookup, list(tables), len(blocks)) for group, lookup, tables, blocks in jobs]
+        return tuple(block for job in jobs for block in job.blocks)
+
+    @staticmethod
+    def backward(context: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
+        if torch.is_grad_enabled() and any(gradient.requires_grad for gradient in gradients):
+            raise NotImplementedError("a table's gradient cannot be differentiated again (create_graph=True)")
+        results: list[Tensor | None] = [None]
+        needed, start = context.needs_input_grad, 0
+        for group, lookup, tables, count in context.jobs:
+            rows = None if group.rules.counts_hits else lookup.gradient(gradients[start : start + count])
+            as_coo = group.options.sparse and not (
+                group.engine.is_static or group.spec.local_shards or group.rules.keep_repeats
+            )
+            for number in tables:
+                gradient = (
+                    RowGradient(Value(group.engine, number, rows)) if rows and needed[len(results)] else None
+                )
+                results.append(gradient.to_sparse() if as_coo and gradient is not None else gradient)
+            start += count
+        return tuple(results)
+
+
+class Groups:
+    """A module's tables, grouped for as long as their `fingerprint` holds."""
+
+    def __init__(self, weights: Sequence[Tensor], bindings: Sequence[Binding], options: Options) -> None:
+        members: dict[Any, dict[int, Tensor]] = defaultdict(dict)
+        for table, weight in enumerate(weights):
+            _check_table(weight)
+            if isinstance(weight, TableView):
+                storage: Any = id(weight.stack)
+            else:
+                storage = (weight.shape[1], weight.dtype) if choice.is_fused(weight.device) else id(weight)
+            members[storage, _lookup_rules(weight)][table] = weight
+        self.groups = [Group(own, bindings, options) for own in members.values()]
+        self.preparer = Preparer([group.spec for group in self.groups])
+
+    def look_up(self, requests: Sequence[Request], module: int, counting: bool) -> list[list[Tensor]]:
+        """The blocks of each request."""
+        blocks, jobs = [], []
+        is_grad_enabled = torch.is_grad_enabled()
+        for request in requests:
+            group = self.groups[request.group]
+            tables = {source.table: group.tables[source.table] for source in request.sources}
+            training = is_grad_enabled and any(table.requires_grad for table in tables.values())
+            lookup = group.start(request, module, training)
+            if group.rules.counts_hits and counting:
+                group.count_hits(lookup, tables)
+            blocks.append(lookup.pool(tables))
+            if training:
+                jobs.append(_Job(group, lookup, tables, blocks[-1]))
+
+        if jobs:
+            tracked = iter(_Track.apply(jobs, *[table for job in jobs for table in job.tables.values()]))
+            for job in jobs:
+                job.blocks[:] = [next(tracked) for _ in job.blocks]
+        for request, own in zip(requests, blocks, strict=True):
+            if request.composed:
+                group = self.groups[request.group]
+                own[0] = composed.compose(
+                    request, own[0], group.rules.quantization, group.options.scale_grad_by_freq
+                )
+        return blocks
+
+
+def _check_table(weight: Tensor) -> None:
+    if weight.dim() != 2 or not weight.numel() or weight.dtype not in choice.TABLE_DTYPES:
+        raise TypeError(
+            f"a table must be a float32 or float64 matrix, not {weight.dtype} of shape {list(weight.shape)}"
+        )
+    if weight.is_xla and _xla.replicas() > 1:
+        raise RuntimeError(
+            "under torch_xla.launch each replica would train its own copy of the table; "
+            "run one SPMD process and pass shard_over=<Mesh>"
+        )

@@ -1,0 +1,161 @@
+"""What `describe()` returns."""
+
+import html
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from torchtpuemb import _xla
+from torchtpuemb.nn.groups import Groups
+from torchtpuemb.nn.storage import Weighted
+from torchtpuemb.plan.layout import Layout
+from torchtpuemb.plan.plan import TABLE
+
+
+class TableReport(NamedTuple):
+    name: str
+    rows: int
+    dim: int
+    slots: tuple[str, ...]  # those of the optimizer that was declared or given the table
+    bytes: int  # with its slots
+    shard_rows: int
+    shard_bytes: int
+    ids: int  # that this process looked up last
+    distinct_ids: int
+
+
+class ShardReport(NamedTuple):
+    shard: int
+    rows: int
+    bytes: int
+    rows_read: int | None  # distinct rows, in the latest lookup; None if it is another process's
+
+
+@dataclass(frozen=True)
+class Report:
+    """It prints as a table, in a terminal and in a notebook."""
+
+    tables: list[TableReport]
+    shards: list[ShardReport]
+    padding_waste: float  # the share of the ids on the device that were padding, in the latest lookup
+    compiles: int  # by XLA, in this whole process
+
+    @property
+    def shard_balance(self) -> float:
+        """The rows that the busiest shard read, over the mean."""
+        counts = [shard.rows_read for shard in self.shards if shard.rows_read is not None]
+        return max(counts) * len(counts) / sum(counts) if sum(counts) else 1.0
+
+    def _grids(self) -> list[list[list[str]]]:
+        tables = [
+            [t.name, f"{t.rows:,}", str(t.dim), ", ".join(t.slots) or "-", _size(t.bytes), f"{t.shard_rows:,}",
+             _size(t.shard_bytes), f"{t.ids:,}", f"{t.distinct_ids:,}"]
+            for t in self.tables
+        ]  # fmt: skip
+        shards = [
+            [str(s.shard), f"{s.rows:,}", _size(s.bytes), "-" if s.rows_read is None else f"{s.rows_read:,}"]
+            for s in self.shards
+        ]
+        if len(shards) > 1 and not any(shard.rows_read for shard in self.shards):
+            shards = [[f"each of {len(shards)}", *shards[0][1:3], "-"]]
+        return [
+            [
+                [
+                    "table",
+                    "rows",
+                    "dim",
+                    "slots",
+                    "bytes",
+                    "rows a shard",
+                    "bytes a shard",
+                    "ids",
+                    "distinct",
+                ],
+                *tables,
+            ],
+            [["shard", "rows", "bytes", "rows read"], *shards],
+            [
+                ["padding waste", "shard balance", "compiles"],
+                [f"{self.padding_waste:.0%}", f"{self.shard_balance:.2f}", str(self.compiles)],
+            ],
+        ]
+
+    def __repr__(self) -> str:
+        return "\n\n".join(map(_as_text, self._grids()))
+
+    def _repr_html_(self) -> str:
+        return "".join(map(_as_html, self._grids()))
+
+
+def _as_text(grid: list[list[str]]) -> str:
+    first, *widths = (max(map(len, column)) for column in zip(*grid, strict=True))
+    return "\n".join("  ".join([row[0].ljust(first), *map(str.rjust, row[1:], widths)]) for row in grid)
+
+
+def _as_html(grid: list[list[str]]) -> str:
+    tags = ["th"] + ["td"] * (len(grid) - 1)
+    rows = (
+        "".join(f"<{tag}>{html.escape(cell)}</{tag}>" for cell in row)
+        for tag, row in zip(tags, grid, strict=True)
+    )
+    return f"<table>{''.join(f'<tr>{row}</tr>' for row in rows)}</table>"
+
+
+def _size(count: int) -> str:
+    power = min((len(str(count)) - 1) // 3, 5)
+    return f"{count / 1000**power:.3g} {('B', 'kB', 'MB', 'GB', 'TB', 'PB')[power]}"
+
+
+def describe(holders: Sequence[Weighted], groups: Groups | None, shards: int) -> Report:
+    ids, distinct_ids = np.zeros((2, len(holders)), np.int64)
+    rows_read: dict[int, int] = {}
+    handled = padding = 0
+    for group in groups.groups if groups else ():
+        if group.last is None:
+            continue
+        plan, layout, exchange = group.last.ids, group.engine.layout, group.engine.exchange
+        whole = Layout(layout.rows)
+        counts = np.bincount(plan.segments[:, TABLE], plan.ids_in_segments(), len(layout.rows))
+        distinct = np.bincount(
+            whole.tables_of(np.unique(plan.stacked_ids(whole.starts))), minlength=len(layout.rows)
+        )
+        for table, number in group.numbers.items():
+            ids[table], distinct_ids[table] = counts[number], distinct[number]
+        for shard, answer in zip(exchange.local_shards, group.last.answers, strict=True):
+            if exchange.shards == shards:
+                rows_read[shard] = rows_read.get(shard, 0) + len(answer.distinct_rows(layout.starts)[0])
+            handled += len(answer.ids) * exchange.is_sharded
+        handled, padding = handled + len(plan.ids), padding + group.last.padding
+
+    tables = []
+    for holder, count, distinct_count in zip(holders, ids.tolist(), distinct_ids.tolist(), strict=True):
+        (rows, dim), slots = holder.weight.shape, holder._traits.slots
+        row_bytes = holder.weight.element_size() * (
+            dim + sum(1 if slot.per_row else dim for slot in slots.values())
+        )
+        shard_rows = Layout([rows], shards).shard_rows
+        tables.append(
+            TableReport(
+                holder._traits.name,
+                rows,
+                dim,
+                tuple(slots),
+                rows * row_bytes,
+                shard_rows,
+                shard_rows * row_bytes,
+                count,
+                distinct_count,
+            )
+        )
+    shard_rows, shard_bytes = (
+        sum(table.shard_rows for table in tables),
+        sum(table.shard_bytes for table in tables),
+    )
+    return Report(
+        tables,
+        [ShardReport(shard, shard_rows, shard_bytes, rows_read.get(shard)) for shard in range(shards)],
+        padding / max(handled + padding, 1),
+        _xla.compiles() if holders[0].weight.is_xla else 0,
+    )

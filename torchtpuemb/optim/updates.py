@@ -1,0 +1,150 @@
+"""Applying an update to tensors, by the fastest way that their gradient and storage allow."""
+
+import functools
+import math
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from torchtpuemb.config import Feature
+from torchtpuemb.engines import choice
+from torchtpuemb.engines.cpu.engine import update_dense
+from torchtpuemb.engines.engine import Engine
+from torchtpuemb.engines.exchange import UNSHARDED
+from torchtpuemb.engines.gradient import RowGradient, Value
+from torchtpuemb.engines.hosts import Tag
+from torchtpuemb.engines.lookup import start_lookup
+from torchtpuemb.engines.rows import Rows, RowValues
+from torchtpuemb.engines.stack import TableView, local_part
+from torchtpuemb.optim.slots import slot_dtype
+from torchtpuemb.plan import inputs
+from torchtpuemb.plan.layout import Layout
+from torchtpuemb.plan.planner import Source, make_plan
+from torchtpuemb.rules.update import Update
+
+
+@functools.lru_cache(maxsize=256)
+def _lone_engine(kind: Any, rows: int, dim: int, dtype: torch.dtype, device: torch.device) -> Engine:
+    return kind(Layout([rows]), dim, dtype, device, UNSHARDED)
+
+
+def _engine_of(table: Tensor) -> Engine:
+    return _lone_engine(choice.engine_class(table.device), *table.shape, table.dtype, table.device)
+
+
+def gradient_of_ids(table: Tensor, ids: Any, values: Tensor, keep_repeats: bool) -> Value:
+    """The gradient of a matrix that gives `values[k]` to the row `ids[k]`."""
+    feature = Feature("ids", "weight", combine=False)
+    plan = make_plan([Source(feature, 0, len(table), "sum")], [inputs.read(feature, ids)])
+    if values.numel() != len(plan.ids) * table.shape[1]:
+        raise ValueError(
+            f"{len(plan.ids)} ids need {len(plan.ids)} rows of width {table.shape[1]}, not {list(values.shape)}"
+        )
+    lookup = start_lookup(_engine_of(table), plan, Tag(0, 0, 0), training=True, keep_repeats=keep_repeats)
+    return Value(
+        lookup.engine, 0, lookup.gradient([values.reshape(-1, table.shape[1]).to(table.device, table.dtype)])
+    )
+
+
+def as_matrix(tensor: Tensor) -> Tensor:
+    return (
+        tensor
+        if tensor.dim() == 2
+        else tensor.view(tensor.shape[0] if tensor.dim() else 1, math.prod(tensor.shape[1:]))
+    )
+
+
+class Batch:
+    """Tensors that take the same update. They are gathered first, so that many cost about what one does."""
+
+    def __init__(self, update: Update, lazy: bool) -> None:
+        self._update, self._lazy = update, lazy
+        self._by_rows: dict[Rows, dict[int, Sequence[Tensor]]] = defaultdict(dict)
+        self._dense: list[Sequence[Tensor]] = []
+
+    def add(self, gradient: Tensor, states: Sequence[Tensor], is_table: bool) -> None:
+        """`states` are a weight and its slots. A table's rows that have no gradient are left alone."""
+        weight = states[0]
+        if isinstance(gradient, RowGradient):
+            self.add_rows(gradient.value, states)
+        elif gradient.is_sparse and gradient.sparse_dim() == 1 and weight.dtype in choice.TABLE_DTYPES:
+            gradient, states = gradient.coalesce(), [as_matrix(state) for state in states]
+            self.add_rows(
+                gradient_of_ids(states[0], gradient.indices()[0], gradient.values(), keep_repeats=False),
+                states,
+            )
+        elif is_table and self._lazy:
+            if isinstance(weight, TableView) and weight.is_copy:
+                raise RuntimeError("a sharded table cannot be trained from a dense gradient")
+            value = Value(_engine_of(weight), 0, None)
+            value.dense = gradient.to_dense()
+            self.add_rows(value, states)
+        else:
+            self._dense.append((gradient.to_dense(), *states))
+
+    def add_rows(self, gradient: Value, states: Sequence[Tensor]) -> None:
+        if self._lazy:
+            rows = gradient.settled()
+        elif gradient.engine.exchange.is_sharded:
+            rows = _with_every_row(gradient)
+        else:
+            return self._dense.append((RowGradient(gradient.copy()).read(), *states))
+        if rows is not None:
+            if gradient.table in self._by_rows[rows]:  # one gradient was assigned to two parameters
+                rows = rows.summed().replaced(torch.clone)
+            self._by_rows[rows][gradient.table] = states
+
+    def run(self) -> None:
+        for rows, states in self._by_rows.items():
+            rows.engine.update(rows, states, self._update)
+        if self._dense:
+            self._run_dense()
+
+    def _run_dense(self) -> None:
+        fused, scalars = defaultdict(list), {}
+        for job in self._dense:
+            job = [local_part(tensor) for tensor in job]
+            device, dtype = job[0].device, slot_dtype(job[1])
+            if (
+                choice.is_fused(device)
+                and self._update.formula.is_elementwise
+                and all(_is_flat(t, dtype) for t in job)
+            ):
+                fused[dtype].append(job)
+                continue
+            if (device, dtype) not in scalars:
+                sent = self._update.scalars.to(dtype).to(device)
+                scalars[device, dtype] = [sent[k : k + 1] for k in range(len(sent))]
+            self._run_on_tensors(job, dtype, scalars[device, dtype])
+        for jobs in fused.values():
+            update_dense(self._update, jobs)
+
+    def _run_on_tensors(self, job: Sequence[Tensor], dtype: torch.dtype, scalars: Sequence[Tensor]) -> None:
+        values = [tensor.to(dtype) for tensor in job]
+        if not (self._update.formula.is_elementwise and job[0].dim()):
+            values = [as_matrix(value.contiguous()) for value in values]
+        results = self._update.run(values[0], values[1:], scalars)
+        # A rule may return one of its inputs, which must not be overwritten before it is read.
+        results = [new.clone() if any(new is value for value in values) else new for new in results]
+        for state, new in zip(job[1:], results, strict=True):
+            state.copy_(new.view(state.shape) if new.shape != state.shape else new)
+
+
+def _is_flat(tensor: Tensor, dtype: torch.dtype) -> bool:
+    return type(tensor) in (Tensor, torch.nn.Parameter) and tensor.dtype == dtype and tensor.is_contiguous()
+
+
+def _with_every_row(gradient: Value) -> Rows:
+    engine, table = gradient.engine, gradient.table
+    rows = np.arange(*engine.layout.starts[table : table + 2])
+    zeros = engine.exchange.empty(len(rows), engine.dim, engine.dtype, engine.device).zero_()
+    every_row = RowValues(engine, frozenset([table]), [rows] * len(engine.exchange.local_shards), zeros)
+    return (
+        every_row
+        if gradient.rows is None
+        else engine.add(every_row, gradient.rows.summed().of_tables([table]))
+    )

@@ -1,0 +1,118 @@
+"""The forms that a feature's ids may come in, brought to one."""
+
+import math
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from torchtpuemb.bags import Bags
+from torchtpuemb.config import Feature
+
+
+class Input(NamedTuple):
+    values: Tensor  # int64, contiguous, on the host
+    offsets: Tensor | None  # the same; None if all bags have `bag_size` ids
+    weights: Tensor | None  # as they were given
+    shape: tuple[int, ...]  # of the bags
+    bag_size: int
+
+
+def by_feature(batch: Any) -> Any:
+    """A mapping from features to ids, also for TorchRec's `KeyedJaggedTensor`."""
+    return batch.to_dict() if hasattr(batch, "offset_per_key") else batch
+
+
+def as_bags(given: Any) -> Bags:
+    if isinstance(given, Bags):
+        return given
+    if hasattr(given, "weights_or_none"):  # TorchRec's JaggedTensor
+        return Bags(given.values(), given.offsets(), given.weights_or_none())
+    if isinstance(given, Tensor) and given.is_nested:
+        given = given.contiguous()
+        return Bags(given.values(), given.offsets())  # type: ignore[attr-defined]
+    return Bags(given)
+
+
+def read(feature: Feature, given: Any) -> Input:
+    if type(given) is Tensor and not given.is_nested:
+        values, offsets, weights = _integers(feature, "ids", given), None, None
+    else:
+        bags = as_bags(given)
+        values = _integers(feature, "ids", bags.values)
+        offsets = None if bags.offsets is None else _integers(feature, "offsets", bags.offsets)
+        weights = None if bags.weights is None else _weights(feature, bags.weights, values)
+
+    shape: tuple[int, ...] = values.shape
+    if offsets is not None:
+        _check_ragged(feature, values, offsets)
+        shape, bag_size = (offsets.numel() - 1,), 0
+    elif len(shape) == 1 or not feature.combine:
+        bag_size = 1
+    elif shape:
+        shape, bag_size = shape[:-1], shape[-1]
+    else:
+        raise ValueError(
+            f"feature {feature.name!r}: the ids have no batch axis; one example is [{values.item()}]"
+        )
+    return Input(
+        values, offsets, weights, _fold(feature, shape) if feature.bags_per_example else shape, bag_size
+    )
+
+
+def _integers(feature: Feature, role: str, given: Any) -> Tensor:
+    if type(given) is not Tensor:
+        given = _as_tensor(feature, role, given)
+    if given.dtype is torch.int64 and given.is_cpu:
+        return given.contiguous()
+    if given.numel() and (given.is_floating_point() or given.is_complex() or given.dtype is torch.bool):
+        first = given.flatten()[0].item()
+        raise TypeError(
+            f"feature {feature.name!r}: {role} must be integers, not {given.dtype} such as {first}"
+        )
+    return given.cpu().long().contiguous()
+
+
+def _as_tensor(feature: Feature, role: str, given: Any) -> Tensor:
+    if isinstance(given, Tensor):
+        return given
+    try:
+        # torch takes neither negative strides nor, without a warning, read-only arrays.
+        return torch.as_tensor(given.copy() if hasattr(given, "strides") else given, device="cpu")
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise TypeError(
+            f"feature {feature.name!r}: cannot read {role} from {given!r:.60} ({error}); "
+            "use te.Bags.from_lists for lists of different lengths, and te.hash_ids for strings"
+        ) from None
+
+
+def _weights(feature: Feature, given: Any, values: Tensor) -> Tensor:
+    if not feature.is_combined:
+        raise ValueError(f"feature {feature.name!r} is not combined, so it takes no weights")
+    weights = _as_tensor(feature, "weights", given)
+    if weights.shape != values.shape:
+        raise ValueError(
+            f"feature {feature.name!r}: weights of shape {list(weights.shape)} for ids of shape {list(values.shape)}"
+        )
+    return weights
+
+
+def _check_ragged(feature: Feature, values: Tensor, offsets: Tensor) -> None:
+    if not feature.combine:
+        raise ValueError(
+            f"feature {feature.name!r} has combine=False, so it takes a tensor; bags need a max_sequence_length"
+        )
+    if values.dim() != 1 or offsets.dim() != 1 or not offsets.numel():
+        raise ValueError(
+            f"feature {feature.name!r}: bags need ids of shape [N] and offsets of shape [B + 1], "
+            f"not {list(values.shape)} and {list(offsets.shape)}"
+        )
+
+
+def _fold(feature: Feature, shape: tuple[int, ...]) -> tuple[int, ...]:
+    examples, left_over = divmod(math.prod(shape), math.prod(feature.bags_per_example))
+    if left_over:
+        raise ValueError(
+            f"feature {feature.name!r}: {math.prod(shape)} bags do not fold into examples of {feature.bags_per_example}"
+        )
+    return (examples, *feature.bags_per_example)

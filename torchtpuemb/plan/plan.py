@@ -1,0 +1,175 @@
+"""The one form that every lookup takes: bags of ids, each summed into one vector."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from torchtpuemb._jit import kernel
+from torchtpuemb.plan.distinct import distinct
+
+# A segment is a run of bags that read one table. Its bag `b` goes to row `ROW + b` of an output block,
+# as the vector number `COLUMN` of that row.
+TABLE, FIRST_BAG, BAGS, BLOCK, ROW, COLUMN = range(6)
+SEGMENT_FIELDS = 6
+
+NO_GAINS = np.empty(0, np.float64)
+
+
+class Block(NamedTuple):
+    """An output tensor: `columns` vectors side by side, for each position of `shape`."""
+
+    shape: tuple[int, ...]
+    columns: int = 1
+
+    @property
+    def rows(self) -> int:
+        return math.prod(self.shape)
+
+
+@dataclass(slots=True)
+class Plan:
+    """Bag `b` is the sum of `gains[k] * table[ids[k]]` for `k` in `offsets[b]:offsets[b + 1]`.
+
+    The segments cover the bags in order. The arrays are the plan's own, and are never changed.
+    """
+
+    ids: np.ndarray
+    offsets: np.ndarray
+    gains: np.ndarray  # float64; empty if all are 1
+    segments: np.ndarray
+    blocks: tuple[Block, ...]
+    weighted: bool = False  # like `bag_size`, this follows from the kind of input and not from its values
+    bag_size: int = 0  # if every bag has this many ids; else 0
+    cache: dict[Any, Any] = field(default_factory=dict)  # what an engine has worked out ahead
+
+    @classmethod
+    def of_single_ids(cls, ids: np.ndarray, tables: Any, counts: Any) -> "Plan":
+        """One bag for each id, in one block. The first `counts[0]` ids are of `tables[0]`, and so on."""
+        segments = np.zeros((len(counts), SEGMENT_FIELDS), np.int64)
+        segments[:, TABLE], segments[:, BAGS] = tables, counts
+        segments[:, FIRST_BAG] = segments[:, ROW] = np.cumsum(counts) - counts
+        return cls(ids, np.arange(len(ids) + 1), NO_GAINS, segments, (Block((len(ids),)),), bag_size=1)
+
+    @property
+    def bags(self) -> int:
+        return len(self.offsets) - 1
+
+    @property
+    def tables(self) -> frozenset[int]:
+        return frozenset(self.segments[:, TABLE].tolist())
+
+    def ids_in_segments(self) -> np.ndarray:
+        first = self.segments[:, FIRST_BAG]
+        return self.offsets[first + self.segments[:, BAGS]] - self.offsets[first]
+
+    def stacked_ids(self, starts: np.ndarray) -> np.ndarray:
+        """The ids as rows of a stack whose tables begin at `starts`."""
+        if len(starts) == 2:
+            return self.ids
+        return self.ids + np.repeat(starts[self.segments[:, TABLE]], self.ids_in_segments())
+
+    def distinct_rows(self, starts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The distinct `stacked_ids`, and the position of each id among them."""
+        if "distinct" not in self.cache:
+            self.cache["distinct"] = distinct(self.stacked_ids(starts))
+        return self.cache["distinct"]
+
+    def with_ids(self, ids: np.ndarray, table: int | None = None) -> "Plan":
+        """The same bags of other ids, optionally all of one `table`."""
+        segments = self.segments
+        if table is not None:
+            segments = segments.copy()
+            segments[:, TABLE] = table
+        return replace(self, ids=ids, segments=segments, cache={})
+
+    def only(self, kept: np.ndarray) -> "Plan":
+        """The same bags with just the ids where `kept` is true."""
+        ids, offsets, gains = _compress(self.ids, self.offsets, self.gains, kept)
+        return replace(self, ids=ids, offsets=offsets, gains=gains, bag_size=0, cache={})
+
+    def split(self, parts: int) -> list["Plan"]:
+        """Cut each block's rows into equal parts. Rows past the end of the last parts have no bag."""
+        if parts == 1:
+            return [self]
+        blocks = tuple(Block((-(-block.rows // parts),), block.columns) for block in self.blocks)
+        share = -(-self.segments[:, BAGS] // parts)
+        return [
+            Plan(
+                *_cut(self.ids, self.offsets, self.gains, self.segments, share, part),
+                blocks,
+                self.weighted,
+                self.bag_size,
+            )
+            for part in range(parts)
+        ]
+
+
+def concatenate(plans: Sequence[Plan]) -> Plan:
+    """All the bags of `plans`, which keep their own blocks."""
+    if len(plans) == 1:
+        return plans[0]
+    weighted = any(plan.weighted for plan in plans)
+    offsets, segments, ids, bags, blocks = [plans[0].offsets[:1]], [], 0, 0, 0
+    for plan in plans:
+        offsets.append(plan.offsets[1:] + ids)
+        segments.append(plan.segments + (0, bags, 0, blocks, 0, 0))  # noqa: RUF005
+        ids, bags, blocks = ids + len(plan.ids), bags + plan.bags, blocks + len(plan.blocks)
+    gains = [plan.gains if plan.weighted else np.ones(len(plan.ids)) for plan in plans if weighted]
+    bag_sizes = {plan.bag_size for plan in plans}
+    return Plan(
+        np.concatenate([plan.ids for plan in plans]),
+        np.concatenate(offsets),
+        np.concatenate(gains) if weighted else NO_GAINS,
+        np.concatenate(segments),
+        tuple(block for plan in plans for block in plan.blocks),
+        weighted,
+        bag_sizes.pop() if len(bag_sizes) == 1 else 0,
+    )
+
+
+@kernel
+def _compress(ids: np.ndarray, offsets: np.ndarray, gains: np.ndarray, kept: np.ndarray) -> Any:
+    new_ids, new_offsets, new_gains = np.empty_like(ids), np.zeros_like(offsets), np.empty_like(gains)
+    count = 0
+    for bag in range(len(offsets) - 1):
+        for k in range(offsets[bag], offsets[bag + 1]):
+            new_ids[count] = ids[k]
+            if len(gains):
+                new_gains[count] = gains[k]
+            count += kept[k]
+        new_offsets[bag + 1] = count
+    return new_ids[:count], new_offsets, new_gains[:count]
+
+
+@kernel
+def _cut(
+    ids: np.ndarray,
+    offsets: np.ndarray,
+    gains: np.ndarray,
+    segments: np.ndarray,
+    share: np.ndarray,
+    part: int,
+) -> Any:
+    new_ids, new_offsets, new_gains = (
+        np.empty_like(ids),
+        np.zeros(share.sum() + 1, np.int64),
+        np.empty_like(gains),
+    )
+    new_segments = segments.copy()
+    count = bags = 0
+    for segment in range(len(segments)):
+        first, size = segments[segment, FIRST_BAG], segments[segment, BAGS]
+        start, stop = min(part * share[segment], size), min((part + 1) * share[segment], size)
+        new_segments[segment, FIRST_BAG], new_segments[segment, BAGS] = bags, stop - start
+        for bag in range(first + start, first + stop):
+            for k in range(offsets[bag], offsets[bag + 1]):
+                new_ids[count] = ids[k]
+                if len(gains):
+                    new_gains[count] = gains[k]
+                count += 1
+            bags += 1
+            new_offsets[bags] = count
+    return new_ids[:count], new_offsets[: bags + 1], new_gains[:count], new_segments

@@ -1,0 +1,127 @@
+"""From the inputs of some features to one checked plan."""
+
+import functools
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from torchtpuemb.config import Feature
+from torchtpuemb.plan import packing
+from torchtpuemb.plan.inputs import Input
+from torchtpuemb.plan.plan import SEGMENT_FIELDS, Block, Plan
+
+MAX_IDS = 2**31 - 2
+
+_COMBINERS = {"sum": packing.SUM, "mean": packing.MEAN, "sqrtn": packing.SQRTN, "max": packing.SUM}
+_KEEP = {None: packing.KEEP_ALL, "first": packing.KEEP_FIRST, "last": packing.KEEP_LAST}
+
+
+class Source:
+    """A feature, with what a plan needs to know of its table."""
+
+    def __init__(self, feature: Feature, table: int, rows: int, combiner: str) -> None:
+        self.feature, self.table, self.rows, self.combiner = feature, table, rows, combiner
+
+    @property
+    def summing(self) -> "Source":
+        return Source(self.feature, self.table, self.rows, "sum")
+
+
+class _Arrangement(NamedTuple):
+    """All of a plan that depends only on the inputs' shapes."""
+
+    declared: np.ndarray
+    segments: np.ndarray
+    blocks: tuple[Block, ...]
+    bags: int
+    weighted: bool
+    bag_size: int
+
+
+def make_plan(sources: Sequence[Source], inputs: Sequence[Input]) -> Plan:
+    """Segment `i` of the plan is the feature of `sources[i]`."""
+    described: list[int] = []
+    forms = []
+    converted = []  # kept alive while the kernel reads them
+    for values, offsets, weights, shape, bag_size in inputs:
+        if weights is not None:
+            converted.append(weights.detach().cpu().to(torch.float64).contiguous())
+        described += (
+            values.data_ptr(),
+            0 if offsets is None else offsets.data_ptr(),
+            0 if weights is None else converted[-1].data_ptr(),
+            values.numel(),
+            math.prod(shape),
+        )
+        forms.append((shape, bag_size, weights is not None))
+    if (count := sum(described[packing.ID_COUNT :: 5])) > MAX_IDS:
+        raise ValueError(f"{count:,} ids in one call, for tables of one width; the limit is {MAX_IDS:,}")
+
+    declared, segments, blocks, bags, weighted, bag_size = _arrange(tuple(sources), tuple(forms))
+    ids, offsets_, gains, fault = packing.pack(np.array(described).reshape(-1, 5), declared, bags, weighted)
+    if fault[0] != packing.FINE:
+        kind, feature, position, value = fault
+        raise _error(kind, sources[feature], inputs[feature], position, value)
+    return Plan(ids, offsets_, gains, segments, blocks, weighted, bag_size)
+
+
+@functools.lru_cache(maxsize=1024)
+def _arrange(
+    sources: tuple[Source, ...], forms: tuple[tuple[tuple[int, ...], int, bool], ...]
+) -> _Arrangement:
+    declared, segments, bag_sizes = [], [], set()
+    blocks: list[Block] = []
+    shared: dict[tuple[int, ...], int] = {}  # combined features of one batch size lie side by side
+    bags, weighted = 0, False
+    for source, (shape, bag_size, has_weights) in zip(sources, forms, strict=True):
+        feature, length = source.feature, source.feature.max_sequence_length or 0
+        combiner = _COMBINERS[source.combiner] if feature.is_combined else packing.SUM
+        has_padding = feature.padding_id is not None
+        declared.append(
+            (source.rows, has_padding, feature.padding_id or 0, combiner, length, _KEEP[feature.keep])
+        )
+        weighted |= has_weights or (combiner != packing.SUM and bag_size != 1)
+        bag_sizes.add(0 if has_padding or length else bag_size)
+
+        shape = (*shape, length) if length else tuple(shape)
+        block = (
+            shared.setdefault(shape, len(blocks)) if feature.is_combined and len(shape) == 1 else len(blocks)
+        )
+        if block == len(blocks):
+            blocks.append(Block(shape, 0))
+        segments.append((source.table, bags, blocks[block].rows, block, 0, blocks[block].columns))
+        blocks[block] = Block(shape, blocks[block].columns + 1)
+        bags += blocks[block].rows
+    return _Arrangement(
+        np.array(declared, np.int64),
+        np.array(segments, np.int64).reshape(-1, SEGMENT_FIELDS),
+        tuple(blocks),
+        bags,
+        weighted,
+        bag_sizes.pop() if len(bag_sizes) == 1 else 0,
+    )
+
+
+def _error(kind: int, source: Source, given: Input, position: int, value: int) -> Exception:
+    feature = source.feature
+    where = f"feature {feature.name!r}:"
+    if kind == packing.BAD_ID:
+        advice = "declare it as padding if it is" if value < 0 else "add rows or hash the ids"
+        return IndexError(
+            f"{where} id {value} is outside table {feature.table!r} (rows 0..{source.rows - 1}); {advice}"
+        )
+    if kind == packing.TOO_LONG:
+        return ValueError(
+            f"{where} sequence {position} has {value} ids, but max_sequence_length is "
+            f"{feature.max_sequence_length}; raise that, or declare keep='first' or 'last'"
+        )
+    if kind == packing.BAD_START:
+        return ValueError(f"{where} offsets must start at 0, not {value}")
+    if kind == packing.BAD_END:
+        return ValueError(
+            f"{where} offsets must end at the number of ids, {given.values.numel()}, not {value}"
+        )
+    return ValueError(f"{where} offsets must not decrease, but offsets[{position}] falls to {value}")
