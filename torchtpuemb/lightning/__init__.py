@@ -1,0 +1,16 @@
+"""Strategies and callbacks for Lightning. On one CPU or GPU the stock `Trainer` needs none of them."""
+
+from torchtpuemb.lightning._callbacks import ShardGuard, TableMonitor
+from torchtpuemb.lightning._plan_ahead import PlanAhead
+from torchtpuemb.lightning._process_group import ProcessGroupStrategy
+from torchtpuemb.lightning._xla_strategies import XLAAccelerator, XLADeviceStrategy, XLAMeshStrategy
+
+__all__ = [
+    "PlanAhead",
+    "ProcessGroupStrategy",
+    "ShardGuard",
+    "TableMonitor",
+    "XLAAccelerator",
+    "XLADeviceStrategy",
+    "XLAMeshStrategy",
+]

@@ -1,0 +1,57 @@
+"""Callbacks that watch over a model's tables."""
+
+from typing import Any
+
+from lightning.pytorch import Callback, LightningModule, Trainer
+
+from torchtpuemb.engines.exchange import GroupExchange, MeshExchange
+from torchtpuemb.engines.stack import exchange_of
+from torchtpuemb.lightning._process_group import ProcessGroupStrategy
+from torchtpuemb.lightning._xla_strategies import XLAMeshStrategy
+from torchtpuemb.nn.module import TableModule
+
+_STRATEGY_FOR = {MeshExchange: XLAMeshStrategy, GroupExchange: ProcessGroupStrategy}
+
+
+class ShardGuard(Callback):
+    """Refuses a strategy that would broadcast, average or move a sharded table.
+
+    The package's `lightning.pytorch.callbacks_factory` entry point adds one to every `Trainer`.
+    """
+
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        self._check(trainer, pl_module)
+
+    def _check(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        for name, parameter in pl_module.named_parameters():
+            needed = _STRATEGY_FOR.get(type(exchange_of(parameter)))
+            if needed and not isinstance(trainer.strategy, needed):
+                # Lightning tears down after an error, and that would move the table too.
+                trainer.strategy.teardown = lambda: None  # type: ignore[method-assign]
+                raise ValueError(
+                    f"{type(trainer.strategy).__name__} would damage the sharded table {name!r}; "
+                    f"use torchtpuemb.lightning.{needed.__name__}"
+                )
+
+    # Tables that `configure_model` builds do not exist yet at `setup`.
+    on_fit_start = on_validation_start = on_test_start = on_predict_start = _check
+
+
+class TableMonitor(Callback):
+    """Logs what `describe()` knows of the latest lookup, every `log_every_n_steps` steps."""
+
+    def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *_: Any) -> None:
+        interval = trainer.log_every_n_steps  # type: ignore[attr-defined]
+        if not interval or trainer.global_step % interval or trainer.fit_loop._should_accumulate():
+            return
+        figures: dict[str, float] = {}
+        for path, module in pl_module.named_modules():
+            if isinstance(module, TableModule):
+                report = module.describe()
+                for name in ("padding_waste", "shard_balance", "compiles"):
+                    figures[f"{path}/{name}"] = getattr(report, name)
+                for table in report.tables:
+                    for name in ("ids", "distinct_ids", "bytes"):
+                        figures[f"{path}/{table.name}/{name}"] = getattr(table, name)
+        for logger in trainer.loggers:
+            logger.log_metrics(figures, step=trainer.global_step)

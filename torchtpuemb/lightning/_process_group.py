@@ -1,0 +1,37 @@
+"""Lightning over several processes, with tables sharded between them."""
+
+from typing import Any
+
+from lightning.pytorch.strategies import DDPStrategy
+from torch import nn
+
+from torchtpuemb import _torch
+from torchtpuemb.engines.stack import exchange_of
+from torchtpuemb.nn.distributed import distributed_data_parallel
+
+
+class ProcessGroupStrategy(DDPStrategy):
+    """`DDPStrategy`, but only the dense layers are replicated and averaged.
+
+    Build the tables in `configure_model`, with `shard_over=torch.distributed.group.WORLD`.
+    """
+
+    strategy_name = "torchtpuemb_process_group"
+
+    def model_to_device(self) -> None:
+        super().model_to_device()
+        # To validate, test or predict, Lightning builds no DDP wrapper but still broadcasts from rank 0.
+        if self.model is not None:
+            parameters = self.model.named_parameters(remove_duplicate=False)
+            _torch.keep_from_ddp(self.model, [name for name, p in parameters if exchange_of(p).is_sharded])
+
+    def _setup_model(self, model: nn.Module) -> Any:
+        return distributed_data_parallel(
+            model, device_ids=self.determine_ddp_device_ids(), **self._ddp_kwargs
+        )
+
+    def teardown(self) -> None:
+        if self.lightning_module is not None:
+            # Lightning moves the model to the CPU, and a sharded table's gradient cannot follow.
+            self.lightning_module.zero_grad()
+        super().teardown()

@@ -1,0 +1,138 @@
+"""Lightning on one XLA device or on an SPMD mesh, with or without a TPU."""
+
+from typing import Any
+
+import torch
+from lightning.pytorch import Trainer
+from lightning.pytorch.accelerators import Accelerator
+from lightning.pytorch.plugins import MixedPrecision, TorchCheckpointIO
+from lightning.pytorch.strategies import SingleDeviceStrategy
+from lightning_utilities import apply_to_collection
+from torch import Tensor
+
+from torchtpuemb import _xla
+
+
+class XLAAccelerator(Accelerator):
+    """Whatever device torch_xla has. Lightning's own accelerator refuses XLA's CPU device."""
+
+    def setup_device(self, device: torch.device) -> None:
+        """The strategy has started XLA already."""
+
+    def teardown(self) -> None:
+        _xla.wait()
+
+    def get_device_stats(self, device: Any) -> dict[str, Any]:
+        return {"compiles": _xla.compiles()}
+
+    @staticmethod
+    def parse_devices(devices: Any) -> int:
+        if devices not in (1, "1", "auto"):
+            raise ValueError(
+                f"devices={devices!r}: leave it out, and use XLAMeshStrategy for several devices"
+            )
+        return 1
+
+    @staticmethod
+    def get_parallel_devices(devices: Any) -> list[torch.device]:
+        return [_xla.device()]
+
+    @staticmethod
+    def auto_device_count() -> int:
+        return 1
+
+    @staticmethod
+    def is_available() -> bool:
+        return _xla.is_installed()
+
+    @staticmethod
+    def name() -> str:
+        return "torchtpuemb_xla"
+
+
+class _HostCheckpointIO(TorchCheckpointIO):
+    """Copies tensors to the host one by one. torch_xla's batched copy does not know stacked tables."""
+
+    def save_checkpoint(self, checkpoint: dict[str, Any], *args: Any, **kwargs: Any) -> None:
+        _xla.wait()
+        on_host = apply_to_collection(checkpoint, Tensor, lambda tensor: tensor.cpu(), allow_frozen=True)
+        super().save_checkpoint(on_host, *args, **kwargs)
+
+
+class XLADeviceStrategy(SingleDeviceStrategy):
+    """One XLA device: `Trainer(strategy=XLADeviceStrategy())`. The model stays there afterwards."""
+
+    strategy_name = "torchtpuemb_xla_device"
+
+    def __init__(self) -> None:
+        super().__init__(_xla.device(), XLAAccelerator(), _HostCheckpointIO())
+
+    def setup(self, trainer: Trainer) -> None:
+        super().setup(trainer)
+        # XLA tensors fail in inference mode, which Lightning avoids only for its own XLA accelerator.
+        for loop in (trainer.validate_loop, trainer.test_loop, trainer.predict_loop):
+            loop.inference_mode = False
+        if isinstance(self.precision_plugin, MixedPrecision):
+            if self.precision_plugin.precision != "bf16-mixed":
+                raise ValueError("XLA's mixed precision is bfloat16: use precision='bf16-mixed'")
+            self.precision_plugin.device = "xla"  # the Trainer takes every device but the CPU for CUDA
+
+    def backward(self, *args: Any, **kwargs: Any) -> Tensor:
+        loss = super().backward(*args, **kwargs)
+        # Otherwise accumulated batches pile up in one graph, which differs with their number.
+        _xla.sync()
+        return loss
+
+    def optimizer_step(self, *args: Any, **kwargs: Any) -> Any:
+        result = super().optimizer_step(*args, **kwargs)
+        _xla.sync()  # a stock optimizer does not do it
+        return result
+
+    def validation_step(self, *args: Any, **kwargs: Any) -> Any:
+        return _launched(super().validation_step(*args, **kwargs))
+
+    def test_step(self, *args: Any, **kwargs: Any) -> Any:
+        return _launched(super().test_step(*args, **kwargs))
+
+    def predict_step(self, *args: Any, **kwargs: Any) -> Any:
+        return _launched(super().predict_step(*args, **kwargs))
+
+    def teardown(self) -> None:
+        """Unlike Lightning's, this does not copy the tables and slots to the host, where they may not fit."""
+        self.precision_plugin.teardown()
+        self.checkpoint_io.teardown()
+        _xla.wait()
+
+
+class XLAMeshStrategy(XLADeviceStrategy):
+    """All XLA devices as one SPMD program. Build the tables with `shard_over=strategy.mesh`.
+
+    The module sees the global batch, whose tensors are split over the devices along their first axis.
+    Create the strategy before anything else uses XLA.
+
+    Args:
+        shards: The number of devices to expect. Without a TPU, XLA's CPU device makes that many.
+    """
+
+    strategy_name = "torchtpuemb_xla_mesh"
+
+    def __init__(self, shards: int | None = None) -> None:
+        self.mesh = _xla.mesh(shards)
+        self._spmd = _xla.Spmd(self.mesh)
+        super().__init__()
+
+    def batch_to_device(self, *args: Any, **kwargs: Any) -> Any:
+        batch = super().batch_to_device(*args, **kwargs)
+        apply_to_collection(batch, Tensor, self._split, allow_frozen=True)
+        return batch
+
+    def _split(self, tensor: Tensor) -> Tensor:
+        # XLA would pad an uneven split, so such a tensor stays whole on every device.
+        if tensor.device.type == "xla" and tensor.dim() and len(tensor) % self._spmd.shards == 0:
+            self._spmd.mark(tensor)
+        return tensor
+
+
+def _launched(result: Any) -> Any:
+    _xla.sync()
+    return result
