@@ -9,9 +9,10 @@ from __future__ import annotations
 import operator
 from typing import TYPE_CHECKING, Any
 
-import numba
 import numpy as np
 import torch
+
+from torchtpuemb import _jit
 
 if TYPE_CHECKING:
     import pyarrow as pa
@@ -106,17 +107,17 @@ def _flatten(column: Any) -> tuple[pa.LargeBinaryArray, tuple[int, ...]]:
     return values.fill_null(b"") if values.null_count else values, shape
 
 
-@numba.njit(inline="always")
+@_jit.inline
 def _rotate(value: Any, bits: int) -> Any:
     return (value << _u64(bits)) | (value >> _u64(64 - bits))
 
 
-@numba.njit(inline="always")
+@_jit.inline
 def _round(accumulator: Any, word: Any) -> Any:
     return _rotate(accumulator + word * _PRIME_2, 31) * _PRIME_1
 
 
-@numba.njit(inline="always")
+@_jit.inline
 def _little_endian(data: np.ndarray, start: Any, size: int) -> Any:
     word = _u64(0)
     for byte in range(size):
@@ -124,7 +125,7 @@ def _little_endian(data: np.ndarray, start: Any, size: int) -> Any:
     return word
 
 
-@numba.njit
+@_jit.inline
 def _hash_stripes(data: np.ndarray, start: Any, stop: Any, seed: Any) -> Any:
     """The state after the whole 32-byte stripes from `start` to `stop`."""
     a, b, c, d = seed + _PRIME_1 + _PRIME_2, seed + _PRIME_2, seed, seed - _PRIME_1
@@ -141,7 +142,7 @@ def _hash_stripes(data: np.ndarray, start: Any, stop: Any, seed: Any) -> Any:
 
 
 # Never parallel: a forked DataLoader worker is killed when it enters OpenMP.
-@numba.njit(cache=True, nogil=True)
+@_jit.kernel
 def _hash_each(data: np.ndarray, bounds: np.ndarray, hashes: np.ndarray) -> None:
     """Replace each seed in `hashes` by the XXH64 of `data[bounds[i]:bounds[i + 1]]`."""
     for i in range(len(hashes)):

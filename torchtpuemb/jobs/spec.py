@@ -76,8 +76,7 @@ def features(job: Job) -> list[FeatureSpec]:
         owner = owners.setdefault(block.shared_table, block) if block.shared_table else block
         for columns in [(column,) for column in block.columns] + [tuple(x.columns) for x in block.crosses]:
             name = ("wide:" if block.wide else "") + "*".join(columns)
-            # A table is a submodule, whose name can hold no dot and must not be an attribute's, as "type" is.
-            table = f"{block.shared_table or name}:table".replace(".", "_")
+            table = f"shared:{block.shared_table}" if block.shared_table else name
             found.append(FeatureSpec(name, columns, block, table, owner))
     return sorted(found, key=lambda feature: feature.block.wide)
 

@@ -1,0 +1,206 @@
+import os
+import re
+import signal
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+import torch
+
+from torchtpuemb import proto
+from torchtpuemb.cli import main
+from torchtpuemb.jobs import building, spec, training
+from torchtpuemb.proto.job_pb2 import Job
+
+JOB = """
+label { column: "y" }
+numeric { columns: "x" }
+embedding { columns: "type" ids: ROW_NUMBERS rows: 20 dim: 4 }
+embedding { columns: "tags.all" bags: true ids: ROW_NUMBERS rows: 5 dim: 4 }
+perceptron { layers { size: 8 activation: TANH } }
+table_optimizer { stochastic_gradient_descent {} learning_rate { constant: 0.5 } }
+dense_optimizer { solver: SGD learning_rate: 0.2 momentum: 0.5 }
+batch_size: 32 epochs: 2 shuffle_rows: 0 seed: 3
+"""
+ROWS = 150
+_random = np.random.default_rng(0)
+X, TYPES = _random.normal(size=ROWS).round(3), _random.integers(-1, 20, ROWS)  # -1 is written as missing
+TAGS = [_random.integers(5, size=_random.integers(4)).tolist() for _ in range(ROWS)]
+Y = (X + TYPES % 2 > 0.5).astype(int)
+
+
+@pytest.fixture
+def job(tmp_path):
+    (tmp_path / "job.pbtxt").write_text(JOB)
+    return tmp_path / "job.pbtxt"
+
+
+@pytest.fixture
+def data(tmp_path):
+    rows = zip(Y, X, TYPES, TAGS, strict=True)
+    lines = [f"{y},{x},{'' if kind < 0 else kind},{'|'.join(map(str, tags))}\n" for y, x, kind, tags in rows]
+    (tmp_path / "data.csv").write_text("y,x,type,tags.all\n" + "".join(lines))
+    return tmp_path / "data.csv"
+
+
+def plain_pytorch_log_loss(job):
+    """Train JOB's model from the same start with nothing but torch."""
+    start = building.build_model(spec.read_job(job), torch.device("cpu")).state_dict()
+    types, tags, w1, b1, w2, b2 = (value.clone().requires_grad_() for value in start.values())
+    optimizer = torch.optim.SGD(
+        [{"params": [types, tags], "lr": 0.5}, {"params": [w1, b1, w2, b2], "lr": 0.2, "momentum": 0.5}]
+    )
+
+    def loss(row):
+        kind = types[TYPES[row]] * float(TYPES[row] >= 0)
+        x = torch.cat([torch.tensor([X[row]]).float(), kind, tags[TAGS[row]].sum(0) / max(len(TAGS[row]), 1)])
+        logit = w2 @ (w1 @ x + b1).tanh() + b2
+        return -(logit if Y[row] else -logit).sigmoid().log()
+
+    for rows in torch.arange(ROWS).split(32) * 2:
+        optimizer.zero_grad()
+        (sum(map(loss, rows.tolist())) / 32).backward()
+        optimizer.step()
+    return sum(map(loss, range(ROWS))).item() / ROWS
+
+
+@pytest.mark.parametrize(
+    ("device", "shards"),
+    [
+        ("cpu", 1),
+        pytest.param("xla", 1, marks=pytest.mark.xla),
+        pytest.param("xla", 4, marks=pytest.mark.xla),
+    ],
+)
+def test_a_job_trains_as_a_plain_pytorch_loop_does(train, job, data, device, shards):
+    metrics = train(job, "--data", data, "--shards", shards, device=device)
+    assert metrics["log_loss"] == pytest.approx(plain_pytorch_log_loss(job), rel=1e-4)
+    assert (metrics["scored_on"], metrics["scored_rows"], metrics["training_rows"]) == (
+        "training rows",
+        ROWS,
+        ROWS,
+    )
+
+
+@pytest.mark.xla
+@pytest.mark.parametrize("label", ["", "regression: true", 'classes: ["0", "1", "2"]'])
+def test_a_job_on_xla_has_no_fallbacks_and_more_epochs_cost_no_compiles(job, data, tmp_path, label):
+    from torch_xla.debug import metrics
+
+    text = JOB.replace('column: "y"', f'column: "y" {label}').replace("solver: SGD", "solver: ADAM")
+    metrics.clear_counters()
+    compiles = []
+    for epochs in (2, 6):
+        job.write_text(text.replace("epochs: 2", f"epochs: {epochs}"))
+        training.train(spec.read_job(job, Job(device="xla")), [data], [], tmp_path / f"{epochs} epochs")
+        compiles.append(metrics.counter_value("UncachedCompile"))
+    assert 0 < compiles[0] == compiles[1]
+    assert [name for name in metrics.counter_names() if name.startswith("aten::")] == []
+
+
+def test_a_run_holds_a_plot_its_weights_and_a_job_that_repeats_it(train, job, data, tmp_path):
+    job.write_text(JOB.replace("shuffle_rows: 0", "holdout: 0.3"))
+    run = tmp_path / "first"
+    first = train(job, "--data", data, out=run)
+    assert first["scored_rows"] + first["training_rows"] == ROWS
+    assert (run / "curves.png").read_bytes().startswith(b"\x89PNG")
+    saved = proto.read(run / "job.pbtxt", Job)
+    building.build_model(saved, torch.device("cpu")).load_state_dict(torch.load(run / "weights.pt"))
+    assert train(run / "job.pbtxt", "--data", data)["log_loss"] == first["log_loss"]
+
+
+def test_a_run_is_overwritten_only_when_asked(train, job, data, tmp_path, capsys):
+    run = tmp_path / "run"
+    run.mkdir()
+    (run / "metrics.json").write_text("earlier")
+    (run / "notes.txt").write_text("mine")
+    assert main(["train", str(job), "--data", str(data), "--out", str(run)]) == 2
+    assert "--overwrite" in capsys.readouterr().err
+    assert (run / "metrics.json").read_text() == "earlier"
+    assert train(job, "--data", data, "--overwrite", out=run)["auc"] > 0.5
+    assert (run / "notes.txt").read_text() == "mine"
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "arguments", "message"),
+    [
+        ("", "", ["--test", "nowhere.csv"], "nowhere.csv: no such file"),
+        ("", "", ["--shards", "-1"], "--shards must be"),
+        ("", "", ["--shards", "2"], "need the xla device"),
+        ("batch_size", "batchsize", [], "job.pbtxt.*batchsize"),
+        ("rows: 20", "rows: 9", [], r"data.csv, row \d+, column 'type'"),
+        ("perceptron { layers", "dlrm { bottom", [], "last bottom layer"),
+        ("bags: true", 'bags: true combiner: "most"', [], "most"),
+        ("constant: 0.5", "dynamic {}", [], "needs learning_rate"),
+        ("constant: 0.5", "constant: -1", [], "-1"),
+        ("learning_rate: 0.2", "learning_rate: 1e38", [], "the loss became"),
+    ],
+)
+def test_a_mistake_is_one_line_and_leaves_no_run(job, data, tmp_path, capsys, old, new, arguments, message):
+    job.write_text(JOB.replace(old, new))
+    run = tmp_path / "run"
+    assert (
+        main(["train", str(job), "--data", str(data), "--out", str(run), "--device", "cpu", *arguments]) == 2
+    )
+    assert re.match(f"torchtpuemb: error: .*{message}", capsys.readouterr().err.splitlines()[-1])
+    assert not list(run.glob("*"))
+
+
+def test_a_run_stopped_by_sigterm_does_not_pass_for_a_finished_one(job, data, tmp_path):
+    job.write_text(JOB.replace("epochs: 2", "epochs: 100000"))
+    command = [sys.executable, "-m", "torchtpuemb", "train", job, "--data", data, "--out", tmp_path / "run"]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
+        next(line for line in process.stderr if "epoch 2/" in line)
+        process.terminate()
+        assert "stopped by SIGTERM" in process.stderr.read()
+    assert process.returncode == 128 + signal.SIGTERM
+
+
+def demo_aucs(output):
+    return [float(number) for number in re.findall(r"0\.\d{4}", output.splitlines()[-1])]
+
+
+def test_the_demo_finds_most_of_the_planted_structure(capsys):
+    assert main(["demo", "--device", "cpu", "--rows", "300000"]) == 0
+    reached, best = demo_aucs(capsys.readouterr().out)
+    assert best - 0.08 < reached < best
+
+
+# The hook raises before a connection or a name lookup is attempted. It also prints, because Lightning
+# swallows an error from its question about the TPU.
+OFFLINE = """
+import sys
+
+def refuse(event, arguments):
+    if event in ("socket.connect", "socket.sendto", "socket.sendmsg", "socket.getaddrinfo",
+                 "socket.gethostbyname", "socket.gethostbyaddr", "socket.getnameinfo"):
+        print("NETWORK", event, flush=True)
+        raise RuntimeError(event)
+
+sys.addaudithook(refuse)
+from torchtpuemb.cli import main
+status = main(["demo", "--device", "xla", "--rows", "2000"])
+
+import socket
+try:
+    socket.getaddrinfo("127.0.0.1", 0)
+except RuntimeError:
+    sys.exit(status)
+"""
+
+
+@pytest.mark.xla
+def test_nothing_asks_the_network_about_a_tpu_that_is_not_there():
+    bare = {name: value for name, value in os.environ.items() if not name.startswith(("TPU_", "PJRT_"))}
+    result = subprocess.run([sys.executable, "-c", OFFLINE], env=bare, capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
+    *output, own_probe = result.stdout.splitlines()
+    assert own_probe == "NETWORK socket.getaddrinfo"
+    assert "NETWORK" not in "".join(output)
+    assert output[-1].startswith("AUC")
+
+
+def test_help_and_the_library_load_none_of_the_heavy_imports():
+    code = "import sys, torchtpuemb.cli; print(*{'lightning', 'pyarrow', 'torch_xla'} & set(sys.modules))"
+    assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == ""

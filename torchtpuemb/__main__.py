@@ -1,0 +1,5 @@
+import sys
+
+from torchtpuemb.cli import main
+
+sys.exit(main())

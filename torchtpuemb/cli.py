@@ -1,0 +1,39 @@
+"""The `torchtpuemb` command line. To add a command, write its module and list it in `_COMMANDS`."""
+
+import argparse
+import signal
+import sys
+from collections.abc import Sequence
+from importlib.metadata import version
+
+from torchtpuemb.jobs.commands import demo, init, train
+from torchtpuemb.jobs.errors import JobError
+
+_COMMANDS = {"demo": demo, "init": init, "train": train}
+_MISTAKE = 2  # the exit code that argparse gives for one
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Run one command and return the exit code."""
+    parser = argparse.ArgumentParser(
+        prog="torchtpuemb", description="Train models with large embedding tables."
+    )
+    parser.add_argument("--version", action="version", version=f"%(prog)s {version('torchtpuemb')}")
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    for name, module in _COMMANDS.items():
+        module.add_arguments(commands.add_parser(name, help=module.__doc__, description=module.__doc__))
+    arguments = parser.parse_args(argv)
+    try:
+        _COMMANDS[arguments.command].run(arguments)
+    except JobError as error:
+        return _fail(str(error))
+    except OSError as error:
+        return _fail(f"{error.filename}: {error.strerror}" if error.filename else str(error))
+    except KeyboardInterrupt:
+        return 128 + signal.SIGINT
+    return 0
+
+
+def _fail(message: str) -> int:
+    print(f"torchtpuemb: error: {' '.join(message.splitlines())}", file=sys.stderr)
+    return _MISTAKE

@@ -1,0 +1,118 @@
+"""The model and optimizer that a job describes."""
+
+from collections.abc import Iterable
+from typing import Any, cast
+
+import torch
+from torch import nn
+
+import torchtpuemb as te
+from torchtpuemb import models
+from torchtpuemb.config import Combiner
+from torchtpuemb.jobs import spec
+from torchtpuemb.jobs.errors import JobError
+from torchtpuemb.proto.job_pb2 import Job
+
+_ACTIVATIONS = {
+    Job.Layer.RELU: nn.ReLU,
+    Job.Layer.TANH: nn.Tanh,
+    Job.Layer.SIGMOID: nn.Sigmoid,
+    Job.Layer.GELU: nn.GELU,
+    Job.Layer.LINEAR: nn.Identity,
+}
+
+
+def build_model(job: Job, device: torch.device, mesh: Any = None) -> nn.Module:
+    """The job's model, which starts from the same values on every device."""
+    torch.manual_seed(job.seed)
+    embeddings = _embeddings(job, device, mesh)
+    numeric, outputs = len(spec.numeric_columns(job)), spec.outputs(job)
+    wide = [feature.name for feature in spec.features(job) if feature.block.wide]
+    kind = job.WhichOneof("model")
+    settings = getattr(job, str(kind))
+    if wide and kind not in ("wide_and_deep", "matrix_factorization"):
+        raise JobError(f"{kind} has no wide part; remove wide: true, or choose wide_and_deep")
+    model: nn.Module
+    if kind == "perceptron":
+        model = models.Perceptron(
+            embeddings, numeric, _layers(settings.layers), outputs, settings.input_dropout
+        )
+    elif embeddings is None:
+        raise JobError(f"{kind} needs an embedding; for numbers alone, choose perceptron")
+    elif kind == "wide_and_deep":
+        layers = _layers(settings.layers)
+        model = models.WideAndDeep(embeddings, numeric, layers, wide, outputs, settings.input_dropout)
+    elif kind == "dlrm":
+        model = models.DLRM(embeddings, numeric, _layers(settings.bottom), _layers(settings.top), outputs)
+    elif kind == "dcn_v2":
+        crosses = settings.cross_layers if settings.HasField("cross_layers") else 2
+        model = models.DCNv2(embeddings, numeric, _layers(settings.layers), crosses, settings.rank, outputs)
+    elif numeric or outputs > 1:
+        raise JobError("matrix_factorization takes no numeric columns, and at most two classes")
+    else:
+        model = models.MatrixFactorization(embeddings, wide, settings.mean)
+    return model.to(device)
+
+
+def build_optimizer(job: Job, model: nn.Module) -> torch.optim.Optimizer:
+    return te.optim.for_model(
+        model, dense=lambda parameters: _dense_optimizer(job.dense_optimizer, parameters)
+    )
+
+
+def _layers(layers: Iterable[Job.Layer]) -> list[models.Layer]:
+    return [models.Layer(layer.size, _ACTIVATIONS[layer.activation], layer.dropout) for layer in layers]
+
+
+def _embeddings(job: Job, device: torch.device, mesh: Any) -> te.EmbeddingCollection | None:
+    features = spec.features(job)
+    if not features:
+        return None
+    tables = {feature.table: _table(job, feature) for feature in features}
+    lookups = [
+        te.Feature(
+            feature.name, table=feature.table, padding_id=spec.MISSING_ID if feature.has_gaps else None
+        )
+        for feature in features
+    ]
+    return te.EmbeddingCollection(list(tables.values()), lookups, device=device, shard_over=mesh)
+
+
+def _table(job: Job, feature: spec.FeatureSpec) -> te.Table:
+    block = feature.table_block
+    optimizer = block.optimizer if block.HasField("optimizer") else job.table_optimizer
+    if optimizer.learning_rate.WhichOneof("learning_rate") != "constant":
+        raise JobError(f"the optimizer of {feature.name!r} needs learning_rate {{ constant: ... }}")
+    default = te.init.Zeros() if block.wide else None
+    return te.Table(
+        feature.table,
+        rows=feature.rows,
+        dim=spec.outputs(job) if block.wide else block.dim,
+        combiner=cast(Combiner, block.combiner or "mean"),  # Table checks it
+        initializer=te.init.from_proto(block.initializer) if block.HasField("initializer") else default,
+        optimizer=optimizer,
+    )
+
+
+def _dense_optimizer(settings: Job.DenseOptimizer, parameters: Any) -> torch.optim.Optimizer:
+    options: dict[str, Any] = {"weight_decay": settings.weight_decay}
+    if settings.HasField("learning_rate"):
+        options["lr"] = settings.learning_rate
+
+    def momentum(default: float) -> float:
+        return settings.momentum if settings.HasField("momentum") else default
+
+    match settings.solver:
+        case Job.DenseOptimizer.ADAM:
+            return torch.optim.Adam(parameters, betas=(momentum(0.9), 0.999), **options)
+        case Job.DenseOptimizer.SGD:
+            return torch.optim.SGD(parameters, momentum=momentum(0), **options)
+        case Job.DenseOptimizer.NESTEROV:
+            return torch.optim.SGD(parameters, momentum=momentum(0.9), nesterov=True, **options)
+        case Job.DenseOptimizer.RMSPROP:
+            return torch.optim.RMSprop(parameters, momentum=momentum(0), **options)
+        case Job.DenseOptimizer.ADADELTA:
+            return torch.optim.Adadelta(parameters, rho=momentum(0.9), **options)
+    if settings.momentum:
+        raise JobError("the dense optimizer ADAGRAD has no momentum; remove it")
+    return torch.optim.Adagrad(parameters, **options)

@@ -1,0 +1,35 @@
+"""Train on a generated click log, and compare the AUC with the best possible one."""
+
+import sys
+import tempfile
+from argparse import ArgumentParser, Namespace
+from pathlib import Path
+
+from torchtpuemb.jobs.commands import train
+from torchtpuemb.jobs.errors import JobError
+
+_JOB = Path(__file__).parents[1] / "demo.pbtxt"
+_TEST_ROWS = 50_000
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    parser.add_argument("--rows", type=int, default=1_000_000, help="rows to train on (default: %(default)s)")
+    parser.add_argument("--out", type=Path, metavar="DIR", help="where to keep the run (default: nowhere)")
+    train.add_run_arguments(parser)
+
+
+def run(arguments: Namespace) -> None:
+    job = train.read_job(_JOB, arguments)
+    if arguments.rows < 1:
+        raise JobError(f"--rows must be at least 1, got {arguments.rows}")
+    from torchtpuemb.jobs import metrics, training
+    from torchtpuemb.jobs.click_log import ClickLog
+
+    with tempfile.TemporaryDirectory(prefix="torchtpuemb-demo-") as name:
+        folder, log = Path(name), ClickLog()
+        print(f"Generating a click log of {arguments.rows:,} rows", file=sys.stderr)
+        data, test = folder / "train.parquet", folder / "test.parquet"
+        best = metrics.auc(*log.write(test, _TEST_ROWS))
+        log.write(data, arguments.rows)
+        result = training.train(job, [data], [test], arguments.out or folder, arguments.overwrite)
+    print(f"AUC {result['auc']:.4f}; the best possible, from the true click probabilities, is {best:.4f}")

@@ -1,0 +1,55 @@
+"""The loss that a job trains on, and the figures that it reports."""
+
+import numpy as np
+from torch import Tensor
+from torch.nn import functional
+
+from torchtpuemb.proto.job_pb2 import Job
+
+
+def row_losses(label: Job.Label, outputs: Tensor, labels: Tensor) -> Tensor:
+    """Each row's squared error or log loss, from the model's `[B, outputs]`."""
+    if label.regression:
+        return (outputs[:, 0] - labels).square()
+    if outputs.shape[1] == 1:
+        return functional.softplus(outputs[:, 0]) - outputs[:, 0] * labels
+    return functional.cross_entropy(outputs, labels.long(), reduction="none")
+
+
+def auc(scores: np.ndarray, labels: np.ndarray) -> float | None:
+    """The chance that a positive row outscores a negative one, ties counting half. None without both."""
+    positives, negatives = np.sort(scores[labels == 1]), np.sort(scores[labels == 0])
+    if not len(positives) or not len(negatives):
+        return None
+    below, not_above = (np.searchsorted(negatives, positives, side).sum() for side in ("left", "right"))
+    return float(below + not_above) / (2 * len(positives) * len(negatives))
+
+
+class Scorer:
+    """Collects a model's outputs on the host, batch by batch. An exact AUC takes 8 bytes for each row."""
+
+    def __init__(self, label: Job.Label) -> None:
+        self.label = label
+        self.rows = self._correct = 0
+        self._loss = 0.0
+        self._binary: list[np.ndarray] = []
+
+    def add(self, outputs: Tensor, labels: Tensor) -> None:
+        self.rows += len(labels)
+        self._loss += row_losses(self.label, outputs.double(), labels.double()).sum().item()
+        if self.label.regression:
+            return
+        is_binary = outputs.shape[1] == 1
+        self._correct += int(((outputs[:, 0] > 0 if is_binary else outputs.argmax(1)) == labels).sum())
+        if is_binary:
+            self._binary.append(np.stack([outputs[:, 0].numpy(), labels.numpy()]))
+
+    @property
+    def loss(self) -> float:
+        return self._loss / self.rows
+
+    def metrics(self) -> dict[str, float | None]:
+        if self.label.regression:
+            return {"rmse": self.loss**0.5}
+        ranking = {"auc": auc(*np.concatenate(self._binary, 1))} if self._binary else {}
+        return ranking | {"log_loss": self.loss, "accuracy": self._correct / self.rows}
