@@ -1,19 +1,54 @@
-import importlib.util
 import os
 from pathlib import Path
 
 import pytest
+import torch
 
-# Set before torch_xla is imported: the tests run on XLA's CPU device unless told otherwise.
-os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
+os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")  # hides XLA's deprecation notices
 
-HAS_XLA = importlib.util.find_spec("torch_xla") is not None
+import torchtpuemb as te
+from torchtpuemb import _xla
+from torchtpuemb.engines import choice
+
+# "eager" is the engine of XLA and CUDA, run on CPU tensors: what CUDA does, without a GPU.
+DEVICES = [
+    "cpu",
+    "eager",
+    pytest.param("xla", marks=pytest.mark.xla),
+    *[pytest.param("cuda", marks=pytest.mark.cuda)] * torch.cuda.is_available(),
+]
 
 
-def pytest_collection_modifyitems(items):
+def pytest_addoption(parser):
+    parser.addoption("--require-xla", action="store_true", help="fail, not skip, without torch_xla")
+
+
+def pytest_collection_modifyitems(config, items):
+    if config.getoption("--require-xla") and not _xla.is_installed():
+        raise pytest.UsageError("--require-xla was given, but torch_xla is not installed")
     for item in items:
-        if item.get_closest_marker("xla") and not HAS_XLA:
+        if item.get_closest_marker("xla") and not _xla.is_installed():
             item.add_marker(pytest.mark.skip(reason="torch_xla is not installed"))
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _start_xla():
+    if _xla.is_installed():
+        te.xla_device()  # autograd must see the device before its first backward()
+
+
+@pytest.fixture(autouse=True)
+def _seed():
+    torch.manual_seed(0)
+
+
+@pytest.fixture(params=DEVICES)
+def device(request, monkeypatch):
+    """Each engine on each device that there is."""
+    if request.param == "eager":
+        monkeypatch.setattr(choice, "is_fused", lambda device: False)
+        return torch.device("cpu")
+    return te.xla_device() if request.param == "xla" else torch.empty(0, device=request.param).device
 
 
 @pytest.fixture(scope="session")

@@ -13,8 +13,22 @@ from torchtpuemb.nn.embedding import Embedding, EmbeddingBag, convert
 from torchtpuemb.nn.output import Embeddings
 
 __all__ = [
-    "Bags", "Embedding", "EmbeddingBag", "EmbeddingCollection", "Embeddings", "Feature", "RowGradient", "Table",
-    "convert", "distributed_data_parallel", "hash_ids", "init", "optim", "proto", "uneven_batches", "xla_device",
+    "Bags",
+    "Embedding",
+    "EmbeddingBag",
+    "EmbeddingCollection",
+    "Embeddings",
+    "Feature",
+    "RowGradient",
+    "Table",
+    "convert",
+    "distributed_data_parallel",
+    "hash_ids",
+    "init",
+    "optim",
+    "proto",
+    "uneven_batches",
+    "xla_device",
     "xla_mesh",
 ]
 

@@ -18,6 +18,7 @@ from torch import Tensor
 
 from torchtpuemb import proto
 from torchtpuemb._jit import kernel, scramble
+from torchtpuemb.rules.protos import read_field
 
 Fill = Callable[[np.ndarray, Tensor], object]  # writes the rows with these ids into a CPU tensor
 
@@ -70,7 +71,7 @@ def from_proto(message: proto.Initializer) -> Initializer:
         raise ValueError(f"the initializer is empty; set one of {', '.join(_KINDS.values())}")
     arguments = getattr(message, kind)
     return globals()[arguments.DESCRIPTOR.name](
-        **{field.name: value for field, value in arguments.ListFields()}
+        **{field.name: read_field(arguments, field.name) for field, _ in arguments.ListFields()}
     )
 
 

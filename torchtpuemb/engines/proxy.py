@@ -1,6 +1,7 @@
 """A tensor that is stored in some other form, and yields its plain value to operations that need it."""
 
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from typing import Any, ClassVar, NoReturn
 
 import torch
@@ -51,7 +52,9 @@ class Proxy(Tensor):
         if name in _METADATA:
             with _torch.without_subclasses():
                 return function(*args, **kwargs)
-        return _call(function, name, args, kwargs)
+        # The functions of `nn.init` come here before they turn autograd off.
+        with torch.no_grad() if getattr(function, "__module__", "") == "torch.nn.init" else nullcontext():
+            return _call(function, name, args, kwargs)
 
     @classmethod
     def __torch_dispatch__(  # type: ignore[override]

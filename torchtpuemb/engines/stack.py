@@ -177,6 +177,8 @@ def copy_rows(target: Tensor, source: Tensor) -> None:
 class TableView(Proxy):
     """One table of a stack, as a `[rows, dim]` tensor in the order of its ids."""
 
+    __slots__ = ("number", "stack")  # torch_xla's `save` would take the buffer from `__dict__` for the table
+
     stack: Stack
     number: int
 
@@ -214,6 +216,13 @@ class TableView(Proxy):
         copy_rows(self, source if source.shape == self.shape else source.expand(self.shape))
         return self
 
+    def _to(self, *args: Any, **kwargs: Any) -> Any:
+        probe = torch.empty(0, dtype=self.dtype, device=self.device)
+        wanted = probe.to(*args, **kwargs)
+        if wanted is probe:
+            return self
+        return self.to_host().to(wanted.dtype) if self.is_copy and wanted.is_cpu else NotImplemented
+
     def _set_data(self, value: Tensor) -> None:
         if (value.shape, value.dtype) != (self.shape, self.dtype):
             raise RuntimeError("a stacked table keeps its shape and type; assign a new Parameter to `weight`")
@@ -226,15 +235,15 @@ class TableView(Proxy):
             for number, table in enumerate(tables):
                 copy_rows(table, TableView(self.stack, number))
             memo[id(self.stack)] = place(tables[0])[0]
-        return self._like_self(TableView(memo[id(self.stack)], self.number))
+        if isinstance(self, torch.nn.Parameter):
+            return _parameter(memo[id(self.stack)], self.number, self.requires_grad)
+        return TableView(memo[id(self.stack)], self.number)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        return self._like_self(self.to_host()).__reduce_ex__(protocol)
-
-    def _like_self(self, table: Tensor) -> Tensor:
-        return (
-            torch.nn.Parameter(table, self.requires_grad) if isinstance(self, torch.nn.Parameter) else table
-        )
+        """A module keeps its stack. A `state_dict` holds plain tables, which open without this library."""
+        if isinstance(self, torch.nn.Parameter):
+            return _parameter, (self.stack, self.number, self.requires_grad)
+        return self.to_host().__reduce_ex__(protocol)
 
     def __repr__(self) -> str:  # type: ignore[override]
         if not self.is_copy:
@@ -250,8 +259,13 @@ class TableView(Proxy):
         "copy_": _copy,
         "fill_": _copy,
         "zero_": lambda self: self._copy(0.0),
-        "cpu": lambda self: self.to_host() if self.is_copy else NotImplemented,
+        "to": _to,
+        "cpu": lambda self: self._to("cpu"),
     }
+
+
+def _parameter(stack: Stack, number: int, requires_grad: bool) -> Tensor:
+    return torch.nn.Parameter(TableView(stack, number), requires_grad)
 
 
 class _DenseUse(torch.autograd.Function):

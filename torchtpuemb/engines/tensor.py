@@ -68,7 +68,7 @@ class TensorPooling(Pooling):
         sizes = engine.fit(
             (of_replies, training, self._bag_size > 0), [ragged_ids, max(map(len, self._rows), default=0)]
         )
-        size, self._distinct = self._vectors * self._bag_size or sizes[0], sizes[1]
+        size, self._distinct = self._vectors * self._bag_size if self._bag_size else sizes[0], sizes[1]
         self.padding = size * len(plans) - sum(map(len, keys))
         self._send(plans, keys, size)
 

@@ -106,6 +106,16 @@ class RuleOptimizer(RowOptimizer):
         super().__setstate__({**state, "_updates": {}})
         for group in self.param_groups:
             self._inform_tables(group)
+        # The slots of stacked tables are pickled as plain CPU tensors.
+        misplaced = [
+            (parameter, self.state.pop(parameter))
+            for parameter, own in list(self.state.items())
+            if any(isinstance(slot, Tensor) and slot.device != parameter.device for slot in own.values())
+        ]
+        for parameter, saved in misplaced:
+            for name, slot in self.slots(parameter).items():
+                copy_into(slot, saved.pop(name))
+            self.state[parameter].update(saved)
 
     def add_param_group(self, param_group: Group) -> None:
         for key in _TORCH_KEYS:
@@ -188,8 +198,9 @@ class RuleOptimizer(RowOptimizer):
             for number, group in enumerate(self.param_groups):
                 for parameter in group["params"]:
                     self._gather(parameter, group, number, batches, counted)
-        for batch in batches.values():
-            batch.run()
+        updates = [self._update_for(number, count) for number, count in batches]
+        for batch, update in zip(batches.values(), updates, strict=True):
+            batch.run(update)
         for parameter, count in counted:
             self.state[parameter]["step"] = count
 
@@ -217,7 +228,7 @@ class RuleOptimizer(RowOptimizer):
         slots = self._slots(parameter, group)
         self._check_fit(parameter, gradient, slots)
         if (number, count) not in batches:
-            batches[number, count] = Batch(self._update_for(group, number, count), is_lazy(group))
+            batches[number, count] = Batch(is_lazy(group))
         batches[number, count].add(gradient, [parameter, *slots], is_table=traits is not None)
 
     def _check_fit(self, parameter: Tensor, gradient: Tensor, slots: list[Tensor]) -> None:
@@ -238,7 +249,8 @@ class RuleOptimizer(RowOptimizer):
                 "after changing a parameter, call zero_grad() and build the optimizer again"
             )
 
-    def _update_for(self, group: Group, number: int, count: int) -> Update:
+    def _update_for(self, number: int, count: int) -> Update:
+        group = self.param_groups[number]
         key = (count, *[plain(group[name]) for name in self.rule.settings])
         if number not in self._updates or self._updates[number][0] != key:
             self._updates[number] = key, make_update(self.rule, self._settings(group), count)

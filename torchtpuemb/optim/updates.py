@@ -12,7 +12,7 @@ from torch import Tensor
 
 from torchtpuemb.config import Feature
 from torchtpuemb.engines import choice
-from torchtpuemb.engines.cpu.engine import update_dense
+from torchtpuemb.engines.cpu.engine import update_flat
 from torchtpuemb.engines.engine import Engine
 from torchtpuemb.engines.exchange import UNSHARDED
 from torchtpuemb.engines.gradient import RowGradient, Value
@@ -61,8 +61,8 @@ def as_matrix(tensor: Tensor) -> Tensor:
 class Batch:
     """Tensors that take the same update. They are gathered first, so that many cost about what one does."""
 
-    def __init__(self, update: Update, lazy: bool) -> None:
-        self._update, self._lazy = update, lazy
+    def __init__(self, lazy: bool) -> None:
+        self._lazy = lazy
         self._by_rows: dict[Rows, dict[int, Sequence[Tensor]]] = defaultdict(dict)
         self._dense: list[Sequence[Tensor]] = []
 
@@ -98,40 +98,35 @@ class Batch:
                 rows = rows.summed().replaced(torch.clone)
             self._by_rows[rows][gradient.table] = states
 
-    def run(self) -> None:
+    def run(self, update: Update) -> None:
         for rows, states in self._by_rows.items():
-            rows.engine.update(rows, states, self._update)
+            rows.engine.update(rows, states, update)
         if self._dense:
-            self._run_dense()
+            _update_dense(update, self._dense)
 
-    def _run_dense(self) -> None:
-        fused, scalars = defaultdict(list), {}
-        for job in self._dense:
-            job = [local_part(tensor) for tensor in job]
-            device, dtype = job[0].device, slot_dtype(job[1])
-            if (
-                choice.is_fused(device)
-                and self._update.formula.is_elementwise
-                and all(_is_flat(t, dtype) for t in job)
-            ):
-                fused[dtype].append(job)
-                continue
-            if (device, dtype) not in scalars:
-                sent = self._update.scalars.to(dtype).to(device)
-                scalars[device, dtype] = [sent[k : k + 1] for k in range(len(sent))]
-            self._run_on_tensors(job, dtype, scalars[device, dtype])
-        for jobs in fused.values():
-            update_dense(self._update, jobs)
 
-    def _run_on_tensors(self, job: Sequence[Tensor], dtype: torch.dtype, scalars: Sequence[Tensor]) -> None:
+def _update_dense(update: Update, jobs: Sequence[Sequence[Tensor]]) -> None:
+    """Each job is a gradient, a weight and its slots."""
+    fused, scalars, is_elementwise = defaultdict(list), {}, update.formula.is_elementwise
+    for job in jobs:
+        job = [local_part(tensor) for tensor in job]
+        device, dtype = job[0].device, slot_dtype(job[1])
+        if choice.is_fused(device) and is_elementwise and all(_is_flat(tensor, dtype) for tensor in job):
+            fused[dtype].append(job)
+            continue
+        if (device, dtype) not in scalars:
+            sent = update.scalars.to(dtype).to(device)
+            scalars[device, dtype] = [sent[k : k + 1] for k in range(len(sent))]
         values = [tensor.to(dtype) for tensor in job]
-        if not (self._update.formula.is_elementwise and job[0].dim()):
+        if not (is_elementwise and job[0].dim()):
             values = [as_matrix(value.contiguous()) for value in values]
-        results = self._update.run(values[0], values[1:], scalars)
+        results = update.run(values[0], values[1:], scalars[device, dtype])
         # A rule may return one of its inputs, which must not be overwritten before it is read.
         results = [new.clone() if any(new is value for value in values) else new for new in results]
         for state, new in zip(job[1:], results, strict=True):
-            state.copy_(new.view(state.shape) if new.shape != state.shape else new)
+            state.copy_(new if new.shape == state.shape else new.view(state.shape))
+    for flat_jobs in fused.values():
+        update_flat(update, flat_jobs)
 
 
 def _is_flat(tensor: Tensor, dtype: torch.dtype) -> bool:

@@ -9,7 +9,9 @@ from typing import Any, Literal, TypeVar
 from google.protobuf import json_format, text_format
 from google.protobuf.message import DecodeError, Message
 
-from torchtpuemb.proto import _diagnosis
+from torchtpuemb.proto import _diagnosis, checks
+from torchtpuemb.proto.optimization_parameters_pb2 import OptimizationParameters
+from torchtpuemb.proto.tpu_embedding_configuration_pb2 import TPUEmbeddingConfiguration
 
 MessageT = TypeVar("MessageT", bound=Message)
 Format = Literal["binary", "text", "json"]
@@ -39,10 +41,11 @@ def read(path: str | os.PathLike[str], message_type: type[MessageT]) -> MessageT
     """Parse the file at `path` as a `message_type`.
 
     The suffix gives the format: `.pb` or `.binpb` for binary, `.pbtxt`, `.txtpb`, `.textproto` or
-    `.prototxt` for text, and `.json`. Values are checked where they are used, not here.
+    `.prototxt` for text, and `.json`. Ranges are checked where the values are used, not here.
 
     Raises:
-        ValueError: The file does not hold such a message, or holds a field that the message lacks.
+        ValueError: The file does not hold such a message, or holds a field that the message lacks, or
+            an optimizer without an algorithm or a rate, or dynamic tags with a gap.
     """
     path = Path(path)
     parse = {"binary": _parse_binary, "text": _parse_text, "json": _parse_json}[_format_of(path)]
@@ -53,6 +56,10 @@ def read(path: str | os.PathLike[str], message_type: type[MessageT]) -> MessageT
         if len(content) > _MAX_BYTES:
             raise ValueError(f"it is larger than {_MAX_BYTES // 2**20} MiB; check that it is the right file")
         parse(content, message)
+        if isinstance(message, TPUEmbeddingConfiguration):
+            checks.check_optimizers(message)
+        elif isinstance(message, OptimizationParameters):
+            checks.check_parameters(message)
     except (ValueError, OverflowError, RecursionError) as error:
         raise ValueError(f"{path}: cannot read it as {message_type.__name__}: {error}") from None
     return message

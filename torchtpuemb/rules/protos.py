@@ -55,7 +55,7 @@ def settings_of(
         **_read_algorithm(rule, getattr(parameters, rule.name)),
     }
     settings |= {name: _read_limits(getattr(parameters, name)) for name in _LIMITS}
-    settings |= {name: _read(parameters, name) for name in _DECAY}
+    settings |= {name: read_field(parameters, name) for name in _DECAY}
     if parameters.gradient_accumulation_status == GradientAccumulationStatus.DISABLED:
         settings["gradient_accumulation_status"] = "DISABLED"
     if (quantization := parameters.simulated_quantization).enabled:
@@ -63,7 +63,7 @@ def settings_of(
         limits = (-math.inf if lower is None else lower, math.inf if upper is None else upper)
         settings["simulated_quantization"] = (*limits, quantization.num_buckets)
     if parameters.learning_rate.HasField("constant"):
-        settings["lr"] = _read(parameters.learning_rate, "constant")
+        settings["lr"] = read_field(parameters.learning_rate, "constant")
     for slot, value in (initial_slots or {}).items():
         if slot not in rule.slots:
             raise ValueError(f"{rule.name} has no slot {slot!r}; it has {list(rule.slots)}")
@@ -74,7 +74,7 @@ def settings_of(
     return settings
 
 
-def _read(message: Message, field: str) -> Any:
+def read_field(message: Message, field: str) -> Any:
     value = getattr(message, field)
     # The shortest decimal that gives this float32: 0.1, not 0.10000000149.
     return float(str(np.float32(value))) if isinstance(value, float) else value
@@ -82,7 +82,8 @@ def _read(message: Message, field: str) -> Any:
 
 def _read_limits(limits: ClippingLimits) -> tuple[float | None, float | None] | None:
     lower, upper = (
-        _read(getattr(limits, end), "value") if limits.HasField(end) else None for end in ("lower", "upper")
+        read_field(getattr(limits, end), "value") if limits.HasField(end) else None
+        for end in ("lower", "upper")
     )
     return None if lower is None and upper is None else (lower, upper)
 
@@ -90,16 +91,16 @@ def _read_limits(limits: ClippingLimits) -> tuple[float | None, float | None] | 
 def _read_algorithm(rule: Rule, message: Message) -> dict[str, Any]:
     fields = message.DESCRIPTOR.fields_by_name
     settings = {
-        name: message.HasField(name) if fields[name].message_type else _read(message, name)
+        name: message.HasField(name) if fields[name].message_type else read_field(message, name)
         for name in rule.keywords
         if name in fields
     }
     if "betas" in rule.keywords:
-        settings["betas"] = (_read(message, "beta1"), _read(message, "beta2"))
+        settings["betas"] = (read_field(message, "beta1"), read_field(message, "beta2"))
     # Old releases had a starting value for each slot, in the slots' order. 0 means that none was given.
     legacy = [name for name in fields if name.startswith("initial_") and name not in rule.keywords]
     for slot, name in zip(rule.slots, legacy, strict=False):
-        if value := _read(message, name):
+        if value := read_field(message, name):
             settings[start_setting(slot)] = value
     return settings
 
@@ -144,7 +145,7 @@ def _write_limits(pair: tuple[float | None, ...], limits: Any) -> None:
 def _write_algorithm(rule: Rule, settings: Settings, message: Any) -> None:
     message.SetInParent()
     fields = message.DESCRIPTOR.fields_by_name
-    for name in fields.keys() & rule.keywords:
+    for name in set(fields) & set(rule.keywords):
         if not fields[name].message_type:
             setattr(message, name, settings[name])
         elif settings[name]:

@@ -177,7 +177,7 @@ class CpuEngine(Engine):
         )
 
 
-def update_dense(update: Update, jobs: Sequence[Sequence[Tensor]]) -> None:
+def update_flat(update: Update, jobs: Sequence[Sequence[Tensor]]) -> None:
     """Each job is a gradient, a weight and its slots: contiguous CPU tensors of one size and type."""
     dtype = jobs[0][0].dtype
     sizes = [job[0].numel() for job in jobs]

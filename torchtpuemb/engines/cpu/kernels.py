@@ -11,7 +11,7 @@ from numba import prange
 
 from torchtpuemb._jit import inline
 from torchtpuemb.engines.cpu.inner_loop import call
-from torchtpuemb.engines.cpu.threads import next_task, threaded
+from torchtpuemb.engines.cpu.threads import claim, threaded
 from torchtpuemb.plan.distinct import distinct, spread_bits
 from torchtpuemb.plan.plan import BAGS, BLOCK, COLUMN, FIRST_BAG, ROW, TABLE
 
@@ -41,11 +41,10 @@ def _pool_tasks(
     queue: np.ndarray, first_tasks: np.ndarray, loop: int, ids: np.ndarray, offsets: np.ndarray, gains: np.ndarray,
     segments: np.ndarray, tables: np.ndarray, blocks: np.ndarray, row_bytes: int,
 ) -> None:  # fmt: skip
-    target, number = np.empty(2, np.int64), 0
-    while (task := next_task(queue)) < first_tasks[-1]:
-        while first_tasks[number + 1] <= task:
-            number += 1
-        segment, done = segments[number], (task - first_tasks[number]) * _CHUNK
+    target = np.empty(2, np.int64)
+    number, part = claim(queue, first_tasks)
+    while number >= 0:
+        segment, done = segments[number], part * _CHUNK
         first, count = segment[FIRST_BAG] + done, min(_CHUNK, segment[BAGS] - done)
         table, block = tables[segment[TABLE]], blocks[segment[BLOCK]]
         target[0], target[1] = (
@@ -69,6 +68,7 @@ def _pool_tasks(
                 0,
             ),
         )
+        number, part = claim(queue, first_tasks)
 
 
 @threaded
@@ -124,11 +124,9 @@ def _update_tasks(
     queue: np.ndarray, first_tasks: np.ndarray, counts: np.ndarray, loop: int, ids: np.ndarray, offsets: np.ndarray,
     gains: np.ndarray, segments: np.ndarray, blocks: np.ndarray, row_bytes: int, states: np.ndarray, scalars: int,
 ) -> None:  # fmt: skip
-    table = 0
-    while (task := next_task(queue)) < first_tasks[-1]:
-        while first_tasks[table + 1] <= task:
-            table += 1
-        part, parts = task - first_tasks[table], first_tasks[table + 1] - first_tasks[table]
+    table, part = claim(queue, first_tasks)
+    while table >= 0:
+        parts = first_tasks[table + 1] - first_tasks[table]
         own_ids, sources, own_gains = _collect(
             table, part, parts, counts[table], ids, offsets, gains, segments, blocks, row_bytes
         )
@@ -150,6 +148,7 @@ def _update_tasks(
                 scalars,
             ),
         )
+        table, part = claim(queue, first_tasks)
 
 
 @inline
@@ -219,11 +218,10 @@ def _dense_tasks(
     queue: np.ndarray, first_tasks: np.ndarray, wide_loop: int, narrow_loop: int, sizes: np.ndarray,
     addresses: np.ndarray, itemsize: int, scalars: int,
 ) -> None:  # fmt: skip
-    targets, no_gains, tensor = np.empty((addresses.shape[1] - 1, 2), np.int64), np.empty(0, np.float64), 0
-    while (task := next_task(queue)) < first_tasks[-1]:
-        while first_tasks[tensor + 1] <= task:
-            tensor += 1
-        done = (task - first_tasks[tensor]) * _CHUNK * DENSE_WIDTH
+    targets, no_gains = np.empty((addresses.shape[1] - 1, 2), np.int64), np.empty(0, np.float64)
+    tensor, part = claim(queue, first_tasks)
+    while tensor >= 0:
+        done = part * _CHUNK * DENSE_WIDTH
         size = min(_CHUNK * DENSE_WIDTH, sizes[tensor] - done)
         for loop, width, count in (
             (wide_loop, DENSE_WIDTH, size // DENSE_WIDTH),
@@ -252,3 +250,4 @@ def _dense_tasks(
                 ),
             )
             done += count * width
+        tensor, part = claim(queue, first_tasks)

@@ -6,12 +6,13 @@ from collections.abc import Callable
 from typing import Any
 
 import numba
+import numpy as np
 import torch
 from llvmlite import ir
 from numba import types
 from numba.extending import intrinsic
 
-from torchtpuemb._jit import kernel
+from torchtpuemb._jit import inline, kernel
 
 _ELEMENTS_PER_THREAD = 1 << 15  # below this, waking a thread costs more than it saves
 _ONLY_PRANGE = dict.fromkeys(
@@ -56,7 +57,7 @@ def threaded(function: Callable[..., None]) -> Callable[..., None]:
 
 
 @intrinsic
-def next_task(_typing: Any, counter: Any) -> Any:
+def _next_task(_typing: Any, counter: Any) -> Any:
     """Add 1 to `counter[0]` atomically, and return what it was."""
 
     def emit(context: Any, builder: Any, _signature: Any, values: Any) -> Any:
@@ -64,3 +65,17 @@ def next_task(_typing: Any, counter: Any) -> Any:
         return builder.atomic_rmw("add", data, ir.IntType(64)(1), "monotonic")
 
     return types.int64(counter), emit
+
+
+@inline
+def claim(queue: np.ndarray, first_tasks: np.ndarray) -> tuple[int, int]:
+    """The next task that no thread has taken, as (item, part of the item). The item is -1 if none is left.
+
+    Item `i` has the tasks `first_tasks[i]:first_tasks[i + 1]`, and `queue[0]` starts at 0.
+    """
+    task = _next_task(queue)
+    low, high = 0, len(first_tasks)
+    while high - low > 1:
+        middle = (low + high) // 2
+        low, high = (middle, high) if first_tasks[middle] <= task else (low, middle)
+    return low if task < first_tasks[-1] else -1, task - first_tasks[low]
