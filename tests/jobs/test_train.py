@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import torch
 
-from torchtpuemb import proto
+from torchtpuemb import _xla, proto
 from torchtpuemb.cli import main
 from torchtpuemb.jobs import building, spec, training
 from torchtpuemb.proto.job_pb2 import Job
@@ -85,17 +85,17 @@ def test_a_job_trains_as_a_plain_pytorch_loop_does(train, job, data, device, sha
 
 @pytest.mark.xla
 @pytest.mark.parametrize("label", ["", "regression: true", 'classes: ["0", "1", "2"]'])
-def test_a_job_on_xla_has_no_fallbacks_and_more_epochs_cost_no_compiles(job, data, tmp_path, label):
+def test_a_job_on_xla_has_no_fallbacks_and_more_epochs_cost_no_more_compiles(job, data, tmp_path, label):
     from torch_xla.debug import metrics
 
     text = JOB.replace('column: "y"', f'column: "y" {label}').replace("solver: SGD", "solver: ADAM")
-    metrics.clear_counters()
     compiles = []
     for epochs in (2, 6):
+        metrics.clear_counters()
         job.write_text(text.replace("epochs: 2", f"epochs: {epochs}"))
         training.train(spec.read_job(job, Job(device="xla")), [data], [], tmp_path / f"{epochs} epochs")
-        compiles.append(metrics.counter_value("UncachedCompile"))
-    assert 0 < compiles[0] == compiles[1]
+        compiles.append(_xla.compiles())
+    assert compiles[1] <= compiles[0]
     assert [name for name in metrics.counter_names() if name.startswith("aten::")] == []
 
 

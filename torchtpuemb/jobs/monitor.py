@@ -83,9 +83,15 @@ class Monitor(Callback):
         figure.savefig(path, dpi=120)
 
     def _open_bar(self, name: str, total: int | None, leave: bool = True) -> None:
-        seconds = 0.2 if sys.stderr.isatty() else 10  # a log file keeps every redraw
+        is_log = not sys.stderr.isatty()  # a log file keeps every redraw
         self._bar = tqdm(
-            desc=name, total=total, unit=" rows", unit_scale=True, leave=leave, mininterval=seconds
+            desc=name,
+            total=total,
+            unit=" rows",
+            unit_scale=True,
+            leave=leave,
+            disable=is_log and not leave,
+            mininterval=10 if is_log else 0.2,
         )
 
     def _read_losses(self, keep: int) -> None:

@@ -3,6 +3,7 @@
 from typing import Any
 
 from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch.utilities.model_helpers import is_overridden
 
 from torchtpuemb.engines.exchange import GroupExchange, MeshExchange
 from torchtpuemb.engines.stack import exchange_of
@@ -21,6 +22,15 @@ class ShardGuard(Callback):
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         self._check(trainer, pl_module)
+        strategy = trainer.strategy
+        if is_overridden("configure_model", pl_module):
+            # No hook comes between building the tables there and the strategy's moving or broadcasting them.
+            def checked_setup(trainer: Trainer) -> None:
+                del strategy.setup
+                self._check(trainer, pl_module)
+                strategy.setup(trainer)
+
+            strategy.setup = checked_setup  # type: ignore[method-assign]
 
     def _check(self, trainer: Trainer, pl_module: LightningModule) -> None:
         for name, parameter in pl_module.named_parameters():
@@ -32,9 +42,6 @@ class ShardGuard(Callback):
                     f"{type(trainer.strategy).__name__} would damage the sharded table {name!r}; "
                     f"use torchtpuemb.lightning.{needed.__name__}"
                 )
-
-    # Tables that `configure_model` builds do not exist yet at `setup`.
-    on_fit_start = on_validation_start = on_test_start = on_predict_start = _check
 
 
 class TableMonitor(Callback):
