@@ -1,0 +1,108 @@
+"""Processes that run functions on a mesh of virtual XLA devices, or as gloo ranks on this machine."""
+
+import datetime
+import functools
+import multiprocessing
+import os
+import pickle
+import tempfile
+import traceback
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+
+import torchtpuemb as te
+
+_CONTEXT = multiprocessing.get_context("forkserver")
+_CONTEXT.set_forkserver_preload(["torch._dynamo", "torchtpuemb", "pytest"])
+
+
+class Place(NamedTuple):
+    """Where a function is running. It is the function's first argument."""
+
+    shard_over: Any = None
+    device: Any = "cpu"
+    rank: int = 0
+    ranks: int = 1
+
+    def share(self, count):
+        """This process's examples, of `count`."""
+        return slice(self.rank * count // self.ranks, (self.rank + 1) * count // self.ranks)
+
+
+def _serve(connection, kind, shards, rank, folder, timeout):
+    torch.set_num_threads(1)
+    if kind == "mesh":
+        os.environ["CPU_NUM_DEVICES"] = str(shards)
+        place = Place(te.xla_mesh(shards), te.xla_device())
+    else:
+        os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+        store, limit = f"file://{folder}/store", datetime.timedelta(seconds=timeout)
+        dist.init_process_group("gloo", store, limit, shards, rank)
+        place = Place(dist.group.WORLD, "cpu", rank, shards)
+    while call := pickle.loads(connection.recv_bytes()):
+        function, arguments = call
+        torch.manual_seed(0)
+        try:
+            connection.send_bytes(pickle.dumps((True, function(place, *arguments))))
+        except BaseException:
+            connection.send_bytes(pickle.dumps((False, traceback.format_exc())))
+
+
+class Cluster:
+    """`kind` is "mesh" (one process) or "ranks". Functions must be importable, as `sharding.scenarios` is."""
+
+    def __init__(self, kind, shards, timeout=60):
+        self._folder = tempfile.TemporaryDirectory()
+        self.connections, self.processes = [], []
+        for rank in range(shards if kind == "ranks" else 1):
+            ours, theirs = _CONTEXT.Pipe()
+            arguments = (theirs, kind, shards, rank, self._folder.name, timeout)
+            self.processes.append(_CONTEXT.Process(target=_serve, args=arguments, daemon=True))
+            self.processes[-1].start()
+            self.connections.append(ours)
+            theirs.close()
+
+    def start(self, function, *arguments):
+        for connection in self.connections:
+            connection.send_bytes(pickle.dumps((function, arguments)))
+
+    def result(self, rank):
+        if not self.connections[rank].poll(180):
+            raise TimeoutError(f"rank {rank} hangs")
+        succeeded, result = pickle.loads(self.connections[rank].recv_bytes())
+        if not succeeded:
+            raise RuntimeError(f"on rank {rank}:\n{result}")
+        return result
+
+    def run(self, function, *arguments):
+        """The result of `function(place, *arguments)` in each process."""
+        self.start(function, *arguments)
+        return [self.result(rank) for rank in range(len(self.processes))]
+
+    def close(self):
+        for process in self.processes:
+            process.kill()
+            process.join()
+        self._folder.cleanup()
+
+
+_shared = functools.cache(Cluster)
+
+
+def run(kind, shards, function, *arguments):
+    """`Cluster.run` on processes that are kept for later tests, unless this one fails."""
+    cluster = _shared(kind, shards)
+    try:
+        return cluster.run(function, *arguments)
+    except BaseException:
+        cluster.close()
+        _shared.cache_clear()
+        raise
+
+
+def run_here(function, *arguments):
+    """The unsharded answer."""
+    torch.manual_seed(0)
+    return function(Place(), *arguments)
