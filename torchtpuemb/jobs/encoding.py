@@ -42,6 +42,11 @@ def _scaled(chunk: Chunk, column: str, block: Job.Numeric) -> np.ndarray:
 
 
 def _ids(chunk: Chunk, feature: spec.FeatureSpec) -> np.ndarray:
+    # Narrow ids halve the shuffle buffer, and the time that it takes.
+    return _rows_of(chunk, feature).astype(np.int32 if feature.rows <= 2**31 else np.int64, copy=False)
+
+
+def _rows_of(chunk: Chunk, feature: spec.FeatureSpec) -> np.ndarray:
     if feature.block.ids == Job.Embedding.HASHED:
         columns = [values.hashable(chunk, column) for column in feature.columns]
         return hash_ids(*columns, rows=feature.rows).numpy()

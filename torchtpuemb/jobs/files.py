@@ -4,7 +4,7 @@ import csv
 import io
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
@@ -27,6 +27,7 @@ class Chunk:
     path: Path
     row_numbers: np.ndarray  # from 1, counting the header and blank rows, as an editor or spreadsheet does
     columns: dict[str, pa.Array]
+    parsed: dict[str, np.ndarray] = field(default_factory=dict, init=False)  # columns read as numbers so far
 
     def __len__(self) -> int:
         return len(self.row_numbers)

@@ -98,11 +98,11 @@ class JobModule(LightningModule):
         }
         weights = torch.from_numpy((np.arange(len(records)) < rows).astype(np.float32))
         prepared = self._prepare(ids) if self._prepare else None
-        return Batch(torch.from_numpy(numeric), prepared, _tensor(labels), weights, rows)
+        return Batch(torch.from_numpy(numeric), prepared, _tensor(labels, np.float32), weights, rows)
 
 
-def _tensor(column: pa.Array) -> Tensor:
-    return torch.from_numpy(column.to_numpy().copy())  # Arrow's memory is read-only
+def _tensor(column: pa.Array, dtype: type = np.int64) -> Tensor:
+    return torch.from_numpy(column.to_numpy().astype(dtype))  # a copy: Arrow's memory is read-only
 
 
 def _bags(column: pa.LargeListArray) -> te.Bags:

@@ -21,9 +21,12 @@ BINARY_CLASSES = {"0": 0, "1": 1, "false": 0, "true": 1}
 
 def numbers(chunk: Chunk, column: str) -> np.ndarray:
     """The column as float64, with NaN where a value is missing."""
+    if column in chunk.parsed:  # it is both a number and a bucket
+        return chunk.parsed[column]
     advice = "is not a number such as 1234.5; if it means that there is no value, add it to input.missing"
     values = _cast(chunk, column, pa.float64(), advice).to_numpy(zero_copy_only=False)
     _refuse(chunk, column, np.abs(values) > _LARGEST, "is too large for a float32")
+    chunk.parsed[column] = values
     return values
 
 
