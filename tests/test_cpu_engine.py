@@ -75,6 +75,7 @@ def one_thread():
 
 
 def memory_in_use():
+    sys._clear_type_cache()  # it holds on to a few thousand attribute names
     gc.collect()
     tensors = sum(t.numel() * t.element_size() for t in gc.get_objects() if type(t) is torch.Tensor)
     return tracemalloc.get_traced_memory()[0] + tensors

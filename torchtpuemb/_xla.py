@@ -120,7 +120,8 @@ class Spmd:
         self._mesh = spmd.Mesh(device_ids, (self.shards,))
         self._manual = self._calls.OpSharding([], [], [], spmd.ShardingType.MANUAL)
         local_ids = [int(name.split(":")[1]) for name in self._calls._xla_get_runtime_devices()]
-        self.local_shards = [device_ids.index(device_id) for device_id in local_ids]
+        self._by_device = [device_ids.index(device_id) for device_id in local_ids]
+        self.local_shards = sorted(self._by_device)
 
     def _split(self, rank: int) -> Any:
         return self._mesh.get_op_sharding((0,) + (None,) * (rank - 1))
@@ -142,10 +143,12 @@ class Spmd:
 
     def from_host(self, shards: Sequence[Tensor]) -> Tensor:
         """A whole tensor, from the part of each of `local_shards`."""
-        return self._calls._global_tensor_from_cpu_shards(list(shards), self._split(shards[0].dim()))
+        by_device = [shards[self.local_shards.index(shard)] for shard in self._by_device]
+        return self._calls._global_tensor_from_cpu_shards(by_device, self._split(shards[0].dim()))
 
     def to_host(self, tensor: Tensor) -> list[Tensor]:
         """The inverse of `from_host`."""
         self.mark(tensor)
         wait()
-        return [shard for shard, _device in self._calls._get_local_shards([tensor])[0]]
+        by_device = self._calls._get_local_shards([tensor])[0]
+        return [by_device[self._by_device.index(shard)][0] for shard in self.local_shards]

@@ -83,7 +83,7 @@ def test_a_file_saved_on_windows_reads_the_same(suffix, tmp_path):
 @pytest.mark.parametrize("suffix", SUFFIXES)
 @pytest.mark.parametrize("name", ["vidéo 動画", "hot_id_optimizer_configuration", "a \"{#' b"])
 def test_any_table_name_survives(name, suffix, tmp_path):
-    proto.write(tmp_path / f"config{suffix}", Config(table_descriptor=[{"name": name}]))
+    proto.write(tmp_path / f"config{suffix}", Config(mode="INFERENCE", table_descriptor=[{"name": name}]))
     assert proto.read(tmp_path / f"config{suffix}", Config).table_descriptor[0].name == name
 
 

@@ -31,11 +31,14 @@ class Place(NamedTuple):
         return slice(self.rank * count // self.ranks, (self.rank + 1) * count // self.ranks)
 
 
-def _serve(connection, kind, shards, rank, folder, timeout):
+def _serve(connection, kind, shards, rank, folder, timeout, environment):
+    os.environ.update(environment)
     torch.set_num_threads(1)
     if kind == "mesh":
         os.environ["CPU_NUM_DEVICES"] = str(shards)
         place = Place(te.xla_mesh(shards), te.xla_device())
+    elif kind == "device":
+        place = Place(None, te.xla_device())
     else:
         os.environ["GLOO_SOCKET_IFNAME"] = "lo"
         store, limit = f"file://{folder}/store", datetime.timedelta(seconds=timeout)
@@ -51,14 +54,14 @@ def _serve(connection, kind, shards, rank, folder, timeout):
 
 
 class Cluster:
-    """`kind` is "mesh" (one process) or "ranks". Functions must be importable, as `sharding.scenarios` is."""
+    """`kind` is "ranks", or for one process on XLA "mesh" or "device". Functions must be importable."""
 
-    def __init__(self, kind, shards, timeout=60):
+    def __init__(self, kind, shards, timeout=60, environment=()):
         self._folder = tempfile.TemporaryDirectory()
         self.connections, self.processes = [], []
         for rank in range(shards if kind == "ranks" else 1):
             ours, theirs = _CONTEXT.Pipe()
-            arguments = (theirs, kind, shards, rank, self._folder.name, timeout)
+            arguments = (theirs, kind, shards, rank, self._folder.name, timeout, dict(environment))
             self.processes.append(_CONTEXT.Process(target=_serve, args=arguments, daemon=True))
             self.processes[-1].start()
             self.connections.append(ours)

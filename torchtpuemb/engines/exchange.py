@@ -36,8 +36,7 @@ class Exchange:
         """Turn `requests[source][owner]` into `[owner][source]`."""
         if self.spans_processes:
             return self.hosts.swap(requests, tag)
-        by_source = [requests[self.local_shards.index(shard)] for shard in range(self.shards)]
-        return [[row[owner] for row in by_source] for owner in self.local_shards]
+        return [list(row) for row in zip(*requests, strict=True)]
 
     def fail(self, error: Exception) -> NoReturn:
         """Raise `error` in every process, so that none waits for this one."""
