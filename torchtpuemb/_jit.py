@@ -8,6 +8,7 @@ import numba
 import numpy as np
 from llvmlite import ir
 from numba import types
+from numba.core import cgutils
 from numba.extending import intrinsic
 
 
@@ -31,6 +32,22 @@ def pointer(_typing: Any, address: Any) -> Any:
         return builder.inttoptr(arguments[0], ir.IntType(8).as_pointer())
 
     return types.voidptr(types.int64), emit
+
+
+def emit_prefetch(builder: Any, address: Any) -> None:
+    """Ask for the cache line at an integer address, which need not be valid."""
+    byte_pointer, int32 = ir.IntType(8).as_pointer(), ir.IntType(32)
+    signature = ir.FunctionType(ir.VoidType(), [byte_pointer, int32, int32, int32])
+    function = cgutils.get_or_insert_function(builder.module, signature, "llvm.prefetch.p0")
+    builder.call(function, [builder.inttoptr(address, byte_pointer), int32(0), int32(3), int32(1)])
+
+
+@intrinsic
+def prefetch(_typing: Any, address: Any) -> Any:
+    def emit(_context: Any, builder: Any, _signature: Any, arguments: Any) -> None:
+        emit_prefetch(builder, arguments[0])
+
+    return types.void(types.int64), emit
 
 
 @inline

@@ -14,6 +14,8 @@ Combiner = Literal["sum", "mean", "sqrtn"]
 
 MAX_ROWS = 2**40
 MAX_DIM = 2**20
+MAX_KEYS = 2**31 - 1
+MAX_ADMIT_AFTER = 2**16 - 1
 
 
 def check_size(owner: str, name: str, value: Any, limit: int) -> None:
@@ -26,32 +28,18 @@ def check_choice(owner: str, name: str, value: Any, choices: Sequence[Any]) -> N
         raise ValueError(f"{owner}: {name} must be one of {', '.join(map(repr, choices))}, not {value!r}")
 
 
-@dataclass(frozen=True)
-class Table:
-    """A `[rows, dim]` table whose ids are `0 .. rows - 1`.
+@dataclass(frozen=True, kw_only=True)
+class _AnyTable:
+    """What both kinds of table declare and check."""
 
-    Args:
-        combiner: How a bag's weighted rows are combined: their `sum`, that divided by the sum of the
-            weights (`mean`), or by the root of the sum of their squares (`sqrtn`).
-        initializer: By default TensorFlow's, a truncated normal with `stddev = 1/sqrt(dim)`.
-        optimizer: The proto that `te.optim.for_model` trains this table by.
-        initial_slots: Starting values for that optimizer's slots, such as `{"accumulators": 0.5}`.
-    """
-
-    name: str
-    rows: int
-    dim: int
-    combiner: Combiner = "mean"
-    _: KW_ONLY
     initializer: init.Initializer | None = None
     optimizer: OptimizationParameters | None = None
     initial_slots: Mapping[str, float] = field(default_factory=dict)
 
-    def __post_init__(self) -> None:
+    def _check(self: Any) -> None:
         owner = f"table {self.name!r}"
         if not self.name or not isinstance(self.name, str):
             raise ValueError(f"{owner}: its name must be a string that is not empty")
-        check_size(owner, "rows", self.rows, MAX_ROWS)
         check_size(owner, "dim", self.dim, MAX_DIM)
         check_choice(owner, "combiner", self.combiner, ("sum", "mean", "sqrtn"))
         if not isinstance(self.initializer, init.Initializer | None):
@@ -73,12 +61,81 @@ class Table:
         except ValueError as error:
             raise ValueError(f"{owner}: {error}") from None
 
-    def starting_values(self) -> init.Initializer:
+    def starting_values(self: Any) -> init.Initializer:
         if self.initializer is not None:
             return self.initializer
         if self.optimizer is not None and self.optimizer.HasField("frequency_estimator"):
             return init.Constant(self.optimizer.frequency_estimator.max_delta)
         return init.TruncatedNormal(stddev=1 / math.sqrt(self.dim))
+
+
+@dataclass(frozen=True)
+class Table(_AnyTable):
+    """A `[rows, dim]` table whose ids are `0 .. rows - 1`.
+
+    Args:
+        combiner: How a bag's weighted rows are combined: their `sum`, that divided by the sum of the
+            weights (`mean`), or by the root of the sum of their squares (`sqrtn`).
+        initializer: By default TensorFlow's, a truncated normal with `stddev = 1/sqrt(dim)`.
+        optimizer: The proto that `te.optim.for_model` trains this table by.
+        initial_slots: Starting values for that optimizer's slots, such as `{"accumulators": 0.5}`.
+    """
+
+    name: str
+    rows: int
+    dim: int
+    combiner: Combiner = "mean"
+
+    def __post_init__(self) -> None:
+        self._check()
+        check_size(f"table {self.name!r}", "rows", self.rows, MAX_ROWS)
+
+
+@dataclass(frozen=True)
+class KeyedTable(_AnyTable):
+    """A table whose ids are any int64 or uint64 keys. Up to `capacity` of them get a row each.
+
+    Keys are admitted by lookups in training mode. A key that has no row reads as zeros. `combiner`,
+    `initializer`, `optimizer` and `initial_slots` are those of `Table`.
+
+    Args:
+        admit_after: How many times a key must be seen to get a row.
+        admission_window: A key's count is forgotten once this many other keys have begun to wait after
+            it. By default half the capacity, and at least 4,096.
+        evict: When the table is full, take the row of the key that was used least recently (`lru`) or
+            least often (`lfu`). By default a full table raises.
+    """
+
+    name: str
+    capacity: int
+    dim: int
+    combiner: Combiner = "mean"
+    _: KW_ONLY
+    admit_after: int = 1
+    admission_window: int | None = None
+    evict: Literal["lru", "lfu"] | None = None
+
+    def __post_init__(self) -> None:
+        owner = f"table {self.name!r}"
+        self._check()
+        check_size(owner, "capacity", self.capacity, MAX_KEYS)
+        check_size(owner, "admit_after", self.admit_after, MAX_ADMIT_AFTER)
+        check_choice(owner, "evict", self.evict, (None, "lru", "lfu"))
+        if self.admission_window is not None:
+            check_size(owner, "admission_window", self.admission_window, MAX_KEYS)
+            if self.admit_after == 1:
+                raise ValueError(
+                    f"{owner}: no key waits in an admission_window unless admit_after is above 1"
+                )
+        if isinstance(self.initializer, init.Orthogonal | init.Identity):
+            raise ValueError(
+                f"{owner}: {type(self.initializer).__name__} needs numbered rows; choose an initializer "
+                "that draws each row alone, such as te.init.TruncatedNormal()"
+            )
+
+    @property
+    def rows(self) -> int:
+        return self.capacity
 
 
 @dataclass(frozen=True)

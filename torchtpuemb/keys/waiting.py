@@ -1,0 +1,49 @@
+"""Counts of the keys that have been seen too rarely to get a row."""
+
+import numpy as np
+
+from torchtpuemb.keys.index import ABSENT, Index
+
+
+class WaitingKeys:
+    """A ring of exact counts. A sketch would hold more keys, but would admit some too early."""
+
+    def __init__(self, size: int) -> None:
+        self._index, self._counts = Index(size), np.zeros(size, np.uint16)  # 0 where no key is
+        self._oldest = 0
+
+    @property
+    def nbytes(self) -> int:
+        return self._index.nbytes + self._counts.nbytes
+
+    def __len__(self) -> int:
+        return int(np.count_nonzero(self._counts))
+
+    def counts(self, keys: np.ndarray) -> np.ndarray:
+        places = self._index.find(keys)
+        return np.where(places == ABSENT, 0, self._counts[places])
+
+    def record(self, keys: np.ndarray, counts: np.ndarray) -> None:
+        """Set the counts of distinct keys, or with 0 forget them. New keys displace the oldest."""
+        places = self._index.find(keys)
+        is_known = places != ABSENT
+        self._counts[places[is_known]] = counts[is_known]
+        self._index.remove(places[is_known & (counts == 0)])
+        is_new = ~is_known & (counts > 0)
+        self.append(keys[is_new], counts[is_new])
+
+    def append(self, keys: np.ndarray, counts: np.ndarray) -> None:
+        """Give absent keys the next places. A count of 0 leaves its place empty."""
+        size = len(self._counts)
+        keys, counts = keys[-size:], counts[-size:]
+        places = (self._oldest + np.arange(len(keys))) % size
+        self._index.remove(places[self._counts[places] > 0])
+        self._index.add(keys[counts > 0], places[counts > 0])
+        self._counts[places] = counts
+        self._oldest = (self._oldest + len(keys)) % size
+
+    def oldest_first(self) -> tuple[np.ndarray, np.ndarray]:
+        """The key and the count of every place, for `append`."""
+        keys, taken = np.zeros(len(self._counts), np.int64), np.flatnonzero(self._counts)
+        keys[taken] = self._index.keys(taken)
+        return np.roll(keys, -self._oldest), np.roll(self._counts, -self._oldest)
