@@ -1,10 +1,12 @@
 """Every private API of torch that this library uses."""
 
+import functools
 from collections.abc import Callable
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
+from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 __all__ = ["tree_leaves", "tree_map_only"]
@@ -19,6 +21,25 @@ wrapper: Any = Tensor._make_wrapper_subclass
 def never_compiled(function: Function) -> Function:
     """`torch.compiler.disable`, without importing the compiler before the first call."""
     return torch._disable_dynamo(function)  # type: ignore[return-value]
+
+
+def watched_only_if_needed(step: Function) -> Function:
+    """Skip the wrapper that torch puts around `Optimizer.step` while no hook or profiler would use it.
+
+    It costs a tenth of a small step.
+    """
+    watched = torch.optim.Optimizer.profile_hook_step(step)
+
+    @functools.wraps(step)
+    def choose(optimizer: Any, *args: Any, **kwargs: Any) -> Any:
+        has_hooks = optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks
+        has_global_hooks = _global_optimizer_pre_hooks or _global_optimizer_post_hooks
+        is_watched = has_hooks or has_global_hooks or torch.autograd._profiler_enabled()
+        is_wrapped = type(optimizer).step is not choose  # by torch, around a subclass's `step`
+        return (watched if is_watched and not is_wrapped else step)(optimizer, *args, **kwargs)
+
+    choose.hooked = True  # type: ignore[attr-defined]
+    return choose  # type: ignore[return-value]
 
 
 def version(tensor: Tensor) -> int:

@@ -91,6 +91,9 @@ class RowGradient(Proxy):
                     value.dense = value.rows.summed().dense(value.table)
         return value.dense
 
+    def detached_by_autograd(self) -> Tensor:
+        return self  # it has no history to lose, and this happens twice for each table and step
+
     def to_sparse(self, *args: Any, **kwargs: Any) -> Tensor:
         """A coalesced sparse tensor. Not for XLA, which has none."""
         value = self.value

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from torchtpuemb import _torch
 
+_DETACH = torch.ops.aten.detach.default
 # What a proxy answers from its own shape and autograd state.
 _VALUE_PROPERTIES = {"data", "T", "mT", "H", "mH", "real", "imag"}
 _METADATA = {
@@ -41,6 +42,9 @@ class Proxy(Tensor):
         """Store a changed copy."""
         raise NotImplementedError
 
+    def detached_by_autograd(self) -> Tensor:
+        return self.forms["detach"](self)
+
     @classmethod
     def __torch_function__(
         cls, function: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
@@ -60,9 +64,9 @@ class Proxy(Tensor):
     def __torch_dispatch__(  # type: ignore[override]
         cls, function: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
+        if function is _DETACH:
+            return args[0].detached_by_autograd()
         name = function.overloadpacket.__name__
-        if name == "detach":  # autograd detaches every gradient that it stores
-            return args[0].forms[name](args[0])
         return _torch.dispatch_on_xla(
             lambda args, kwargs: _call(function, name, args, kwargs), args, kwargs or {}
         )

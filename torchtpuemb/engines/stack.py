@@ -10,11 +10,11 @@ from torch import Tensor
 
 from torchtpuemb import _torch, _xla
 from torchtpuemb.engines.exchange import UNSHARDED, Exchange
+from torchtpuemb.engines.memory import empty_table
 from torchtpuemb.engines.proxy import Proxy
 from torchtpuemb.plan.layout import Layout
 
 _BLOCK_BYTES = 1 << 24  # how much of a table passes through the host at a time
-_CACHE_LINE = 64
 _MAX_SHARD_ROWS = 2**31 - 2**16  # devices index rows with 32 bits
 _sizes_in_use: set[int] = set()
 
@@ -44,12 +44,12 @@ def place(table: Tensor) -> tuple[Stack, int]:
 
 
 def exchange_of(table: Tensor) -> Exchange:
-    return table.stack.exchange if isinstance(table, TableView) else UNSHARDED
+    return table.stack.exchange if type(table) is TableView else UNSHARDED
 
 
 def local_part(table: Tensor) -> Tensor:
     """The rows that this process holds, as a plain view. Not for tables on a mesh."""
-    if not isinstance(table, TableView):
+    if type(table) is not TableView:
         return table
     start, stop = table.stack.layout.starts[table.number : table.number + 2].tolist()
     return table.stack.buffer[start:stop]
@@ -92,13 +92,7 @@ def _empty(rows: int, dim: int, dtype: torch.dtype, device: torch.device, exchan
         raise ValueError(
             f"{rows:,} rows of width {dim} on one device; the limit is {_MAX_SHARD_ROWS:,}: shard them"
         )
-    if device.type != "cpu":
-        return exchange.empty(rows, dim, dtype, device)
-    # NumPy asks for huge pages, which makes scattered reads up to 1.5 times faster. Torch does not.
-    size = rows * dim * dtype.itemsize
-    memory = np.empty(size + _CACHE_LINE, np.uint8)
-    start = -memory.ctypes.data % _CACHE_LINE
-    return torch.from_numpy(memory[start : start + size].view(f"f{dtype.itemsize}").reshape(rows, dim))
+    return empty_table(rows, dim, dtype) if device.type == "cpu" else exchange.empty(rows, dim, dtype, device)
 
 
 def block_rows(table: Tensor) -> int:

@@ -66,7 +66,7 @@ def compose(
             divisor = torch.where(total == 0, 1, total)
             result = torch.where(total == 0, 0, result / (divisor if combiner == "mean" else divisor.sqrt()))
     elif combiner == "max":
-        result = _maxima(rows, bags.expand_as(rows), plan.bags)
+        result = sums(torch.where(_is_maximum(rows.detach(), bags, plan.bags), rows, 0))
     else:
         result = sums(rows * column(plan.gains, 0) if plan.weighted else rows)
     return result.view(*plan.blocks[0].shape, rows.shape[1])
@@ -77,12 +77,14 @@ def _quantized(rows: Tensor, lower: float, upper: float, buckets: int) -> Tensor
     return lower + step * ((rows.clamp(lower, upper) - lower) / step + 0.5).floor()
 
 
-def _maxima(rows: Tensor, bags: Tensor, count: int) -> Tensor:
-    """Of equal values the first gets the whole gradient, as in `nn.EmbeddingBag`."""
-    size, dim = rows.shape
-    with torch.no_grad():
-        largest = rows.new_full((count + 1, dim), -math.inf).scatter_reduce(0, bags, rows, "amax")
-        wins = (rows == largest.gather(0, bags)) | rows.isnan()
-        candidates = torch.where(wins, torch.arange(size, device=rows.device)[:, None], size)
-        winners = bags.new_full((count + 1, dim), size).scatter_reduce(0, bags, candidates, "amin")[:-1]
-    return torch.nn.functional.pad(rows, (0, 0, 0, 1)).gather(0, winners)
+def _is_maximum(rows: Tensor, bags: Tensor, count: int) -> Tensor:
+    """Marks the largest value of each bag and column: the first of equals, as in `nn.EmbeddingBag`."""
+
+    def equals_largest(values: Tensor, lowest: float) -> Tensor:
+        largest = values.new_full((count + 1, values.shape[1]), lowest)
+        largest = largest.scatter_reduce(0, bags.expand_as(values), values, "amax")
+        return values == largest.index_select(0, bags[:, 0])
+
+    is_largest = equals_largest(rows, -math.inf) | rows.isnan()
+    earliness = torch.arange(len(rows), 0, -1, dtype=torch.int32, device=rows.device)[:, None]
+    return equals_largest(torch.where(is_largest, earliness, 0), 0)

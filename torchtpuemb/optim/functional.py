@@ -10,7 +10,7 @@ from torchtpuemb.engines import choice
 from torchtpuemb.optim.optimizer import RuleOptimizer
 from torchtpuemb.optim.slots import slot_dtype, slot_shape
 from torchtpuemb.optim.updates import Batch, as_matrix, gradient_of_ids
-from torchtpuemb.rules.rule import Rule, is_lazy, sums_repeats
+from torchtpuemb.rules.rule import Rule, sums_repeats
 from torchtpuemb.rules.update import make_update
 
 
@@ -49,14 +49,14 @@ def apply(
     states = [weight, *(slots[name] for name in rule.slots)]
     states = states if inplace else [state.clone() for state in states]
 
-    batch = Batch(is_lazy(settings))
+    batch = Batch(rule, settings)
     if isinstance(gradient, Tensor):
         if (gradient.shape, gradient.dtype, gradient.device) != (weight.shape, weight.dtype, weight.device):
             raise ValueError(
                 f"the gradient ({list(gradient.shape)}, {gradient.dtype}, {gradient.device}) must be like the "
                 f"weight ({list(weight.shape)}, {weight.dtype}, {weight.device})"
             )
-        batch.add(gradient, states, is_table=False)
+        batch.add(gradient, states)
     elif weight.dtype not in choice.TABLE_DTYPES:
         raise TypeError(f"rows are updated in float32 or float64, not {weight.dtype}")
     else:

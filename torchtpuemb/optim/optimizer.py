@@ -10,13 +10,12 @@ from torch.optim.optimizer import ParamsT
 
 from torchtpuemb import _torch, _xla
 from torchtpuemb.engines.gradient import RowGradient
-from torchtpuemb.engines.stack import exchange_of
-from torchtpuemb.engines.traits import traits_of
+from torchtpuemb.engines.traits import Traits, traits_of
 from torchtpuemb.optim.slots import copy_into, make_slots, slot_dtype, slot_shape
-from torchtpuemb.optim.updates import Batch
+from torchtpuemb.optim.updates import Batch, describe
 from torchtpuemb.proto import OptimizationParameters, StateVariableSpecification
 from torchtpuemb.rules import protos
-from torchtpuemb.rules.rule import Rule, is_lazy, plain, start_setting
+from torchtpuemb.rules.rule import Rule, plain, start_setting
 from torchtpuemb.rules.update import Update, make_update
 
 Group = dict[str, Any]
@@ -40,6 +39,7 @@ class RowOptimizer(torch.optim.Optimizer):
 
     updates_rows = True
 
+    @_torch.watched_only_if_needed
     def step(self, closure: Callable[[], Any] | None = None) -> Any:  # type: ignore[override]
         """Update the parameters. On XLA this ends with a `sync()` that does not wait."""
         loss = None
@@ -63,6 +63,14 @@ class RowOptimizer(torch.optim.Optimizer):
     def _update(self) -> None:
         raise NotImplementedError
 
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        if not set_to_none:
+            return super().zero_grad(set_to_none)
+        with _torch.without_subclasses():  # torch's own loop takes several times as long
+            for group in self.param_groups:
+                for parameter in group["params"]:
+                    parameter.grad = None
+
     def check_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Raise if `load_state_dict` could not load all of it."""
         saved, own = (
@@ -79,7 +87,7 @@ class RowOptimizer(torch.optim.Optimizer):
         for group in self.param_groups:
             if any(member is parameter for member in group["params"]):
                 return self, group
-        raise ValueError(f"{_name(parameter)} is not in this optimizer")
+        raise ValueError(f"{describe(parameter)} is not in this optimizer")
 
 
 class RuleOptimizer(RowOptimizer):
@@ -149,7 +157,7 @@ class RuleOptimizer(RowOptimizer):
         found = protos.differences(group, declared) if declared_rule is self.rule else self.rule.name
         if found:
             raise ValueError(
-                f"{_name(parameter)} was declared with a {declared_rule.name} proto, but this optimizer has "
+                f"{describe(parameter)} was declared with a {declared_rule.name} proto, but this optimizer has "
                 f"{found}; build it with te.optim.for_model"
             )
 
@@ -163,23 +171,21 @@ class RuleOptimizer(RowOptimizer):
         return dict(zip(self.rule.slots, self._slots(parameter, self.owner_of(parameter)[1]), strict=True))
 
     def _slots(self, parameter: Tensor, group: Group) -> list[Tensor]:
-        state, names = self.state[parameter], self.rule.slots.keys()
-        if not state.keys() >= names:
-            stack = getattr(parameter, "stack", None)
-            lacking = [
-                member
-                for member in group["params"]
-                if member is parameter
-                or (
-                    stack
-                    and getattr(member, "stack", None) is stack
-                    and member.requires_grad
-                    and not self.state[member].keys() >= names
-                )
-            ]
-            for member, slots in zip(lacking, make_slots(lacking, self.rule, group), strict=True):
-                self.state[member].update(slots)
-        return [state[name] for name in names]
+        state = self.state[parameter]
+        try:
+            return [state[name] for name in self.rule.slots]
+        except KeyError:
+            stack = getattr(parameter, "stack", parameter)
+        lacking = [
+            member
+            for member in group["params"]
+            if getattr(member, "stack", member) is stack
+            and (member.requires_grad or member is parameter)
+            and not self.state[member].keys() >= self.rule.slots.keys()
+        ]
+        for member, slots in zip(lacking, make_slots(lacking, self.rule, group), strict=True):
+            self.state[member].update(slots)
+        return self._slots(parameter, group)
 
     def set_step(self, count: int, params: Iterable[Tensor] | None = None) -> None:
         """Say that `count` steps have been taken, by `params` or by all. Rules that count nothing ignore it."""
@@ -193,65 +199,28 @@ class RuleOptimizer(RowOptimizer):
 
     def _update(self) -> None:
         batches: dict[tuple[int, int], Batch] = {}
-        counted: list[tuple[Tensor, int]] = []
+        counts: dict[Tensor, int] = {}
         with _torch.without_subclasses():  # reading a proxy's attributes would cost more than its update
             for number, group in enumerate(self.param_groups):
                 for parameter in group["params"]:
-                    self._gather(parameter, group, number, batches, counted)
+                    gradient, traits, count = parameter.grad, traits_of(parameter), 0
+                    if traits and (traits.is_stale or self.rule.counts_hits):
+                        gradient = _take_hits(traits)
+                    if self.rule.counter and (gradient is not None or self.rule.counter == "global_step"):
+                        count = counts[parameter] = int(self.state[parameter].get("step", 0)) + 1
+                    if gradient is not None:
+                        if (number, count) not in batches:
+                            batches[number, count] = Batch(self.rule, group)
+                        batches[number, count].add(gradient, [parameter, *self._slots(parameter, group)])
         updates = [self._update_for(number, count) for number, count in batches]
         for batch, update in zip(batches.values(), updates, strict=True):
             batch.run(update)
-        for parameter, count in counted:
+        for parameter, count in counts.items():
             self.state[parameter]["step"] = count
-
-    def _gather(
-        self,
-        parameter: Tensor,
-        group: Group,
-        number: int,
-        batches: dict[tuple[int, int], Batch],
-        counted: list[tuple[Tensor, int]],
-    ) -> None:
-        gradient, traits, rule = parameter.grad, traits_of(parameter), self.rule
-        if traits and traits.is_stale:
-            raise RuntimeError(
-                f"{_name(parameter)} was moved after this optimizer was built; build it after .to()"
-            )
-        if traits and rule.counts_hits:
-            gradient, traits.hits = traits.hits and RowGradient(traits.hits), None
-        count = 0
-        if rule.counter and (gradient is not None or rule.counter == "global_step"):
-            count = int(self.state[parameter].get("step", 0)) + 1
-            counted.append((parameter, count))
-        if gradient is None:
-            return
-        slots = self._slots(parameter, group)
-        self._check_fit(parameter, gradient, slots)
-        if (number, count) not in batches:
-            batches[number, count] = Batch(is_lazy(group))
-        batches[number, count].add(gradient, [parameter, *slots], is_table=traits is not None)
-
-    def _check_fit(self, parameter: Tensor, gradient: Tensor, slots: list[Tensor]) -> None:
-        """The kernels work by address, so nothing may differ from what they assume."""
-        shape, device, exchange = parameter.shape, parameter.device, exchange_of(parameter)
-        fits = gradient.shape == shape and gradient.device == device
-        if type(gradient) is RowGradient:
-            fits = fits and gradient.dtype is parameter.dtype and gradient.value.engine.exchange is exchange
-        dtype = slot_dtype(parameter)
-        for tensor, slot in zip(slots, self.rule.slots.values(), strict=True):
-            fits = fits and tensor.shape == (slot_shape(parameter, slot) if slot.per_row else shape)
-            fits = (
-                fits and tensor.dtype is dtype and tensor.device == device and exchange_of(tensor) is exchange
-            )
-        if not fits:
-            raise RuntimeError(
-                f"{_name(parameter)} no longer has the shape, type, device or sharding of its gradient and slots; "
-                "after changing a parameter, call zero_grad() and build the optimizer again"
-            )
 
     def _update_for(self, number: int, count: int) -> Update:
         group = self.param_groups[number]
-        key = (count, *[plain(group[name]) for name in self.rule.settings])
+        key = (count, *[plain(value) if type(value) in (list, Tensor) else value for value in map(group.get, self.rule.settings)])
         if number not in self._updates or self._updates[number][0] != key:
             self._updates[number] = key, make_update(self.rule, self._settings(group), count)
             self._inform_tables(group)
@@ -274,7 +243,7 @@ class RuleOptimizer(RowOptimizer):
                 wanted = {name: slot_shape(parameter, slot) for name, slot in self.rule.slots.items()}
                 if found and found != wanted:
                     raise ValueError(
-                        f"{_name(parameter)} needs the slots {wanted}, but the state has {found}"
+                        f"{describe(parameter)} needs the slots {wanted}, but the state has {found}"
                     )
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
@@ -323,6 +292,8 @@ class RuleOptimizer(RowOptimizer):
         return protos.state_variables(self.rule, self.param_groups[group])
 
 
-def _name(parameter: Tensor) -> str:
-    traits = traits_of(parameter)
-    return f"table {traits.name!r}" if traits else f"the parameter of shape {list(parameter.shape)}"
+def _take_hits(traits: Traits) -> Tensor | None:
+    if traits.is_stale:
+        raise RuntimeError(f"table {traits.name!r} was moved after this optimizer was built; build it after .to()")
+    hits, traits.hits = traits.hits, None
+    return hits and RowGradient(hits)

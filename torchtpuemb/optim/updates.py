@@ -19,11 +19,13 @@ from torchtpuemb.engines.gradient import RowGradient, Value
 from torchtpuemb.engines.hosts import Tag
 from torchtpuemb.engines.lookup import start_lookup
 from torchtpuemb.engines.rows import Rows, RowValues
-from torchtpuemb.engines.stack import TableView, local_part
-from torchtpuemb.optim.slots import slot_dtype
+from torchtpuemb.engines.stack import TableView, exchange_of, local_part
+from torchtpuemb.engines.traits import traits_of
+from torchtpuemb.optim.slots import slot_dtype, slot_shape
 from torchtpuemb.plan import inputs
 from torchtpuemb.plan.layout import Layout
 from torchtpuemb.plan.planner import Source, make_plan
+from torchtpuemb.rules.rule import Rule, Settings, is_lazy
 from torchtpuemb.rules.update import Update
 
 
@@ -58,18 +60,42 @@ def as_matrix(tensor: Tensor) -> Tensor:
     )
 
 
+def describe(parameter: Tensor) -> str:
+    traits = traits_of(parameter)
+    return f"table {traits.name!r}" if traits else f"the parameter of shape {list(parameter.shape)}"
+
+
 class Batch:
     """Tensors that take the same update. They are gathered first, so that many cost about what one does."""
 
-    def __init__(self, lazy: bool) -> None:
-        self._lazy = lazy
+    def __init__(self, rule: Rule, settings: Settings) -> None:
+        self._slots, self._lazy = list(rule.slots.values()), is_lazy(settings)
         self._by_rows: dict[Rows, dict[int, Sequence[Tensor]]] = defaultdict(dict)
         self._dense: list[Sequence[Tensor]] = []
 
-    def add(self, gradient: Tensor, states: Sequence[Tensor], is_table: bool) -> None:
+    def _check_fit(self, gradient: Tensor, weight: Tensor, slots: Sequence[Tensor]) -> None:
+        """The kernels work by address, so nothing may differ from what they assume."""
+        shape, dtype, device, exchange = weight.shape, weight.dtype, weight.device, exchange_of(weight)
+        if type(gradient) is RowGradient:
+            engine = gradient.value.engine
+            fits = (engine.layout.rows[gradient.value.table], engine.dim) == shape and engine.dtype is dtype
+            fits = fits and engine.device == device and engine.exchange is exchange
+        else:
+            fits, dtype = gradient.shape == shape and gradient.device == device, slot_dtype(weight)
+        for tensor, slot in zip(slots, self._slots):  # noqa: B905
+            fits = fits and tensor.shape == (slot_shape(weight, slot) if slot.per_row else shape)
+            fits = fits and tensor.dtype is dtype and tensor.device == device and exchange_of(tensor) is exchange
+        if not fits:
+            raise RuntimeError(
+                f"{describe(weight)} no longer has the shape, type, device or sharding of its gradient and "
+                "slots; after changing a parameter, call zero_grad() and build the optimizer again"
+            )
+
+    def add(self, gradient: Tensor, states: Sequence[Tensor]) -> None:
         """`states` are a weight and its slots. A table's rows that have no gradient are left alone."""
         weight = states[0]
-        if isinstance(gradient, RowGradient):
+        self._check_fit(gradient, weight, states[1:])
+        if type(gradient) is RowGradient:
             self.add_rows(gradient.value, states)
         elif gradient.is_sparse and gradient.sparse_dim() == 1 and weight.dtype in choice.TABLE_DTYPES:
             gradient, states = gradient.coalesce(), [as_matrix(state) for state in states]
@@ -77,7 +103,7 @@ class Batch:
                 gradient_of_ids(states[0], gradient.indices()[0], gradient.values(), keep_repeats=False),
                 states,
             )
-        elif is_table and self._lazy:
+        elif self._lazy and traits_of(weight):
             if isinstance(weight, TableView) and weight.is_copy:
                 raise RuntimeError("a sharded table cannot be trained from a dense gradient")
             value = Value(_engine_of(weight), 0, None)

@@ -13,10 +13,11 @@ from torchtpuemb.engines.cpu import kernels
 from torchtpuemb.engines.cpu.inner_loop import ASSIGN, inner_loop
 from torchtpuemb.engines.cpu.threads import threads_for
 from torchtpuemb.engines.engine import Engine, Pooling, States
+from torchtpuemb.engines.memory import Recycler
 from torchtpuemb.engines.rows import Rows, RowValues
 from torchtpuemb.engines.stack import local_part
 from torchtpuemb.plan.plan import Plan, concatenate
-from torchtpuemb.rules.update import Formula, Update
+from torchtpuemb.rules.update import Update
 
 _MOST_PENDING = 8  # lookups whose gradients wait as they are; more are summed, to bound the memory
 
@@ -37,11 +38,13 @@ class BagGradients(Rows):
 
     def joined(self) -> tuple[Plan, list[Tensor]]:
         for _, blocks, versions in self.lookups:
-            if [_torch.version(block) for block in blocks] != versions:
+            if list(map(_torch.version, blocks)) != versions:
                 raise RuntimeError(
                     "the tensor that was passed to backward() has been changed in place, but a table's "
                     "gradient refers to it until step(); pass a clone"
                 )
+        if len(self.lookups) == 1:
+            return self.lookups[0][:2]
         plan = concatenate([lookup.plan for lookup in self.lookups])
         return plan, [block for lookup in self.lookups for block in lookup.blocks]
 
@@ -76,7 +79,7 @@ class CpuPooling(Pooling):
         blocks, addresses = [], []
         for shape, columns in plan.blocks:
             blocks.append(
-                torch.empty((*shape, columns * engine.dim), dtype=engine.dtype, device=engine.device)
+                engine.memory.empty((*shape, columns * engine.dim), engine.dtype)
             )
             addresses.append((blocks[-1].data_ptr(), columns * engine.row_bytes))
         kernels.pool(
@@ -108,9 +111,15 @@ def _with_contiguous_rows(matrix: Tensor) -> Tensor:
 
 
 class CpuEngine(Engine):
+    _latest: tuple[Update, tuple[int, list[int], Tensor]] | None = None
+
     @functools.cached_property
     def row_bytes(self) -> int:
         return self.dim * self.dtype.itemsize
+
+    @functools.cached_property
+    def memory(self) -> Recycler:
+        return Recycler()
 
     @functools.cached_property
     def assign(self) -> int:
@@ -121,7 +130,7 @@ class CpuEngine(Engine):
 
     def spread(self, plan: Plan, blocks: list[Tensor], size: int) -> Tensor:
         """The gradient of a table of `size` rows, all of which `plan` reads."""
-        values = torch.empty(size, self.dim, dtype=self.dtype, device=self.device)
+        values = self.memory.empty((size, self.dim), self.dtype)
         self._run(self.assign, plan, blocks, np.array([[values.data_ptr(), self.row_bytes]]), 0)
         return values
 
@@ -142,28 +151,27 @@ class CpuEngine(Engine):
 
     def _update_once(self, gradient: Rows, states: States, update: Update) -> None:
         plan, blocks = self._as_bags(gradient).joined()
-        formula: Formula = update.formula
-        strides = [self.dtype.itemsize if per_row else self.row_bytes for per_row in formula.per_row]
+        loop, strides, scalars = self._prepared(update)
         addresses = [[0, 0] * len(strides)] * len(self.layout.rows)
         copies = []
         for table, tensors in states.items():
             addresses[table] = pairs = []
-            for tensor, stride in zip(tensors, strides, strict=True):
+            for tensor, stride in zip(tensors, strides):  # noqa: B905
                 part = local_part(tensor)
                 if not part.is_contiguous():
                     copies.append((part, part := part.contiguous()))
                 pairs += part.data_ptr(), stride
-        scalars = update.scalars.to(self.dtype)
-        self._run(
-            inner_loop(self.dim, self.dtype.itemsize, formula),
-            plan,
-            blocks,
-            np.array(addresses),
-            scalars.data_ptr(),
-        )
+        self._run(loop, plan, blocks, np.array(addresses), scalars.data_ptr())
         for original, copy in copies:
             original.copy_(copy)
         torch.autograd.graph.increment_version([tensors[0] for tensors in states.values()])
+
+    def _prepared(self, update: Update) -> tuple[int, list[int], Tensor]:
+        if self._latest is None or self._latest[0] is not update:
+            itemsize = self.dtype.itemsize
+            strides = [itemsize if per_row else self.row_bytes for per_row in update.formula.per_row]
+            self._latest = update, (inner_loop(self.dim, itemsize, update.formula), strides, update.scalars.to(self.dtype))
+        return self._latest[1]
 
     def _run(self, loop: int, plan: Plan, blocks: list[Tensor], states: np.ndarray, scalars: int) -> None:
         kernels.update(

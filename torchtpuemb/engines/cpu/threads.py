@@ -32,11 +32,9 @@ if hasattr(os, "register_at_fork"):
 
 
 def threads_for(elements: int) -> int:
-    if _is_forked:
+    if _is_forked or elements < 2 * _ELEMENTS_PER_THREAD:
         return 1
-    return max(
-        1, min(elements // _ELEMENTS_PER_THREAD, torch.get_num_threads(), numba.config.NUMBA_NUM_THREADS)
-    )
+    return min(elements // _ELEMENTS_PER_THREAD, torch.get_num_threads(), numba.config.NUMBA_NUM_THREADS)
 
 
 def threaded(function: Callable[..., None]) -> Callable[..., None]:
@@ -44,7 +42,7 @@ def threaded(function: Callable[..., None]) -> Callable[..., None]:
     parallel = kernel(function, parallel=dict(_ONLY_PRANGE))
 
     def run(threads: int, *arguments: Any) -> None:
-        if threads == 1 and parallel.signatures:
+        if threads == 1 and parallel.overloads:
             return parallel(1, *arguments)
         with _launch:
             torch_threads = torch.get_num_threads()

@@ -1,0 +1,118 @@
+"""Step time and peak memory against the number of shards, beside stock torch_xla and TorchRec."""
+
+import argparse
+import multiprocessing
+import os
+import resource
+import tempfile
+from concurrent.futures import ProcessPoolExecutor
+
+import torch
+import torch.distributed as dist
+from accelerator_step import DIM, SETTINGS, id_batches, our_step, training
+from harness import Workload, check_equal, heading, race, show, verdict
+from torch import nn
+
+import torchtpuemb as te
+
+ROWS = 1_000_000
+RANK_WORKLOAD = Workload([ROWS] * 8, DIM, 1024, 20)
+RATE, EPS = 0.01, 1e-3
+
+
+def peak_megabytes():
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss // 1000
+
+
+def on_mesh(shards, with_peer):
+    mesh, device = te.xla_mesh(shards), te.xla_device()
+    ours, step = our_step(ROWS, device, mesh)
+    steps = {"ours": step}
+    if with_peer:
+        from torch_xla.distributed.spmd import mark_sharding
+
+        table = nn.Embedding.from_pretrained(ours.weight.detach().cpu().to(device), freeze=False)
+        optimizer = torch.optim.Adagrad(table.parameters(), **SETTINGS)
+        for tensor in (table.weight, optimizer.state[table.weight]["sum"]):
+            mark_sharding(tensor, mesh, ("shards", None))
+        steps["peer"] = training(lambda ids: table(mark_sharding(ids.to(device), mesh, ("shards", None)).global_tensor).sum(1), optimizer, device)
+    times = race(steps, id_batches(ROWS, 30), turn=6)
+    if with_peer:
+        check_equal(ours.weight, table.weight)
+    return times, peak_megabytes()
+
+
+def torchrec_model(names):
+    import torchrec
+    from torchrec.distributed import DistributedModelParallel
+    from torchrec.distributed.embeddingbag import EmbeddingBagCollectionSharder
+
+    configs = [torchrec.EmbeddingBagConfig(ROWS, DIM, name, feature_names=[name]) for name in names]
+    bags = torchrec.EmbeddingBagCollection(configs, device=torch.device("meta"))
+    fused = {"optimizer": torchrec.distributed.utils.EmbOptimType.EXACT_ADAGRAD, "learning_rate": RATE, "eps": EPS}
+    return DistributedModelParallel(bags, device=torch.device("cpu"), sharders=[EmbeddingBagCollectionSharder(fused_params=fused)])
+
+
+def on_rank(rank, ranks, store, with_peer):
+    torch.set_num_threads(1)
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    dist.init_process_group("gloo", f"file://{store}", rank=rank, world_size=ranks)
+    names, size = [f"t{number}" for number in range(8)], RANK_WORKLOAD.batch_size
+    tables = [te.Table(name, ROWS, DIM, "sum", initializer=te.init.Constant(0.5)) for name in names]
+    ours = te.EmbeddingCollection(tables, shard_over=dist.group.WORLD)
+    optimizer, upstream = te.optim.Adagrad(ours.parameters(), RATE, eps=EPS), torch.randn(size, 8 * DIM) / 10
+    batches = [{"named": dict(zip(names, ids, strict=True))} for ids in RANK_WORKLOAD.batches(48, seed=rank)]
+
+    def step(batch):
+        ours(batch["named"]).concat().backward(upstream)
+        optimizer.step()
+        optimizer.zero_grad()
+
+    steps = {"ours": step}
+    if with_peer:
+        from torchrec import KeyedJaggedTensor
+
+        peer = torchrec_model(names)
+        for table in peer.state_dict().values():
+            for shard in table.local_shards():
+                shard.tensor.fill_(0.5)
+        for batch in batches:
+            values, lengths = torch.cat(list(batch["named"].values())).flatten(), torch.full((8 * size,), 20)
+            batch["jagged"] = KeyedJaggedTensor(names, values, lengths=lengths)
+        steps["peer"] = lambda batch: peer(batch["jagged"]).values().backward(upstream)
+    times = race(steps, batches)
+    if with_peer:
+        with torch.no_grad():
+            check_equal(ours(batches[0]["named"]).concat(), peer(batches[0]["jagged"]).values())
+    dist.destroy_process_group()
+    return times, peak_megabytes()
+
+
+def launch(kind, shards, with_peer=False):
+    with tempfile.TemporaryDirectory() as folder, ProcessPoolExecutor(shards, multiprocessing.get_context("spawn")) as pool:
+        if kind == "mesh":
+            return pool.submit(on_mesh, shards, with_peer).result()
+        running = [pool.submit(on_rank, rank, shards, f"{folder}/store", with_peer) for rank in range(shards)]
+        return [future.result() for future in running][0]  # noqa: RUF015
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--kinds", nargs="+", choices=["mesh", "ranks"], default=["mesh", "ranks"])
+    parser.add_argument("--peers-only", action="store_true")
+    arguments = parser.parse_args()
+    for kind in arguments.kinds:
+        counts, peer, compared_at, target = {
+            "mesh": ((1, 2, 4, 8), "nn.Embedding under mark_sharding", 4, 15),
+            "ranks": ((1, 2, 4), "TorchRec", 2, 1.3),
+        }[kind]
+        heading(f"Sharded over {kind}", "shards", "step (ms)", "peak memory of a process (MB)")
+        for shards in () if arguments.peers_only else counts:
+            times, megabytes = launch(kind, shards)
+            show(shards, times["ours"], megabytes)
+        ours, theirs = launch(kind, compared_at, with_peer=True)[0].values()
+        verdict(f"{peer} ({theirs:.3g} ms) over ours ({ours:.3g} ms), {compared_at} shards", theirs / ours, at_least=target)
+
+
+if __name__ == "__main__":
+    main()
