@@ -45,8 +45,14 @@ def against_torch(rows, device):
     bag = nn.EmbeddingBag.from_pretrained(start.to(device), freeze=False, mode="sum")
     steps = {
         "ours": step,
-        "embedding": training(lambda ids: table(ids.to(device)).sum(1), torch.optim.Adagrad(table.parameters(), **SETTINGS), device),
-        "bag": training(lambda ids: bag(ids.to(device)), torch.optim.Adagrad(bag.parameters(), **SETTINGS), device),
+        "embedding": training(
+            lambda ids: table(ids.to(device)).sum(1),
+            torch.optim.Adagrad(table.parameters(), **SETTINGS),
+            device,
+        ),
+        "bag": training(
+            lambda ids: bag(ids.to(device)), torch.optim.Adagrad(bag.parameters(), **SETTINGS), device
+        ),
     }
     times = race(steps, id_batches(rows, 15 if rows > 10_000 else 50), turn=5)
     check_equal(ours.weight, table.weight)
@@ -57,7 +63,9 @@ def host_time(device):
     """Tiny rows, so that the device takes no time."""
     steps = {}
     for count in (1, 26):
-        embeddings = te.EmbeddingCollection([te.Table(str(k), 26_000 // count, 2) for k in range(count)], device=device)
+        embeddings = te.EmbeddingCollection(
+            [te.Table(str(k), 26_000 // count, 2) for k in range(count)], device=device
+        )
         batch = {name: torch.randint(1000, (26 * 128 // count,)) for name in embeddings.features}
         optimizer = te.optim.Adagrad(embeddings.parameters())
         steps[count] = training(lambda _, e=embeddings, b=batch: e(b).concat(), optimizer, device)
@@ -71,7 +79,9 @@ def main():
     arguments = parser.parse_args()
     device = te.xla_device() if arguments.device == "xla" else torch.device("cuda")
 
-    heading(f"{device.type} step (ms)", "rows", "ours", "nn.Embedding + sum", "nn.EmbeddingBag", "vs the faster")
+    heading(
+        f"{device.type} step (ms)", "rows", "ours", "nn.Embedding + sum", "nn.EmbeddingBag", "vs the faster"
+    )
     ratios = {}
     for rows in arguments.rows:
         ours, embedding, bag = against_torch(rows, device).values()
@@ -82,14 +92,18 @@ def main():
 
     batches = {rows: id_batches(rows, 40) for rows in (1_000_000, 16_000_000)}
     steps = {rows: our_step(rows, device)[1] for rows in batches}
-    small, large = race({rows: lambda k, r=rows: steps[r](batches[r][k]) for rows in batches}, range(40)).values()
+    small, large = race(
+        {rows: lambda k, r=rows: steps[r](batches[r][k]) for rows in batches}, range(40)
+    ).values()
     verdict(f"16M rows ({large:.3g} ms) over 1M ({small:.3g} ms)", large / small, at_most=1.5)
 
     one, many = host_time(device).values()
     verdict(f"host time for 26 tables ({many:.3g} ms) over one ({one:.3g} ms)", many / one, at_most=2)
 
     flat = [ids.numpy().ravel() for ids in batches[1_000_000]]
-    ours, numpy = race({"ours": distinct, "numpy": lambda ids: np.unique(ids, return_inverse=True)}, flat).values()
+    ours, numpy = race(
+        {"ours": distinct, "numpy": lambda ids: np.unique(ids, return_inverse=True)}, flat
+    ).values()
     verdict(f"np.unique ({numpy:.3g} ms) over our de-duplication ({ours:.3g} ms)", numpy / ours, at_least=2.5)
 
 

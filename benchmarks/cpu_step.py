@@ -39,12 +39,19 @@ def measure(workload, task):
     our_optimizer, fused_optimizer, torch_optimizer, _ = TASKS[task]
     settings = {"lr": RATE} if task == "sgd" else {"lr": RATE, "eps": EPS}
     names = [f"t{number}" for number in range(len(workload.rows))]
-    ours = te.EmbeddingCollection([te.Table(name, rows, workload.dim, "sum") for name, rows in zip(names, workload.rows, strict=True)])
+    ours = te.EmbeddingCollection(
+        [te.Table(name, rows, workload.dim, "sum") for name, rows in zip(names, workload.rows, strict=True)]
+    )
     specs = [(rows, workload.dim, EmbeddingLocation.HOST, ComputeDevice.CPU) for rows in workload.rows]
-    fbgemm = SplitTableBatchedEmbeddingBagsCodegen(specs, optimizer=fused_optimizer, learning_rate=RATE, eps=EPS)
+    fbgemm = SplitTableBatchedEmbeddingBagsCodegen(
+        specs, optimizer=fused_optimizer, learning_rate=RATE, eps=EPS
+    )
     for theirs, weight in zip(fbgemm.split_embedding_weights(), ours.parameters(), strict=True):
         theirs.copy_(weight.detach())
-    forwards = {"ours": lambda batch: ours(batch["named"]).concat(), "fbgemm": lambda batch: fbgemm(*batch["flat"])}
+    forwards = {
+        "ours": lambda batch: ours(batch["named"]).concat(),
+        "fbgemm": lambda batch: fbgemm(*batch["flat"]),
+    }
     optimizers = {"ours": our_optimizer and our_optimizer(ours.parameters(), **settings), "fbgemm": None}
     trained = [fbgemm.split_embedding_weights()]
     if torch_optimizer or task == "lookup":
@@ -52,7 +59,9 @@ def measure(workload, task):
             nn.EmbeddingBag.from_pretrained(weight.detach().clone(), freeze=False, mode="sum", sparse=True)
             for weight in ours.parameters()
         )
-        forwards["torch"] = lambda batch: torch.cat([bag(ids) for bag, ids in zip(bags, batch["named"].values(), strict=True)], 1)
+        forwards["torch"] = lambda batch: torch.cat(
+            [bag(ids) for bag, ids in zip(bags, batch["named"].values(), strict=True)], 1
+        )
         optimizers["torch"] = torch_optimizer and torch_optimizer(bags.parameters(), **settings)
         trained.append(list(bags.parameters()))
 
@@ -69,7 +78,9 @@ def measure(workload, task):
     upstream = torch.randn(workload.batch_size, len(names) * workload.dim) / 10
     times = race({name: training(forwards[name], optimizers[name], upstream) for name in forwards}, batches)
     for weights in trained:
-        for weight, theirs, ids in zip(ours.parameters(), weights, batches[-1]["named"].values(), strict=True):
+        for weight, theirs, ids in zip(
+            ours.parameters(), weights, batches[-1]["named"].values(), strict=True
+        ):
             check_equal(weight[ids], theirs[ids])
     return times
 

@@ -38,14 +38,18 @@ WORKLOADS = {
 }
 
 
-def draw_ids(generator: np.random.Generator, rows: int, shape: tuple[int, ...], exponent: float) -> np.ndarray:
+def draw_ids(
+    generator: np.random.Generator, rows: int, shape: tuple[int, ...], exponent: float
+) -> np.ndarray:
     """Ids whose ranks follow a power law, with the ranks scattered over the table."""
     cumulative = np.cumsum(np.arange(1, rows + 1, dtype=np.float64) ** -exponent)
     ranks = np.searchsorted(cumulative, generator.random(shape) * cumulative[-1])
     return generator.permutation(rows)[ranks]
 
 
-def race(steps: Mapping[str, Callable[[Any], object]], batches: Sequence[Any], turn: int = 8) -> dict[str, float]:
+def race(
+    steps: Mapping[str, Callable[[Any], object]], batches: Sequence[Any], turn: int = 8
+) -> dict[str, float]:
     """Each contender's median milliseconds. They take turns of several steps, on the same batches.
 
     The first turn, which compiles and allocates, is not counted.
@@ -66,7 +70,10 @@ def check_equal(ours: torch.Tensor, theirs: torch.Tensor) -> None:
 
 
 def show(*cells: object) -> None:
-    print("| " + " | ".join(f"{cell:.3g}" if isinstance(cell, float) else str(cell) for cell in cells) + " |", flush=True)
+    print(
+        "| " + " | ".join(f"{cell:.3g}" if isinstance(cell, float) else str(cell) for cell in cells) + " |",
+        flush=True,
+    )
 
 
 def heading(title: str, *columns: str) -> None:

@@ -35,7 +35,11 @@ def on_mesh(shards, with_peer):
         optimizer = torch.optim.Adagrad(table.parameters(), **SETTINGS)
         for tensor in (table.weight, optimizer.state[table.weight]["sum"]):
             mark_sharding(tensor, mesh, ("shards", None))
-        steps["peer"] = training(lambda ids: table(mark_sharding(ids.to(device), mesh, ("shards", None)).global_tensor).sum(1), optimizer, device)
+        steps["peer"] = training(
+            lambda ids: table(mark_sharding(ids.to(device), mesh, ("shards", None)).global_tensor).sum(1),
+            optimizer,
+            device,
+        )
     times = race(steps, id_batches(ROWS, 30), turn=6)
     if with_peer:
         check_equal(ours.weight, table.weight)
@@ -49,8 +53,14 @@ def torchrec_model(names):
 
     configs = [torchrec.EmbeddingBagConfig(ROWS, DIM, name, feature_names=[name]) for name in names]
     bags = torchrec.EmbeddingBagCollection(configs, device=torch.device("meta"))
-    fused = {"optimizer": torchrec.distributed.utils.EmbOptimType.EXACT_ADAGRAD, "learning_rate": RATE, "eps": EPS}
-    return DistributedModelParallel(bags, device=torch.device("cpu"), sharders=[EmbeddingBagCollectionSharder(fused_params=fused)])
+    fused = {
+        "optimizer": torchrec.distributed.utils.EmbOptimType.EXACT_ADAGRAD,
+        "learning_rate": RATE,
+        "eps": EPS,
+    }
+    return DistributedModelParallel(
+        bags, device=torch.device("cpu"), sharders=[EmbeddingBagCollectionSharder(fused_params=fused)]
+    )
 
 
 def on_rank(rank, ranks, store, with_peer):
@@ -79,17 +89,24 @@ def on_rank(rank, ranks, store, with_peer):
         for batch in batches:
             values, lengths = torch.cat(list(batch["named"].values())).flatten(), torch.full((8 * size,), 20)
             batch["jagged"] = KeyedJaggedTensor(names, values, lengths=lengths)
-        steps["peer"] = lambda batch: peer(batch["jagged"]).values().backward(upstream)
+        order = [names.index(name) for name in peer(batches[0]["jagged"]).keys()]  # noqa: SIM118
+        reordered = upstream.view(size, 8, DIM)[:, order].flatten(1)  # TorchRec groups its output by rank
+        steps["peer"] = lambda batch: peer(batch["jagged"]).values().backward(reordered)
     times = race(steps, batches)
     if with_peer:
         with torch.no_grad():
-            check_equal(ours(batches[0]["named"]).concat(), peer(batches[0]["jagged"]).values())
+            vectors, theirs = ours(batches[0]["named"]), peer(batches[0]["jagged"]).to_dict()
+        for name in names:
+            check_equal(vectors[name], theirs[name])
     dist.destroy_process_group()
     return times, peak_megabytes()
 
 
 def launch(kind, shards, with_peer=False):
-    with tempfile.TemporaryDirectory() as folder, ProcessPoolExecutor(shards, multiprocessing.get_context("spawn")) as pool:
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        ProcessPoolExecutor(shards, multiprocessing.get_context("spawn")) as pool,
+    ):
         if kind == "mesh":
             return pool.submit(on_mesh, shards, with_peer).result()
         running = [pool.submit(on_rank, rank, shards, f"{folder}/store", with_peer) for rank in range(shards)]
@@ -111,7 +128,11 @@ def main():
             times, megabytes = launch(kind, shards)
             show(shards, times["ours"], megabytes)
         ours, theirs = launch(kind, compared_at, with_peer=True)[0].values()
-        verdict(f"{peer} ({theirs:.3g} ms) over ours ({ours:.3g} ms), {compared_at} shards", theirs / ours, at_least=target)
+        verdict(
+            f"{peer} ({theirs:.3g} ms) over ours ({ours:.3g} ms), {compared_at} shards",
+            theirs / ours,
+            at_least=target,
+        )
 
 
 if __name__ == "__main__":

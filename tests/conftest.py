@@ -1,10 +1,11 @@
 import os
 from pathlib import Path
 
+os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")  # hides XLA's deprecation notices
+os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")  # tests start more processes than there are cores
+
 import pytest
 import torch
-
-os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")  # hides XLA's deprecation notices
 
 import torchtpuemb as te
 from torchtpuemb import _xla
