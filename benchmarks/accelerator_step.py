@@ -1,4 +1,4 @@
-"""A training step on XLA or CUDA, beside torch's embeddings with dense Adagrad, and the host's share of it."""
+"""A step on XLA or CUDA beside torch's embeddings with dense Adagrad, and the host's share of it."""
 
 import argparse
 

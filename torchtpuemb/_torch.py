@@ -55,6 +55,21 @@ def keep_from_ddp(model: torch.nn.Module, names: list[str]) -> None:
     torch.nn.parallel.DistributedDataParallel._set_params_and_buffers_to_ignore_for_model(model, names)
 
 
+def ranks_of_enclosing_ddp() -> int:
+    """The size of the group of the `DistributedDataParallel` whose forward pass is running, or 1."""
+    wrapper = torch.nn.parallel.DistributedDataParallel._get_active_ddp_module()
+    return 1 if wrapper is None else wrapper.process_group.size()
+
+
+def is_in_backward() -> bool:
+    return torch._C._current_graph_task_id() != -1
+
+
+def is_in_custom_function() -> bool:
+    """Whether an `autograd.Function` is running its `forward`, as reentrant checkpointing does."""
+    return not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
+
+
 def dispatch_on_xla(operation: Callable[..., Any], args: Any, kwargs: Any) -> Any:
     """Run `operation(args, kwargs)` inside `__torch_dispatch__` as if it were outside.
 
@@ -65,7 +80,7 @@ def dispatch_on_xla(operation: Callable[..., Any], args: Any, kwargs: Any) -> An
 
     def wrap(tensor: Tensor) -> Tensor:
         nonlocal stripped
-        if type(tensor) is not Tensor or not tensor.is_xla or torch._is_functional_tensor(tensor):
+        if type(tensor) is not Tensor or tensor.device.type != "xla" or torch._is_functional_tensor(tensor):
             return tensor
         stripped = True
         return torch._to_functional_tensor(tensor)

@@ -62,7 +62,7 @@ class Initializer(ABC):
         """A function `fill(ids, out)` that writes those rows of a `[rows, dim]` table into `out`."""
 
     def to_proto(self) -> proto.Initializer:
-        return proto.Initializer(**{_KINDS[type(self).__name__]: dataclasses.asdict(self)})  # type: ignore[arg-type]
+        return proto.Initializer(**{_KINDS[type(self).__name__]: dataclasses.asdict(self)})
 
 
 def from_proto(message: proto.Initializer) -> Initializer:
@@ -136,7 +136,7 @@ class Orthogonal(Initializer):
 
     def filler(self, rows: int, dim: int, seed: int) -> Fill:
         table = torch.empty(rows, dim, dtype=torch.float64, device="cpu")
-        torch.nn.init.orthogonal_(table, self.gain, torch.Generator().manual_seed(seed))  # type: ignore[arg-type]
+        torch.nn.init.orthogonal_(table, self.gain, torch.Generator().manual_seed(seed))
         return lambda ids, out: out.copy_(table[ids])
 
 

@@ -43,7 +43,8 @@ def test_tensorflows_configs_build_train_and_come_back(path):
 
 
 def test_what_the_proto_lacks_is_given_beside_it():
-    features = 'feature_descriptor { name: "s" input_shape: [4, 2] } feature_descriptor { name: "grid" input_shape: [4, 3] }'
+    features = """feature_descriptor { name: "s" input_shape: [4, 2] }
+        feature_descriptor { name: "grid" input_shape: [4, 3] }"""
     embeddings = te.EmbeddingCollection.from_proto(
         config(features),
         combiners={"t": "sqrtn"},

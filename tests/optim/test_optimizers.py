@@ -244,13 +244,15 @@ def test_to_proto_names_what_a_proto_cannot_hold():
     )
     assert optimizer.to_proto() == proto(
         """lion { beta1: 0.5 beta2: 0.75 } learning_rate { constant: 0.5 } clipping_limits { lower {} }
-        simulated_quantization { enabled: true num_buckets: 4 clipping_limits { lower { value: -1 } upper { value: 1 } } }"""
+        simulated_quantization { enabled: true num_buckets: 4
+        clipping_limits { lower { value: -1 } upper { value: 1 } } }"""
     )
 
 
 def test_hints_tags_and_legacy_fields_come_back():
     message = proto(
-        """ftrl { lr_power: -0.5 initial_accum: 0.5 allow_zero_accumulator: true } learning_rate { dynamic { tag: 3 } }
+        """ftrl { lr_power: -0.5 initial_accum: 0.5 allow_zero_accumulator: true }
+        learning_rate { dynamic { tag: 3 } }
         low_dimensional_packing_status: ENABLED hot_id_replication_configuration { status: MIGRATION_ONLY }"""
     )
     (weight,) = parameters = parameter()

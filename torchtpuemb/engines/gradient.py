@@ -193,7 +193,9 @@ def _clamp(gradient: Any, min: Any = None, max: Any = None) -> Any:
 def _power(gradient: Any, exponent: Any) -> Any:
     if not isinstance(exponent, Real) or float(exponent) <= 0:
         return NotImplemented
-    return _map(gradient, lambda values: values**exponent, ("pow", exponent), is_magnitude=exponent % 2 == 0)
+    return _map(
+        gradient, lambda values: values ** float(exponent), ("pow", exponent), is_magnitude=exponent % 2 == 0
+    )
 
 
 def _add(gradient: RowGradient, other: Any, *, alpha: Any = 1) -> Any:

@@ -41,7 +41,11 @@ class Recycler:
         if size < _WORTH_REUSING:
             return torch.empty(shape, dtype=dtype, device="cpu")
         with self._lock:
-            free = [k for k, (memory, user) in enumerate(self._blocks) if user() is None and size <= len(memory) <= 2 * size]
+            free = [
+                k
+                for k, (memory, user) in enumerate(self._blocks)
+                if user() is None and size <= len(memory) <= 2 * size
+            ]
             memory = self._blocks.pop(free[-1])[0] if free else _aligned_bytes(size + size // 8)
             array = _as_array(memory, shape, dtype)  # a tensor's storage keeps this very object alive
             self._blocks = [*self._blocks[1 - _MOST_KEPT :], (memory, weakref.ref(array))]

@@ -1,5 +1,6 @@
 """A tensor that is stored in some other form, and yields its plain value to operations that need it."""
 
+import functools
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from typing import Any, ClassVar, NoReturn
@@ -105,7 +106,7 @@ def _call_on_values(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) 
                 proxy.write(value)
             result = proxy if result is value else result
         elif proxy.is_copy:
-            result = _torch.tree_map_only(Tensor, lambda t, v=value: _guard(t, v), result)
+            result = _torch.tree_map_only(Tensor, functools.partial(_guard, copy=value), result)
     return result
 
 

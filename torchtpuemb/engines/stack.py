@@ -33,7 +33,7 @@ class Stack(NamedTuple):
     @property
     def spare_row(self) -> int:
         """A row number past the end of a shard. XLA drops writes to it."""
-        return len(self.buffer) // (self.exchange.shards if self.buffer.is_xla else 1)
+        return len(self.buffer) // (self.exchange.shards if self.buffer.device.type == "xla" else 1)
 
 
 def place(table: Tensor) -> tuple[Stack, int]:
@@ -114,7 +114,9 @@ def _index(table: Tensor, ids: np.ndarray) -> tuple[Stack, list[np.ndarray], Ten
     owners, rows = stack.layout.locate(number, ids)
     held = [np.flatnonzero(owners == shard) for shard in stack.exchange.local_shards]
     (size,) = stack.exchange.agree([max(map(len, held))])
-    size = 1 << max(size - 1, 0).bit_length() if table.is_xla else size  # few sizes, so few compiles
+    size = (
+        1 << max(size - 1, 0).bit_length() if table.device.type == "xla" else size
+    )  # few sizes, so few compiles
     parts = [torch.full((size,), stack.spare_row, device="cpu") for _ in held]
     for part, positions in zip(parts, held, strict=True):
         part[: len(positions)] = torch.from_numpy(rows[positions] + stack.layout.starts[number])
@@ -142,7 +144,7 @@ def write_rows(table: Tensor, ids: np.ndarray, values: Tensor) -> None:
         for part, positions in zip(parts, held, strict=True):
             part[: len(positions)] = values.index_select(0, torch.from_numpy(start + positions))
         exchange.write(buffer, index, exchange.to_shard(exchange.from_host(parts, table.device)))
-        if table.is_xla:
+        if table.device.type == "xla":
             del index
             _xla.wait()  # or the blocks would pile up on the host
 
@@ -241,7 +243,7 @@ class TableView(Proxy):
 
     def __repr__(self) -> str:  # type: ignore[override]
         if not self.is_copy:
-            return repr(self.detach().read())
+            return repr(local_part(self))
         return (
             f"TableView(shape={list(self.shape)}, shards={self.stack.layout.shards}, device='{self.device}')"
         )

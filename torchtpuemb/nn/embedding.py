@@ -53,7 +53,7 @@ class _OneTable(TableModule, Weighted):
         self.weight = nn.Parameter(storage.empty_tables([shape], dtype, device, self._exchange)[0])
         self.reset_parameters()
 
-    def _adopt(self, weight: nn.Parameter, device: Any, dtype: torch.dtype | None, shard_over: Any) -> None:
+    def _adopt(self, weight: Tensor, device: Any, dtype: torch.dtype | None, shard_over: Any) -> None:
         self._traits = Traits(type(self).__name__)
         self.weight = weight
         device = weight.device if device is None and (shard_over is None or weight.is_cuda) else device
@@ -258,11 +258,11 @@ def convert(model: Model, *, device: Any = None, shard_over: Any = None) -> Mode
         shard_over: A torch_xla `Mesh` or a `ProcessGroup` to deal their rows over.
     """
     ours: dict[type, type] = {nn.EmbeddingBag: EmbeddingBag, nn.Embedding: Embedding}
-    converted: dict[Tensor, nn.Parameter] = {}
+    converted: dict[Tensor, Tensor] = {}
     for path, module in model.named_modules():
         if type(module) in ours:
             module.__class__ = ours[type(module)]
-            table: _OneTable = module  # type: ignore[assignment]
+            table: Any = module
             original = table.weight
             table._adopt(converted.get(original, original), device, None, shard_over)
             table._traits.name = path or table._traits.name

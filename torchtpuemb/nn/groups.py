@@ -203,7 +203,7 @@ def _check_table(weight: Tensor) -> None:
         raise TypeError(
             f"a table must be a float32 or float64 matrix, not {weight.dtype} of shape {list(weight.shape)}"
         )
-    if weight.is_xla and _xla.replicas() > 1:
+    if weight.device.type == "xla" and _xla.replicas() > 1:
         raise RuntimeError(
             "under torch_xla.launch each replica would train its own copy of the table; "
             "run one SPMD process and pass shard_over=<Mesh>"

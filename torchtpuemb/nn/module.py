@@ -47,8 +47,7 @@ class TableModule(nn.Module, ABC):
         return storage.table_dtype(dtype), storage.resolve_device(device, self._exchange)
 
     def _groups(self) -> Groups:
-        # `holder.weight` alone takes ten times as long. It is needed for a parametrized weight.
-        weights = [h._parameters["weight"] if "weight" in h._parameters else h.weight for h in self._holders()]
+        weights = [holder.table() for holder in self._holders()]
         key = (self._declaration(), fingerprint(weights))
         if self._grouped is None or self._grouped[0] != key:
             if not weights[0].is_meta and any(

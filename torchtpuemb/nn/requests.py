@@ -4,7 +4,6 @@ import zlib
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -13,7 +12,7 @@ from torchtpuemb.engines.lookup import routes_of
 from torchtpuemb.plan import inputs
 from torchtpuemb.plan.layout import Layout
 from torchtpuemb.plan.plan import Plan
-from torchtpuemb.plan.planner import Source, make_plan
+from torchtpuemb.plan.planner import Source, make_plan, summing
 
 
 class GroupSpec(NamedTuple):
@@ -104,19 +103,20 @@ class Preparer:
 
 def _with_learned_weights(group: int, source: Source, given: inputs.Input) -> Request:
     positions = torch.arange(given.values.numel(), dtype=torch.float64, device="cpu")
-    plan = make_plan([source.summing], [given._replace(weights=positions)])
+    plan = make_plan([summing(source)], [given._replace(weights=positions)])
     return Request(group, (source,), plan, composed=True, learned_weights=given.weights)
 
 
 def _as_arrays(given: Any) -> Bags:
     """A `DataLoader` would give each tensor a shared-memory file of its own."""
     bags = inputs.as_bags(given)
-    parts = (bags.values, bags.offsets, bags.weights)
-    return Bags(*(_as_array(part) if isinstance(part, Tensor) else part for part in parts))
+    return Bags(_as_array(bags.values), _as_array(bags.offsets), _as_array(bags.weights))
 
 
-def _as_array(tensor: Tensor) -> np.ndarray:
-    return (tensor.float() if tensor.dtype is torch.bfloat16 else tensor).numpy(force=True)
+def _as_array(part: Any) -> Any:
+    if not isinstance(part, Tensor):
+        return part
+    return (part.float() if part.dtype is torch.bfloat16 else part).numpy(force=True)
 
 
 class Prepared:

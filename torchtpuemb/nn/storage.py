@@ -21,10 +21,21 @@ HALF_DTYPES = (torch.float16, torch.bfloat16)
 class Weighted(nn.Module):
     """A module whose `weight` is a table, whichever parameter is assigned to it."""
 
-    weight: nn.Parameter
+    weight: Tensor
     _traits: Traits
 
+    def table(self) -> Tensor:
+        """`weight`, in a tenth of the time unless it is computed by a parametrization."""
+        weight = self._parameters.get("weight")
+        return self.weight if weight is None else weight
+
     def register_parameter(self, name: str, param: nn.Parameter | None) -> None:
+        theirs = traits_of(param) if name == "weight" and param is not None else None
+        if theirs and theirs.keys is not self._traits.keys:
+            raise ValueError(
+                f"tables {self._traits.name!r} and {theirs.name!r} cannot be tied, since a keyed table's rows "
+                "follow its own keys; give one table several features"
+            )
         super().register_parameter(name, param)
         self._attach_traits()
 
@@ -78,7 +89,7 @@ def empty_tables(
     by_width = defaultdict(list)
     for table, (_, dim) in enumerate(shapes):
         by_width[dim].append(table)
-    tables = {}
+    tables: dict[int, Tensor] = {}
     for dim, members in by_width.items():
         stacked = len(members) > 1 and not choice.is_fused(device)
         made = allocate(
@@ -88,10 +99,13 @@ def empty_tables(
     return [tables[table] for table in range(len(shapes))]
 
 
-def initialize(weight: Tensor, initializer: Initializer) -> None:
-    if not weight.is_meta:
-        seed = int(torch.randint(2**62, (), device="cpu"))
-        fill_rows(weight, initializer.filler(weight.shape[0], weight.shape[1], seed))
+def initialize(weight: Tensor, initializer: Initializer) -> int:
+    """Fill a table that is not on the meta device, and return the seed that was drawn for it."""
+    if weight.is_meta:
+        return 0
+    seed = int(torch.randint(2**62, (), device="cpu"))
+    fill_rows(weight, initializer.filler(weight.shape[0], weight.shape[1], seed))
+    return seed
 
 
 def move(holders: Sequence[Weighted], dtype: torch.dtype, device: torch.device, exchange: Exchange) -> None:

@@ -78,19 +78,22 @@ def for_model(
             raise ValueError(
                 f"nothing would train {left_out[0]!r}; give {argument}=lambda params: <an optimizer>"
             )
+    return Combined([*optimizers, *_declared_optimizers(declared, {} if lr is None else lr)])
 
-    rates = {} if lr is None else lr
+
+def _declared_optimizers(
+    declared: Mapping[bytes, list[Tensor]], rates: Mapping[int, float]
+) -> list[RuleOptimizer]:
     if not isinstance(rates, Mapping):
-        raise TypeError(f"lr= maps each dynamic tag to its rate, such as {{0: {lr!r}}}")
-    messages = [
-        (OptimizationParameters.FromString(message), members) for message, members in declared.items()
-    ]
-    tags = {protos.rate_tag(message) for message, _ in messages} - {None}
-    if tags != rates.keys():
+        raise TypeError(f"lr= maps each dynamic tag to its rate, such as {{0: {rates!r}}}")
+    messages = [OptimizationParameters.FromString(message) for message in declared]
+    tags = [protos.rate_tag(message) for message in messages]
+    needed = sorted({tag for tag in tags if tag is not None})
+    if needed != sorted(rates):
         raise ValueError(
-            f"the tables' dynamic learning rates have the tags {sorted(tags)}, but lr= has {sorted(rates)}"
-        )  # type: ignore[type-var]
-    optimizers += [
-        from_proto(members, message, lr=rates.get(protos.rate_tag(message))) for message, members in messages
-    ]  # type: ignore[arg-type]
-    return Combined(optimizers)
+            f"the tables' dynamic learning rates have the tags {needed}, but lr= has {sorted(rates)}"
+        )
+    return [
+        from_proto(members, message, lr=None if tag is None else rates[tag])
+        for members, message, tag in zip(declared.values(), messages, tags, strict=True)
+    ]

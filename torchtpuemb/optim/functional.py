@@ -53,8 +53,8 @@ def apply(
     if isinstance(gradient, Tensor):
         if (gradient.shape, gradient.dtype, gradient.device) != (weight.shape, weight.dtype, weight.device):
             raise ValueError(
-                f"the gradient ({list(gradient.shape)}, {gradient.dtype}, {gradient.device}) must be like the "
-                f"weight ({list(weight.shape)}, {weight.dtype}, {weight.device})"
+                f"the gradient ({list(gradient.shape)}, {gradient.dtype}, {gradient.device}) must be like "
+                f"the weight ({list(weight.shape)}, {weight.dtype}, {weight.device})"
             )
         batch.add(gradient, states)
     elif weight.dtype not in choice.TABLE_DTYPES:

@@ -40,7 +40,7 @@ class RowOptimizer(torch.optim.Optimizer):
     updates_rows = True
 
     @_torch.watched_only_if_needed
-    def step(self, closure: Callable[[], Any] | None = None) -> Any:  # type: ignore[override]
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Update the parameters. On XLA this ends with a `sync()` that does not wait."""
         loss = None
         if closure is not None:
@@ -157,8 +157,8 @@ class RuleOptimizer(RowOptimizer):
         found = protos.differences(group, declared) if declared_rule is self.rule else self.rule.name
         if found:
             raise ValueError(
-                f"{describe(parameter)} was declared with a {declared_rule.name} proto, but this optimizer has "
-                f"{found}; build it with te.optim.for_model"
+                f"{describe(parameter)} was declared with a {declared_rule.name} proto, but this optimizer "
+                f"has {found}; build it with te.optim.for_model"
             )
 
     def _inform_tables(self, group: Group) -> None:
@@ -188,7 +188,7 @@ class RuleOptimizer(RowOptimizer):
         return self._slots(parameter, group)
 
     def set_step(self, count: int, params: Iterable[Tensor] | None = None) -> None:
-        """Say that `count` steps have been taken, by `params` or by all. Rules that count nothing ignore it."""
+        """Say that `params`, or all, have taken `count` steps. Rules that count nothing ignore it."""
         if not isinstance(count, int) or count < 0:
             raise ValueError(f"the step count must be a whole number of at least 0, not {count!r}")
         if self.rule.counter:
@@ -220,7 +220,13 @@ class RuleOptimizer(RowOptimizer):
 
     def _update_for(self, number: int, count: int) -> Update:
         group = self.param_groups[number]
-        key = (count, *[plain(value) if type(value) in (list, Tensor) else value for value in map(group.get, self.rule.settings)])
+        key = (
+            count,
+            *[
+                plain(value) if type(value) in (list, Tensor) else value
+                for value in map(group.get, self.rule.settings)
+            ],
+        )
         if number not in self._updates or self._updates[number][0] != key:
             self._updates[number] = key, make_update(self.rule, self._settings(group), count)
             self._inform_tables(group)
@@ -294,6 +300,8 @@ class RuleOptimizer(RowOptimizer):
 
 def _take_hits(traits: Traits) -> Tensor | None:
     if traits.is_stale:
-        raise RuntimeError(f"table {traits.name!r} was moved after this optimizer was built; build it after .to()")
+        raise RuntimeError(
+            f"table {traits.name!r} was moved after this optimizer was built; build it after .to()"
+        )
     hits, traits.hits = traits.hits, None
-    return hits and RowGradient(hits)
+    return None if hits is None else RowGradient(hits)

@@ -58,7 +58,7 @@ def _empty(members: Sequence[Tensor], slot: Slot) -> list[Tensor]:
         if slot.per_row:
             return [first.new_empty(slot_shape(first, slot), dtype=slot_dtype(first))]
         return [torch.empty_like(first, dtype=slot_dtype(first))]
-    stacked = first.is_xla or isinstance(first, TableView)  # on XLA, for the spare rows
+    stacked = first.device.type == "xla" or isinstance(first, TableView)  # on XLA, for the spare rows
     rows, dim = [len(member) for member in members], slot_shape(first, slot)[1]
     return allocate(rows, dim, first.dtype, first.device, exchange_of(first), stacked=stacked)
 

@@ -43,9 +43,8 @@ def gradient_of_ids(table: Tensor, ids: Any, values: Tensor, keep_repeats: bool)
     feature = Feature("ids", "weight", combine=False)
     plan = make_plan([Source(feature, 0, len(table), "sum")], [inputs.read(feature, ids)])
     if values.numel() != len(plan.ids) * table.shape[1]:
-        raise ValueError(
-            f"{len(plan.ids)} ids need {len(plan.ids)} rows of width {table.shape[1]}, not {list(values.shape)}"
-        )
+        count = len(plan.ids)
+        raise ValueError(f"{count} ids need {count} rows of width {table.shape[1]}, not {list(values.shape)}")
     lookup = start_lookup(_engine_of(table), plan, Tag(0, 0, 0), training=True, keep_repeats=keep_repeats)
     return Value(
         lookup.engine, 0, lookup.gradient([values.reshape(-1, table.shape[1]).to(table.device, table.dtype)])
@@ -84,7 +83,9 @@ class Batch:
             fits, dtype = gradient.shape == shape and gradient.device == device, slot_dtype(weight)
         for tensor, slot in zip(slots, self._slots):  # noqa: B905
             fits = fits and tensor.shape == (slot_shape(weight, slot) if slot.per_row else shape)
-            fits = fits and tensor.dtype is dtype and tensor.device == device and exchange_of(tensor) is exchange
+            fits = (
+                fits and tensor.dtype is dtype and tensor.device == device and exchange_of(tensor) is exchange
+            )
         if not fits:
             raise RuntimeError(
                 f"{describe(weight)} no longer has the shape, type, device or sharding of its gradient and "

@@ -30,7 +30,7 @@ def as_bags(given: Any) -> Bags:
         return Bags(given.values(), given.offsets(), given.weights_or_none())
     if isinstance(given, Tensor) and given.is_nested:
         given = given.contiguous()
-        return Bags(given.values(), given.offsets())  # type: ignore[attr-defined]
+        return Bags(given.values(), given.offsets())
     return Bags(given)
 
 
@@ -92,7 +92,8 @@ def _weights(feature: Feature, given: Any, values: Tensor) -> Tensor:
     weights = _as_tensor(feature, "weights", given)
     if weights.shape != values.shape:
         raise ValueError(
-            f"feature {feature.name!r}: weights of shape {list(weights.shape)} for ids of shape {list(values.shape)}"
+            f"feature {feature.name!r}: weights of shape {list(weights.shape)} "
+            f"for ids of shape {list(values.shape)}"
         )
     return weights
 
@@ -100,7 +101,8 @@ def _weights(feature: Feature, given: Any, values: Tensor) -> Tensor:
 def _check_ragged(feature: Feature, values: Tensor, offsets: Tensor) -> None:
     if not feature.combine:
         raise ValueError(
-            f"feature {feature.name!r} has combine=False, so it takes a tensor; bags need a max_sequence_length"
+            f"feature {feature.name!r} has combine=False, so it takes a tensor; "
+            "bags need a max_sequence_length"
         )
     if values.dim() != 1 or offsets.dim() != 1 or not offsets.numel():
         raise ValueError(
@@ -113,6 +115,7 @@ def _fold(feature: Feature, shape: tuple[int, ...]) -> tuple[int, ...]:
     examples, left_over = divmod(math.prod(shape), math.prod(feature.bags_per_example))
     if left_over:
         raise ValueError(
-            f"feature {feature.name!r}: {math.prod(shape)} bags do not fold into examples of {feature.bags_per_example}"
+            f"feature {feature.name!r}: {math.prod(shape)} bags do not fold "
+            f"into examples of {feature.bags_per_example}"
         )
     return (examples, *feature.bags_per_example)

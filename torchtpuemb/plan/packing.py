@@ -73,7 +73,7 @@ def _copy_ids(given: np.ndarray, spec: np.ndarray, ids: np.ndarray, gains: np.nd
     is_weighted = given[WEIGHTS] != 0
     for k in range(len(gains)):
         gains[k] = weights[k] if is_weighted else 1.0
-    outside = False
+    outside = np.bool_(False)
     for k in range(len(ids)):  # no early exit, so that it is vectorised
         value = ids[k] = values[k]
         outside |= np.uint64(value) >= rows

@@ -96,14 +96,10 @@ class Plan:
             return [self]
         blocks = tuple(Block((-(-block.rows // parts),), block.columns) for block in self.blocks)
         share = -(-self.segments[:, BAGS] // parts)
+        cuts = (_cut(self.ids, self.offsets, self.gains, self.segments, share, part) for part in range(parts))
         return [
-            Plan(
-                *_cut(self.ids, self.offsets, self.gains, self.segments, share, part),
-                blocks,
-                self.weighted,
-                self.bag_size,
-            )
-            for part in range(parts)
+            Plan(ids, offsets, gains, segments, blocks, self.weighted, self.bag_size)
+            for ids, offsets, gains, segments in cuts
         ]
 
 

@@ -25,9 +25,10 @@ class Source:
     def __init__(self, feature: Feature, table: int, rows: int, combiner: str) -> None:
         self.feature, self.table, self.rows, self.combiner = feature, table, rows, combiner
 
-    @property
-    def summing(self) -> "Source":
-        return Source(self.feature, self.table, self.rows, "sum")
+
+@functools.lru_cache(maxsize=1024)
+def summing(source: Source) -> Source:
+    return Source(source.feature, source.table, source.rows, "sum")
 
 
 class _Arrangement(NamedTuple):

@@ -1,4 +1,4 @@
-"""A lookup in sharded tables as two plain ones: owners answer requests, and the source combines the replies."""
+"""A sharded lookup as two plain ones: owners answer requests, and the source combines the replies."""
 
 from collections.abc import Sequence
 from dataclasses import replace

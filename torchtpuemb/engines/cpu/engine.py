@@ -1,4 +1,4 @@
-"""The engine around the kernels. Nothing is computed in `backward()`: `step()` sums and updates in one pass."""
+"""The engine around the kernels. `backward()` computes nothing: `step()` sums and updates in one pass."""
 
 import functools
 from collections.abc import Mapping, Sequence
@@ -78,9 +78,7 @@ class CpuPooling(Pooling):
         engine, plan = self._engine, self._plan
         blocks, addresses = [], []
         for shape, columns in plan.blocks:
-            blocks.append(
-                engine.memory.empty((*shape, columns * engine.dim), engine.dtype)
-            )
+            blocks.append(engine.memory.empty((*shape, columns * engine.dim), engine.dtype))
             addresses.append((blocks[-1].data_ptr(), columns * engine.row_bytes))
         kernels.pool(
             threads_for((len(plan.ids) + plan.bags) * engine.dim),
@@ -155,7 +153,8 @@ class CpuEngine(Engine):
         addresses = [[0, 0] * len(strides)] * len(self.layout.rows)
         copies = []
         for table, tensors in states.items():
-            addresses[table] = pairs = []
+            pairs: list[int] = []
+            addresses[table] = pairs
             for tensor, stride in zip(tensors, strides):  # noqa: B905
                 part = local_part(tensor)
                 if not part.is_contiguous():
@@ -170,7 +169,10 @@ class CpuEngine(Engine):
         if self._latest is None or self._latest[0] is not update:
             itemsize = self.dtype.itemsize
             strides = [itemsize if per_row else self.row_bytes for per_row in update.formula.per_row]
-            self._latest = update, (inner_loop(self.dim, itemsize, update.formula), strides, update.scalars.to(self.dtype))
+            self._latest = (
+                update,
+                (inner_loop(self.dim, itemsize, update.formula), strides, update.scalars.to(self.dtype)),
+            )
         return self._latest[1]
 
     def _run(self, loop: int, plan: Plan, blocks: list[Tensor], states: np.ndarray, scalars: int) -> None:

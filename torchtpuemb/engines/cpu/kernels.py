@@ -38,9 +38,17 @@ def pool(threads: int, loop: int, plan: Any, tables: np.ndarray, blocks: np.ndar
 
 @inline
 def _pool_tasks(
-    queue: np.ndarray, first_tasks: np.ndarray, loop: int, ids: np.ndarray, offsets: np.ndarray, gains: np.ndarray,
-    segments: np.ndarray, tables: np.ndarray, blocks: np.ndarray, row_bytes: int,
-) -> None:  # fmt: skip
+    queue: np.ndarray,
+    first_tasks: np.ndarray,
+    loop: int,
+    ids: np.ndarray,
+    offsets: np.ndarray,
+    gains: np.ndarray,
+    segments: np.ndarray,
+    tables: np.ndarray,
+    blocks: np.ndarray,
+    row_bytes: int,
+) -> None:
     target = np.empty(2, np.int64)
     number, part = claim(queue, first_tasks)
     while number >= 0:
@@ -121,9 +129,19 @@ def update(
 
 @inline
 def _update_tasks(
-    queue: np.ndarray, first_tasks: np.ndarray, counts: np.ndarray, loop: int, ids: np.ndarray, offsets: np.ndarray,
-    gains: np.ndarray, segments: np.ndarray, blocks: np.ndarray, row_bytes: int, states: np.ndarray, scalars: int,
-) -> None:  # fmt: skip
+    queue: np.ndarray,
+    first_tasks: np.ndarray,
+    counts: np.ndarray,
+    loop: int,
+    ids: np.ndarray,
+    offsets: np.ndarray,
+    gains: np.ndarray,
+    segments: np.ndarray,
+    blocks: np.ndarray,
+    row_bytes: int,
+    states: np.ndarray,
+    scalars: int,
+) -> None:
     table, part = claim(queue, first_tasks)
     while table >= 0:
         parts = first_tasks[table + 1] - first_tasks[table]
@@ -153,9 +171,17 @@ def _update_tasks(
 
 @inline
 def _collect(
-    table: int, part: int, parts: int, most: int, ids: np.ndarray, offsets: np.ndarray, gains: np.ndarray,
-    segments: np.ndarray, blocks: np.ndarray, row_bytes: int,
-) -> Any:  # fmt: skip
+    table: int,
+    part: int,
+    parts: int,
+    most: int,
+    ids: np.ndarray,
+    offsets: np.ndarray,
+    gains: np.ndarray,
+    segments: np.ndarray,
+    blocks: np.ndarray,
+    row_bytes: int,
+) -> Any:
     """One part of a table's ids, each with the address of its bag's gradient and its gain."""
     own_ids, sources = np.empty(most, np.int64), np.empty(most, np.int64)
     own_gains = np.empty(most if len(gains) else 0, np.float64)
@@ -174,7 +200,7 @@ def _collect(
                 share = ((spread_bits(ids[k]) >> np.uint64(8)) & np.uint64(0xFFFF)) * np.uint64(
                     parts
                 ) >> np.uint64(16)
-                count += np.uint64(share == np.uint64(part))  # type: ignore[assignment]
+                count += np.uint64(share == np.uint64(part))
             source += stride
     return own_ids[:count], sources[:count], own_gains[:count]
 
@@ -188,9 +214,9 @@ def _sort_by_group(groups: np.ndarray, count: int, sources: np.ndarray, gains: n
         cursors[group + 2] += cursors[group + 1]
     sorted_sources, sorted_gains = np.empty_like(sources), np.empty_like(gains)
     for k in range(len(groups)):
-        group = np.uint64(groups[k] + 1)
-        place = np.uint64(cursors[group])
-        cursors[group] += 1
+        cursor = np.uint64(groups[k] + 1)  # unsigned, which saves a check for negative indices
+        place = np.uint64(cursors[cursor])
+        cursors[cursor] += 1
         sorted_sources[place] = sources[k]
         if len(gains):
             sorted_gains[place] = gains[k]
@@ -215,9 +241,15 @@ def update_dense(
 
 @inline
 def _dense_tasks(
-    queue: np.ndarray, first_tasks: np.ndarray, wide_loop: int, narrow_loop: int, sizes: np.ndarray,
-    addresses: np.ndarray, itemsize: int, scalars: int,
-) -> None:  # fmt: skip
+    queue: np.ndarray,
+    first_tasks: np.ndarray,
+    wide_loop: int,
+    narrow_loop: int,
+    sizes: np.ndarray,
+    addresses: np.ndarray,
+    itemsize: int,
+    scalars: int,
+) -> None:
     targets, no_gains = np.empty((addresses.shape[1] - 1, 2), np.int64), np.empty(0, np.float64)
     tensor, part = claim(queue, first_tasks)
     while tensor >= 0:
