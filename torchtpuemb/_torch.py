@@ -6,7 +6,11 @@ from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
-from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
+from torch.optim.optimizer import (
+    _global_optimizer_post_hooks,
+    _global_optimizer_pre_hooks,
+    register_optimizer_step_pre_hook,
+)
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 __all__ = ["tree_leaves", "tree_map_only"]
@@ -17,10 +21,17 @@ without_subclasses: Any = torch._C.DisableTorchFunctionSubclass
 unscale_: Any = torch._amp_foreach_non_finite_check_and_unscale_
 wrapper: Any = Tensor._make_wrapper_subclass
 
+_stock_only: list[Any] = []
+
 
 def never_compiled(function: Function) -> Function:
     """`torch.compiler.disable`, without importing the compiler before the first call."""
     return torch._disable_dynamo(function)  # type: ignore[return-value]
+
+
+def before_stock_steps(hook: Callable[..., None]) -> None:
+    """Register a hook for every optimizer's `step`. It alone does not make ours watched."""
+    _stock_only.append(register_optimizer_step_pre_hook(hook))
 
 
 def watched_only_if_needed(step: Function) -> Function:
@@ -33,7 +44,7 @@ def watched_only_if_needed(step: Function) -> Function:
     @functools.wraps(step)
     def choose(optimizer: Any, *args: Any, **kwargs: Any) -> Any:
         has_hooks = optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks
-        has_global_hooks = _global_optimizer_pre_hooks or _global_optimizer_post_hooks
+        has_global_hooks = len(_global_optimizer_pre_hooks) > len(_stock_only) or _global_optimizer_post_hooks
         is_watched = has_hooks or has_global_hooks or torch.autograd._profiler_enabled()
         is_wrapped = type(optimizer).step is not choose  # by torch, around a subclass's `step`
         return (watched if is_watched and not is_wrapped else step)(optimizer, *args, **kwargs)

@@ -24,12 +24,17 @@ def test_tensorflows_configs_build_train_and_come_back(path):
         for k, f in enumerate(message.feature_descriptor)
         if len(f.input_shape) > 1
     }
-    embeddings = te.EmbeddingCollection.from_proto(message, combiners="sum", sequences=sequences)
+    embeddings = te.EmbeddingCollection.from_proto(
+        message, combiners="sum", sequences=sequences, device="meta"
+    )
     assert [tuple(weight.shape) for weight in embeddings.parameters()] == [
         (t.vocabulary_size, t.dimension) for t in message.table_descriptor
     ]
     assert embeddings.to_proto() == message
 
+    for table in message.table_descriptor:
+        table.vocabulary_size = min(table.vocabulary_size, 100)  # one has five billion rows
+    embeddings = te.EmbeddingCollection.from_proto(message, combiners="sum", sequences=sequences)
     rates = [table.optimization_parameters.learning_rate for table in message.table_descriptor]
     optimizer = te.optim.for_model(
         embeddings, lr={rate.dynamic.tag: 0.1 for rate in rates if rate.HasField("dynamic")}
@@ -38,8 +43,8 @@ def test_tensorflows_configs_build_train_and_come_back(path):
     out = embeddings({name: torch.zeros(8, dtype=torch.int64) for name in embeddings.features})
     sum(vectors.sum() for vectors in out.values()).backward()
     optimizer.step()
-    for weight, old in zip(embeddings.parameters(), before, strict=True):
-        assert not torch.equal(weight[0], old[0])
+    for weight, old, rate in zip(embeddings.parameters(), before, rates, strict=True):
+        assert torch.equal(weight[0], old[0]) == (rate.HasField("constant") and rate.constant == 0)
 
 
 def test_what_the_proto_lacks_is_given_beside_it():

@@ -310,3 +310,30 @@ def test_describe_counts_the_latest_lookup(device):
     assert [(table.ids, table.distinct_ids) for table in report.tables] == [(4, 2), (2, 2), (0, 0)]
     assert report.shards[0].rows_read == 4
     assert (report.padding_waste > 0) == (device.type == "xla")
+
+
+def test_tables_that_cannot_fit_are_refused_with_the_bytes_needed():
+    with pytest.raises(MemoryError, match="need 400,000,000,000,000 bytes"):
+        te.EmbeddingBag(10**12, 100)
+
+
+def test_a_large_output_is_not_reused_while_anything_refers_to_it():
+    table = te.Embedding.from_pretrained(torch.arange(4.0)[:, None].expand(4, 64).contiguous())
+    holders = [lambda out: out, lambda out: out[5:], lambda out: out.numpy()[5:], lambda out: out.detach().T]
+    kept = [hold(table(torch.full((8192,), row))) for row, hold in enumerate(holders)]
+    addresses = {table(torch.full((8192,), 3)).data_ptr() for _ in range(3)}
+    assert all((vectors == row).all() for row, vectors in enumerate(kept))
+    assert len(addresses) == 1
+
+
+def test_a_parametrized_weight_trains(device):
+    class Doubled(nn.Module):
+        def forward(self, weight):
+            return 2 * weight
+
+    theirs = nn.EmbeddingBag(10, 3)
+    ours = te.convert(copy.deepcopy(theirs), device=device)
+    for bag in (ours, theirs):
+        nn.utils.parametrize.register_parametrization(bag, "weight", Doubled())
+        bag(IDS, OFFSETS).sin().sum().backward()
+    assert_close(ours.parametrizations.weight.original.grad, theirs.parametrizations.weight.original.grad)

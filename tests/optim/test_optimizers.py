@@ -444,3 +444,23 @@ def test_non_lazy_adam_on_stacked_tables_is_torchs_adam(device):
         for optimizer in optimizers:
             optimizer.step(), optimizer.zero_grad()
     twins.assert_same_weights()
+
+
+@pytest.mark.parametrize("subclassed", [False, True])
+def test_step_hooks_run_once(subclassed):
+    class Logged(te.optim.SGD):
+        def step(self, closure=None):
+            return super().step(closure)
+
+    optimizer, calls = (Logged if subclassed else te.optim.SGD)(parameter()), []
+    optimizer.step()
+    optimizer.register_step_pre_hook(lambda *_: calls.append("before"))
+    optimizer.register_step_post_hook(lambda *_: calls.append("after"))
+    optimizer.step()
+    assert calls == ["before", "after"]
+
+
+def test_the_profiler_sees_the_step():
+    with torch.autograd.profiler.profile() as profile:
+        te.optim.SGD(parameter()).step()
+    assert "Optimizer.step#SGD.step" in [event.name for event in profile.function_events]

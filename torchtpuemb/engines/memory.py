@@ -1,6 +1,7 @@
 """Host memory for tables and for large outputs."""
 
 import math
+import os
 import threading
 import weakref
 from collections.abc import Callable
@@ -23,6 +24,15 @@ def _aligned_bytes(size: int) -> np.ndarray:
 
 def _as_array(memory: np.ndarray, shape: tuple[int, ...], dtype: torch.dtype) -> np.ndarray:
     return np.ndarray(shape, f"f{dtype.itemsize}", memory)
+
+
+def check_room(size: int) -> None:
+    """Memory is handed out before it is there, so tables that cannot fit would be killed while they fill."""
+    if hasattr(os, "sysconf") and size > (memory := os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")):
+        raise MemoryError(
+            f"the tables need {size:,} bytes, and this machine has {memory:,}; shard them with shard_over=, "
+            "or build them on device='meta' and call describe() to plan"
+        )
 
 
 def empty_table(rows: int, dim: int, dtype: torch.dtype) -> Tensor:

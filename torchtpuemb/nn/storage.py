@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torchtpuemb import _xla
 from torchtpuemb.engines import choice
 from torchtpuemb.engines.exchange import Exchange, MeshExchange
+from torchtpuemb.engines.memory import check_room
 from torchtpuemb.engines.stack import TableView, allocate, copy_rows, exchange_of, fill_rows
 from torchtpuemb.engines.traits import Traits, attach, traits_of
 from torchtpuemb.init import Initializer
@@ -25,7 +26,7 @@ class Weighted(nn.Module):
     _traits: Traits
 
     def table(self) -> Tensor:
-        """`weight`, in a tenth of the time unless it is computed by a parametrization."""
+        """`weight`, found faster."""
         weight = self._parameters.get("weight")
         return self.weight if weight is None else weight
 
@@ -33,8 +34,8 @@ class Weighted(nn.Module):
         theirs = traits_of(param) if name == "weight" and param is not None else None
         if theirs and theirs.keys is not self._traits.keys:
             raise ValueError(
-                f"tables {self._traits.name!r} and {theirs.name!r} cannot be tied, since a keyed table's rows "
-                "follow its own keys; give one table several features"
+                f"tables {self._traits.name!r} and {theirs.name!r} cannot be tied, since a keyed table's "
+                "rows follow its own keys; give one table several features"
             )
         super().register_parameter(name, param)
         self._attach_traits()
@@ -86,6 +87,8 @@ def empty_tables(
     shapes: Sequence[Sequence[int]], dtype: torch.dtype, device: torch.device, exchange: Exchange
 ) -> list[Tensor]:
     """Tables of one width are stacked on an accelerator, where each tensor costs its own operations."""
+    if device.type == "cpu":
+        check_room(sum(rows * dim for rows, dim in shapes) * dtype.itemsize // exchange.shards)
     by_width = defaultdict(list)
     for table, (_, dim) in enumerate(shapes):
         by_width[dim].append(table)

@@ -73,10 +73,10 @@ def _copy_ids(given: np.ndarray, spec: np.ndarray, ids: np.ndarray, gains: np.nd
     is_weighted = given[WEIGHTS] != 0
     for k in range(len(gains)):
         gains[k] = weights[k] if is_weighted else 1.0
-    outside = np.bool_(False)
+    outside = 0
     for k in range(len(ids)):  # no early exit, so that it is vectorised
         value = ids[k] = values[k]
-        outside |= np.uint64(value) >= rows
+        outside += 1 if np.uint64(value) >= rows else 0
     for k in range(len(ids) if outside else 0):
         if np.uint64(ids[k]) >= rows and not (spec[HAS_PADDING] and ids[k] == spec[PADDING_ID]):
             return BAD_ID, k, ids[k]

@@ -27,7 +27,7 @@ _SIGNATURE = types.void(
     types.int64, _INTEGERS, _INTEGERS, types.int64, types.int64, types.int64,
     _FLOATS, types.int64, _INTEGERS, _INTEGERS, types.int64,
 )  # fmt: skip
-_BYTES_AHEAD = 4096  # about what memory delivers while one read is on its way
+_BYTES_AHEAD = 8192  # how far prefetching runs ahead of the sums
 _compiled: list[Any] = []  # their addresses are good for as long as they live
 
 

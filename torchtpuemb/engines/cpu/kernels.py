@@ -25,21 +25,26 @@ _COUNTING = np.arange(_CHUNK + 1)
 def pool(threads: int, loop: int, plan: Any, tables: np.ndarray, blocks: np.ndarray, row_bytes: int) -> None:
     """Sum each bag of `plan`, which is (ids, offsets, gains, segments), into `blocks`."""
     ids, offsets, gains, segments = plan
+    # Threads share the work even if it is a few long bags.
+    chunk = _CHUNK if threads == 1 else min(_CHUNK, len(offsets) // (4 * threads) + 1)
     first_tasks = np.zeros(len(segments) + 1, np.int64)
     for segment in range(len(segments)):
-        first_tasks[segment + 1] = first_tasks[segment] + (segments[segment, BAGS] + _CHUNK - 1) // _CHUNK
+        first_tasks[segment + 1] = first_tasks[segment] + (segments[segment, BAGS] + chunk - 1) // chunk
     queue = np.zeros(1, np.int64)
     if threads == 1:
-        _pool_tasks(queue, first_tasks, loop, ids, offsets, gains, segments, tables, blocks, row_bytes)
+        _pool_tasks(queue, first_tasks, chunk, loop, ids, offsets, gains, segments, tables, blocks, row_bytes)
     else:
         for _ in prange(threads):
-            _pool_tasks(queue, first_tasks, loop, ids, offsets, gains, segments, tables, blocks, row_bytes)
+            _pool_tasks(
+                queue, first_tasks, chunk, loop, ids, offsets, gains, segments, tables, blocks, row_bytes
+            )
 
 
 @inline
 def _pool_tasks(
     queue: np.ndarray,
     first_tasks: np.ndarray,
+    chunk: int,
     loop: int,
     ids: np.ndarray,
     offsets: np.ndarray,
@@ -52,8 +57,8 @@ def _pool_tasks(
     target = np.empty(2, np.int64)
     number, part = claim(queue, first_tasks)
     while number >= 0:
-        segment, done = segments[number], part * _CHUNK
-        first, count = segment[FIRST_BAG] + done, min(_CHUNK, segment[BAGS] - done)
+        segment, done = segments[number], part * chunk
+        first, count = segment[FIRST_BAG] + done, min(chunk, segment[BAGS] - done)
         table, block = tables[segment[TABLE]], blocks[segment[BLOCK]]
         target[0], target[1] = (
             block[0] + (segment[ROW] + done) * block[1] + segment[COLUMN] * row_bytes,

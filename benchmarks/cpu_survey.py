@@ -1,0 +1,192 @@
+"""The CPU engine away from the headline workloads: every optimizer, odd shapes, dense layers and start-up."""
+
+import argparse
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+
+import torch
+from harness import WORKLOADS, Workload, check_equal, heading, race, show, verdict
+from torch import nn
+
+import torchtpuemb as te
+from torchtpuemb.optim._generated import CLASSES
+
+
+def training(forward, optimizer, parameters, accumulate=1, clip=False):
+    def step(batch):
+        for _ in range(accumulate):
+            forward(batch).square().sum().backward()
+        if clip:
+            nn.utils.clip_grad_value_(parameters, 1.0)
+        optimizer.step()
+        optimizer.zero_grad()
+
+    return step
+
+
+def optimizers():
+    heading(
+        "Each optimizer (one table of the multihot workload)",
+        "optimizer",
+        "ms",
+        "time for each byte, over Adagrad's",
+    )
+    workload = WORKLOADS["multihot"]._replace(rows=[1_000_000])
+    batches = [ids for (ids,) in workload.batches(40)]
+
+    def contender(kind):
+        bag = te.EmbeddingBag(workload.rows[0], workload.dim, mode="sum")
+        return training(bag, kind(bag.parameters(), lr=1e-6), None)
+
+    adagrad, ratios = contender(te.optim.Adagrad), []
+    for kind in CLASSES.values():
+        if kind not in (te.optim.Adagrad, te.optim.Assign):  # under Assign this loss overflows
+            base, own = race({"base": adagrad, "own": contender(kind)}, batches).values()
+            rows_touched = 1 + sum(
+                1 / workload.dim if slot.per_row else 1 for slot in kind.rule.slots.values()
+            )
+            ratios.append((own / rows_touched) / (base / 2))
+            show(kind.__name__, own, ratios[-1])
+    verdict("the worst", max(ratios), at_most=1.3)
+
+
+# Widths, then (rows, batch size, bag size), then options.
+SHAPES = {
+    **{f"width {dim}": ([dim], (100_000, 1024, 10), {}) for dim in (1, 3, 17, 100, 1024)},
+    **{f"batch of {size:,}": ([32], (1_000_000, size, 4), {}) for size in (1, 64, 65_536)},
+    "500 tables of 5 widths": ([4, 8, 16, 24, 32] * 100, (2_000, 256, 2), {}),
+    "mean": ([32], (100_000, 1024, 10), {"combiner": "mean"}),
+    "uneven bags": ([32], (100_000, 1024, 10), {"uneven": True}),
+    "weights": ([32], (100_000, 1024, 10), {"weights": "fixed"}),
+    "learned weights": ([32], (100_000, 1024, 10), {"weights": "learned"}),
+    "sequences": ([32], (100_000, 1024, 10), {"sequence": True}),
+    "4 micro-batches": ([32], (100_000, 1024, 10), {"accumulate": 4}),
+    "clipping": ([32], (100_000, 1024, 10), {"clip": True}),
+    "1 thread": ([32], (100_000, 1024, 10), {"threads": 1}),
+}
+
+
+def shape(widths, sizes, combiner="sum", uneven=False, weights=None, sequence=False, threads=None, **options):
+    rows, batch_size, bag_size = sizes
+    names, length = [str(number) for number in range(len(widths))], bag_size if sequence else None
+    ours = te.EmbeddingCollection(
+        [te.Table(name, rows, dim, combiner) for name, dim in zip(names, widths, strict=True)],
+        [te.Feature(name, name, max_sequence_length=length) for name in names],
+    )
+    # Torch cannot clip a sparse gradient.
+    arguments = {"freeze": False, "sparse": not options.get("clip")} | (
+        {} if sequence else {"mode": combiner, "include_last_offset": True}
+    )
+    kind = nn.Embedding if sequence else nn.EmbeddingBag
+    theirs = nn.ModuleList(
+        kind.from_pretrained(weight.detach().clone(), **arguments) for weight in ours.parameters()
+    )
+    spacing = torch.linspace(0, 1, batch_size + 1) ** (30 if uneven else 1)
+    offsets = (spacing * batch_size * bag_size).round().long()
+    gains = weights and torch.rand(batch_size * bag_size, requires_grad=weights == "learned")
+
+    def our_forward(batch):
+        if sequence:
+            return ours({"0": batch[0]})["0"]
+        return ours(
+            {name: te.Bags(ids.view(-1), offsets, gains) for name, ids in zip(names, batch, strict=True)}
+        ).concat()
+
+    def their_forward(batch):
+        if sequence:
+            return theirs[0](batch[0])
+        return torch.cat(
+            [bag(ids.view(-1), offsets, gains) for bag, ids in zip(theirs, batch, strict=True)], 1
+        )
+
+    settings = {"lr": 1e-3, "initial_accumulator_value": 0.1}
+    steps = {
+        "ours": training(
+            our_forward, te.optim.Adagrad(ours.parameters(), **settings), list(ours.parameters()), **options
+        ),
+        "torch": training(
+            their_forward,
+            torch.optim.Adagrad(theirs.parameters(), **settings),
+            list(theirs.parameters()),
+            **options,
+        ),
+    }
+    usual = torch.get_num_threads()
+    torch.set_num_threads(threads or usual)
+    times = race(steps, Workload([rows] * len(widths), 0, batch_size, bag_size).batches(20), turn=4)
+    torch.set_num_threads(usual)
+    check_equal(next(ours.parameters()), theirs[0].weight)
+    return times
+
+
+def shapes():
+    heading("Other shapes, Adagrad (ms)", "shape", "ours", "torch", "ratio")
+    ratios = []
+    for name, (widths, sizes, options) in SHAPES.items():
+        ours, theirs = shape(widths, sizes, **options).values()
+        ratios.append(theirs / ours)
+        show(name, ours, theirs, ratios[-1])
+    verdict("the worst", min(ratios), at_least=1)
+
+
+def dense():
+    heading("`step()` on a 4-layer perceptron (ms)", "optimizer", "width", "ours", "torch.optim", "ratio")
+    for name in ("SGD", "Adagrad", "Adam"):
+        for width in (32, 1024):
+            steps = {}
+            for family in (te.optim, torch.optim):
+                model = nn.Sequential(*(nn.Linear(width, width) for _ in range(4)))
+                model(torch.randn(8, width)).sum().backward()
+                optimizer = getattr(family, name)(model.parameters())
+                steps[family.__name__] = lambda _, optimizer=optimizer: optimizer.step()
+            ours, theirs = race(steps, range(80)).values()
+            show(name, width, ours, theirs, theirs / ours)
+    table = te.Embedding(500_000, 64)
+    ours, theirs = race(
+        {"ours": lambda _: table.reset_parameters(), "torch": lambda _: nn.init.normal_(table.weight)},
+        range(6),
+        turn=1,
+    ).values()
+    verdict(
+        f"nn.init.normal_ ({theirs:.3g} ms) over our initializer ({ours:.3g} ms)", theirs / ours, at_least=1
+    )
+
+
+FIRST_STEP = """
+import torch
+{}
+bag = nn.EmbeddingBag(1000, 16)
+optimizer = optim.Adagrad(bag.parameters())
+bag(torch.tensor([[1, 2]])).sum().backward()
+optimizer.step()
+"""
+
+
+def start_up():
+    def seconds(imports, cache):
+        start = time.perf_counter()
+        subprocess.run(
+            [sys.executable, "-c", FIRST_STEP.format(imports)],
+            check=True,
+            env={**os.environ, "NUMBA_CACHE_DIR": cache},
+        )
+        return time.perf_counter() - start
+
+    print("\nImport and first step\n")
+    with tempfile.TemporaryDirectory() as cache:
+        cold, *warm = (seconds("import torchtpuemb as nn; optim = nn.optim", cache) for _ in range(4))
+        theirs = statistics.median(seconds("from torch import nn, optim", cache) for _ in range(3))
+    verdict("seconds more than torch, warm cache", statistics.median(warm) - theirs, at_most=1.5)
+    verdict("seconds more than torch, cold cache", cold - theirs, at_most=10)
+
+
+if __name__ == "__main__":
+    parts = {part.__name__: part for part in (optimizers, shapes, dense, start_up)}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--parts", nargs="+", choices=parts, default=list(parts))
+    for name in parser.parse_args().parts:
+        parts[name]()
