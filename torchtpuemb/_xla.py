@@ -72,6 +72,11 @@ def wait() -> None:
     _torch_xla().core.xla_model.wait_device_ops()
 
 
+def manual_seed(seed: int) -> None:
+    """`torch.manual_seed` does not reach XLA's generator."""
+    _torch_xla().manual_seed(seed)
+
+
 def compiles() -> int:
     """How many graphs this process has compiled."""
     return _torch_xla().debug.metrics.counter_value("UncachedCompile") or 0

@@ -42,7 +42,7 @@ def test_ten_steps_on_any_number_of_shards(cluster):
     check(cluster, scenarios.train, *ADAGRAD, [24] * 7 + [13, 2, 24])
 
 
-@on_each_kind
+@everywhere
 @pytest.mark.parametrize("algorithm", CLASSES)
 def test_every_optimizer(cluster, algorithm):
     check(cluster, scenarios.train, algorithm, {}, [12] * 10)
