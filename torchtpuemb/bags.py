@@ -9,6 +9,22 @@ import torch
 from torch import Tensor
 
 
+def tensor_of_ids(ids: Any) -> Tensor:
+    """Python's integers as a tensor. A key from 2**63 up becomes the int64 that has the same bits."""
+
+    def signed(value: Any) -> Any:
+        if isinstance(value, list | tuple):
+            return list(map(signed, value))
+        if isinstance(value, int | np.uint64):
+            return int(value) - 2**64 * (2**63 <= int(value) < 2**64)
+        return value
+
+    try:
+        return torch.tensor(ids, dtype=None if ids else torch.int64, device="cpu")
+    except (TypeError, ValueError, RuntimeError):  # looking at each value first would take ten times as long
+        return torch.tensor(signed(ids), device="cpu")
+
+
 class Bags:
     """A batch of bags: bag `b` holds `values[offsets[b]:offsets[b + 1]]`.
 
@@ -38,7 +54,7 @@ class Bags:
         ids = list(ids)
         lengths = [len(bag) for bag in ids]
         flat = list(itertools.chain.from_iterable(ids))
-        values = torch.tensor(flat, dtype=None if flat else torch.int64, device="cpu")
+        values = tensor_of_ids(flat)
         offsets = torch.tensor([0, *itertools.accumulate(lengths)], device="cpu")
         if weights is None:
             return cls(values, offsets)

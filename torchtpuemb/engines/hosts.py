@@ -12,6 +12,7 @@ from torchtpuemb.plan.plan import SEGMENT_FIELDS, Block, Plan
 Requests = list[list[Plan]]  # for each shard of this process, one plan for each shard of all
 
 _ASKING, _IDLE, _FAILED = range(3)
+SHARING = -1  # the group in the tag of `share`
 NO_REQUEST = Plan.of_single_ids(np.empty(0, np.int64), [], [])
 
 
@@ -50,12 +51,22 @@ class Hosts:
             for owners in self._shards_of
         ]
         _, sizes = self._announce(_ASKING, tag, [len(message) for message in messages])
-        return self._deliver(messages, sizes)
+        return self._requests(self._deliver(messages, sizes))
 
-    def listen(self) -> tuple[Tag, Requests] | None:
-        """Take part in the others' next `swap` without asking for anything. None once all are listening."""
+    def share(self, arrays: Sequence[Any], tag: Tag) -> list[list[np.ndarray]]:
+        """The integer `arrays` of each process. One that is listening has none."""
+        parts = [[len(arrays)], list(map(len, arrays)), *arrays]
+        messages = [np.concatenate([np.asarray(part, np.int64) for part in parts])] * len(self._shards_of)
+        _, sizes = self._announce(_ASKING, tag, [len(message) for message in messages])
+        return list(map(_split, self._deliver(messages, sizes)))
+
+    def listen(self) -> tuple[Tag, Any] | None:
+        """Take part in the others' next `swap` or `share`, sending nothing. None once all are listening."""
         tag, sizes = self._announce(_IDLE, Tag(0, 0, 0), [0] * len(self._shards_of))
-        return tag and (tag, self._deliver([np.empty(0, np.int64)] * len(sizes), sizes))
+        if tag is None:
+            return None
+        messages = self._deliver([np.empty(0, np.int64)] * len(sizes), sizes)
+        return tag, list(map(_split, messages)) if tag.group == SHARING else self._requests(messages)
 
     def fail(self, error: Exception) -> NoReturn:
         """Raise `error` here, and in every other process at its next `swap`."""
@@ -80,18 +91,27 @@ class Hosts:
             )
         return next(iter(tags), None), [header[0] for header in headers]
 
-    def _deliver(self, messages: list[np.ndarray], sizes: list[int]) -> Requests:
+    def _deliver(self, messages: list[np.ndarray], sizes: list[int]) -> list[np.ndarray]:
         received = torch.empty(sum(sizes), dtype=torch.int64, device="cpu")
         sent = torch.from_numpy(np.concatenate(messages))
         dist.all_to_all_single(received, sent, sizes, [len(message) for message in messages], self._group)
+        return [part.numpy() for part in received.split(sizes)]
+
+    def _requests(self, messages: list[np.ndarray]) -> Requests:
         shards = sum(map(len, self._shards_of))
         requests = [[NO_REQUEST] * shards for _ in self._local_shards]
-        for sources, part in zip(self._shards_of, received.split(sizes), strict=True):
-            message = part.numpy()
+        for sources, message in zip(self._shards_of, messages, strict=True):
             for source in sources if len(message) else ():
                 for row in requests:
                     row[source], message = _decode(message)
         return requests
+
+
+def _split(message: np.ndarray) -> list[np.ndarray]:
+    if not len(message):
+        return []
+    lengths, rest = np.split(message[1:], message[:1])
+    return np.split(rest, np.cumsum(lengths))[:-1]
 
 
 def _encode(plan: Plan) -> list[np.ndarray]:

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from torchtpuemb.engines.gradient import Value
+from torchtpuemb.keys.state import Keys
 from torchtpuemb.proto import OptimizationParameters
 from torchtpuemb.rules.rule import Rule, Settings, Slot, sums_repeats
 
@@ -30,6 +31,7 @@ class Traits:
         None  # rows looked up since the last step. They are not `grad`: `zero_grad` keeps them
     )
     is_stale: bool = False  # the module has moved on to another parameter
+    keys: Keys | None = None  # of a keyed table
 
     def follow(self, rule: Rule, settings: Settings) -> None:
         quantization = settings["simulated_quantization"]
@@ -45,6 +47,11 @@ class Traits:
 def traits_of(parameter: Tensor) -> Traits | None:
     """None for a parameter that is not one of our tables."""
     return vars(parameter).get("_table_traits")
+
+
+def keys_of(parameter: Tensor) -> Keys | None:
+    traits = traits_of(parameter)
+    return traits.keys if traits else None
 
 
 def attach(parameter: Tensor, traits: Traits) -> None:

@@ -7,17 +7,24 @@ lookup usually reads one line, every 64-bit value is a valid key, and a removal 
 from typing import Any
 
 import numpy as np
-from numba import prange
+import torch
+from llvmlite import ir
+from numba import prange, types
+from numba.core import cgutils
+from numba.extending import intrinsic
 
 from torchtpuemb._jit import inline, kernel, prefetch, scramble
 from torchtpuemb.engines.cpu.threads import threaded, threads_for
+from torchtpuemb.engines.memory import empty_table
 
 ABSENT = -1
+NOTHING = np.empty(0, np.int64)
 
 _LANES, _WORDS, _LINE = 5, 8, 64
 _FIRST_ROW, _PASSED = 10, 15  # among a bucket's 32-bit fields. Rows are stored plus 1, and 0 is a free lane
 _KEYS_PER_BUCKET = 3.2
-_AHEAD = 24  # keys whose buckets are on their way from memory
+_AHEAD = 64  # keys whose buckets are on their way from memory
+_RUN = 1024  # keys that are looked up together
 _ELEMENTS_PER_KEY = 16  # what a key costs, in the terms of `threads_for`
 
 
@@ -26,9 +33,7 @@ class Index:
 
     def __init__(self, capacity: int) -> None:
         count = int(capacity / _KEYS_PER_BUCKET) + 1
-        memory = np.zeros((count + 1) * _LINE, np.uint8)
-        start = -memory.ctypes.data % _LINE
-        self._buckets = memory[start : start + count * _LINE].view(np.int64).reshape(count, _WORDS)
+        self._buckets = empty_table(count, _WORDS, torch.float64).zero_().numpy().view(np.int64)  # aligned
         self._bucket_of = np.zeros(capacity, np.uint32)  # by row; half the size of its key
 
     @property
@@ -40,11 +45,17 @@ class Index:
         """The buckets beyond their first that a lookup of all the keys would read."""
         return int(self._buckets.view(np.uint32)[:, _PASSED].sum())
 
-    def find(self, keys: np.ndarray, out: np.ndarray | None = None) -> np.ndarray:
+    def find(self, keys: np.ndarray) -> np.ndarray:
         """The row of each key, or `ABSENT`."""
-        rows = np.empty_like(keys) if out is None else out
-        _find(threads_for(len(keys) * _ELEMENTS_PER_KEY), self._buckets, keys, rows)
+        rows = np.empty_like(keys)
+        self.find_into(keys, rows)
         return rows
+
+    def find_into(self, keys: np.ndarray, rows: np.ndarray) -> np.ndarray:
+        """Write the row of each key to `rows`, and return the positions of those that are `ABSENT`."""
+        any_absent = np.zeros(1, bool)
+        _find(threads_for(len(keys) * _ELEMENTS_PER_KEY), self._buckets, keys, rows, any_absent)
+        return (rows == ABSENT).nonzero()[0] if any_absent[0] else NOTHING
 
     def keys(self, rows: np.ndarray) -> np.ndarray:
         """The key of each row. All must have one."""
@@ -66,7 +77,7 @@ def _home(key: int, count: int) -> Any:
 
 @inline
 def _next(bucket: Any, count: int) -> Any:
-    return np.uint64(bucket + np.uint64(1)) % np.uint64(count)
+    return np.uint64(0) if bucket == count - 1 else bucket + np.uint64(1)
 
 
 @inline
@@ -78,37 +89,62 @@ def _lane(fields: np.ndarray, bucket: Any, row: int) -> int:
     return lane
 
 
-@inline
-def _row_in(buckets: np.ndarray, fields: np.ndarray, bucket: Any, key: int) -> int:
-    row = ABSENT
-    for lane in range(_LANES):  # no branch, since which lane matches cannot be predicted
-        row += np.int64(fields[bucket, _FIRST_ROW + lane]) & -np.int64(buckets[bucket, lane] == key)  # type: ignore[assignment]
-    return row
+@intrinsic
+def _row_in(_typing: Any, bucket: Any, key: Any) -> Any:
+    """The row of `key` in the bucket at an address, or `ABSENT`. All lanes are compared at once."""
+
+    def emit(_context: Any, builder: Any, _signature: Any, arguments: Any) -> Any:
+        int32, int64 = ir.IntType(32), ir.IntType(64)
+        words, halves = ir.VectorType(int64, _WORDS), ir.VectorType(int32, _WORDS)
+        line = builder.load(builder.inttoptr(arguments[0], words.as_pointer()), align=_LINE)
+        wanted = builder.insert_element(words(None), arguments[1], int32(0))
+        matches = builder.icmp_signed("==", line, builder.shuffle_vector(wanted, wanted, halves(None)))
+        fields = builder.bitcast(line, ir.VectorType(int32, 2 * _WORDS))
+        lanes = [_FIRST_ROW + lane if lane < _LANES else 2 * _WORDS for lane in range(_WORDS)]
+        rows = builder.shuffle_vector(fields, fields.type(None), halves(lanes))  # 0 beyond the last lane
+        total = cgutils.get_or_insert_function(
+            builder.module, ir.FunctionType(int32, [halves]), f"llvm.vector.reduce.or.v{_WORDS}i32"
+        )
+        row = builder.call(total, [builder.select(matches, rows, halves(None))])
+        return builder.sub(builder.zext(row, int64), int64(1))
+
+    return types.int64(types.int64, types.int64), emit
 
 
 @threaded
-def _find(threads: int, buckets: np.ndarray, keys: np.ndarray, rows: np.ndarray) -> None:
+def _find(
+    threads: int, buckets: np.ndarray, keys: np.ndarray, rows: np.ndarray, any_absent: np.ndarray
+) -> None:
     if threads == 1:
-        _find_part(buckets, keys, rows)
+        _find_part(buckets, keys, rows, any_absent)
     else:
         for part in prange(threads):
             start, stop = np.int64(part) * len(keys) // threads, (np.int64(part) + 1) * len(keys) // threads
-            _find_part(buckets, keys[start:stop], rows[start:stop])
+            _find_part(buckets, keys[start:stop], rows[start:stop], any_absent)
 
 
 @inline
-def _find_part(buckets: np.ndarray, keys: np.ndarray, rows: np.ndarray) -> None:
+def _find_part(buckets: np.ndarray, keys: np.ndarray, rows: np.ndarray, any_absent: np.ndarray) -> None:
+    """The few keys that are not in their first bucket are left for later, so the main loop has no branch."""
     fields, count, address = buckets.view(np.uint32), len(buckets), np.int64(buckets.ctypes.data)
-    for k in range(len(keys)):
-        rows[k] = _home(keys[k], count)
-    for k in range(len(keys)):
-        prefetch(address + _LINE * rows[min(k + _AHEAD, len(keys) - 1)])
-        bucket = np.uint64(rows[k])
-        row, visited = _row_in(buckets, fields, bucket, keys[k]), 1
-        while row == ABSENT and fields[bucket, _PASSED] and visited < count:
-            bucket = _next(bucket, count)
-            row, visited = _row_in(buckets, fields, bucket, keys[k]), visited + 1
-        rows[k] = row
+    homes, unsolved = np.zeros((2, _RUN + _AHEAD), np.uint64)
+    for start in range(0, len(keys), _RUN):
+        run, found, left = keys[start : start + _RUN], rows[start : start + _RUN], np.uint64(0)
+        coming = keys[start : start + _RUN + _AHEAD]
+        for k in range(len(coming)):
+            homes[k] = _home(coming[k], count)
+        for k in range(len(run)):
+            prefetch(address + _LINE * np.int64(homes[k + _AHEAD]))
+            found[k] = _row_in(address + _LINE * np.int64(homes[k]), run[k])
+            unsolved[left] = k
+            left += np.uint64(found[k] == ABSENT)
+        for k in unsolved[:left]:
+            bucket, visited = homes[k], 1
+            while found[k] == ABSENT and fields[bucket, _PASSED] and visited < count:
+                bucket, visited = _next(bucket, count), visited + 1
+                found[k] = _row_in(address + _LINE * np.int64(bucket), run[k])
+            if found[k] == ABSENT and not any_absent[0]:
+                any_absent[0] = True
 
 
 @kernel

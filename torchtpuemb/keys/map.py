@@ -7,14 +7,16 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 
 from torchtpuemb.config import KeyedTable
-from torchtpuemb.keys.index import ABSENT, Index
+from torchtpuemb.keys.index import ABSENT, NOTHING, Index
 from torchtpuemb.keys.usage import Usage
 from torchtpuemb.keys.waiting import WaitingKeys
 
-NOTHING = np.empty(0, np.int64)
-
-_SMALLEST_WINDOW = 4096
+_SMALLEST_WINDOW = 4_096
 _FORMAT = 1  # of `to_array`
+
+
+class TableFull(RuntimeError):
+    """A keyed table has no row for a new key."""
 
 
 @dataclass
@@ -81,16 +83,16 @@ class KeyMap:
         if len(free) == count:
             return free
         if self.usage is None:
-            raise RuntimeError(
+            raise TableFull(
                 f"table {name!r} is full: {size:,} keys and {count:,} new ones exceed its capacity of "
                 f"{capacity:,}; raise the capacity, or declare evict='lru' or 'lfu'"
             )
         taken = self.usage.least_used(count - len(free), size, np.concatenate(kept))
         if len(free) + len(taken) < count:
-            raise RuntimeError(
-                f"table {name!r}: one step needs rows for {size - len(taken) + count:,} distinct keys, but its "
-                f"capacity is {capacity:,}. A row cannot be evicted between its lookup and step(); raise the "
-                "capacity, or look up fewer keys in a step"
+            raise TableFull(
+                f"table {name!r}: one step needs rows for {size - len(taken) + count:,} distinct keys, "
+                f"but its capacity is {capacity:,}. A row cannot be evicted between its lookup and step(); "
+                "raise the capacity, or look up fewer keys in a step"
             )
         return np.concatenate([free, taken])
 
@@ -116,14 +118,9 @@ class KeyMap:
         totals.evictions += len(evicted)
 
     def insert(self, keys: np.ndarray) -> np.ndarray:
-        """The rows of distinct keys. Those that have none are given free ones, and nothing is evicted."""
+        """The rows of distinct keys. Those that have none get free ones, of which there must be enough."""
         rows, size = self.index.find(keys), self.totals.size
         new = keys[rows == ABSENT]
-        if size + len(new) > self.table.capacity:
-            raise ValueError(
-                f"table {self.table.name!r} holds {size:,} keys, and {len(new):,} more would exceed its "
-                f"capacity of {self.table.capacity:,}; load them into a larger table"
-            )
         rows[rows == ABSENT] = free = np.arange(size, size + len(new))
         if self.waiting is not None:
             self.waiting.record(new, np.zeros_like(new))

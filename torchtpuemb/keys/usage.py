@@ -7,14 +7,17 @@ of lower bounds stays valid without being told: a use costs one write, and evict
 from typing import Any
 
 import numpy as np
+from numba import prange
 
 from torchtpuemb._jit import inline, kernel, prefetch
+from torchtpuemb.engines.cpu.threads import threaded, threads_for
 
 _CLOCK_BITS, _COUNT_BITS = 40, 22
 _MOST_USES = (1 << _COUNT_BITS) - 1
 _KEPT = 1 << (_CLOCK_BITS + _COUNT_BITS)  # set in a score while that row may not be chosen
 _BLOCK = 32  # rows under one leaf of the tree
-_AHEAD = 32
+_AHEAD = 64
+_ELEMENTS_PER_USE = 16  # what a use costs, in the terms of `threads_for`
 
 
 class Usage:
@@ -31,7 +34,7 @@ class Usage:
 
     def use(self, rows: np.ndarray, clock: int) -> None:
         """Count one use for each entry of `rows` that is not negative."""
-        _use(self.scores, rows, clock, int(self._counts_uses))
+        _use(threads_for(len(rows) * _ELEMENTS_PER_USE), self.scores, rows, clock, int(self._counts_uses))
 
     def restart(self, rows: np.ndarray, uses: np.ndarray, clock: int) -> None:
         """Give rows to new keys, which have been used `uses` times."""
@@ -50,13 +53,29 @@ class Usage:
         return chosen
 
 
-@kernel
-def _use(scores: np.ndarray, rows: np.ndarray, clock: int, increment: int) -> None:
+@threaded
+def _use(threads: int, scores: np.ndarray, rows: np.ndarray, clock: int, increment: int) -> None:
+    if threads == 1:
+        _use_part(scores, rows, clock, increment, 0, 1)
+    else:
+        for part in prange(threads):
+            _use_part(scores, rows, clock, increment, np.int64(part), threads)
+
+
+@inline
+def _use_part(
+    scores: np.ndarray, rows: np.ndarray, clock: int, increment: int, part: int, parts: int
+) -> None:
+    """The cache lines of `scores` are dealt over the threads, so no two write the same one."""
+    own, count = np.empty(len(rows) + _AHEAD, np.uint32), np.uint64(0)
+    for k in range(len(rows)):
+        own[count] = rows[k]
+        count += np.uint64((rows[k] >= 0) & ((rows[k] >> 3 & 255) * parts >> 8 == part))
     address = np.int64(scores.ctypes.data)
-    for k, row in enumerate(rows):
-        prefetch(address + 8 * rows[min(k + _AHEAD, len(rows) - 1)])
-        if row >= 0:
-            scores[row] = min((scores[row] >> _CLOCK_BITS) + increment, _MOST_USES) << _CLOCK_BITS | clock
+    for k in range(np.int64(count)):
+        prefetch(address + 8 * np.int64(own[k + _AHEAD]))
+        uses = min((scores[own[k]] >> _CLOCK_BITS) + increment, _MOST_USES)
+        scores[own[k]] = uses << _CLOCK_BITS | clock
 
 
 @kernel

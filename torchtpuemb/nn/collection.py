@@ -7,14 +7,17 @@ from typing import Any, Self
 import torch
 from torch import nn
 
-from torchtpuemb.config import Combiner, Feature, Table
+from torchtpuemb.config import Combiner, Feature, KeyedTable, Table
 from torchtpuemb.engines.traits import Traits
-from torchtpuemb.init import Initializer
+from torchtpuemb.init import Initializer, Zeros
+from torchtpuemb.keys.map import KeyMap
+from torchtpuemb.keys.state import Keys
 from torchtpuemb.nn import configuration, storage
 from torchtpuemb.nn.groups import Binding, Options
 from torchtpuemb.nn.module import TableModule
 from torchtpuemb.nn.output import Embeddings
 from torchtpuemb.nn.requests import Prepared, Preparer
+from torchtpuemb.nn.stock_optimizers import refuse_sharded_tables
 from torchtpuemb.nn.storage import Weighted
 from torchtpuemb.proto import TPUEmbeddingConfiguration
 from torchtpuemb.rules import protos
@@ -23,10 +26,10 @@ from torchtpuemb.rules import protos
 class StoredTable(Weighted):
     """One table of a collection: its `config` and its `weight`."""
 
-    def __init__(self, config: Table, weight: torch.Tensor) -> None:
+    def __init__(self, config: Table | KeyedTable, weight: torch.Tensor, keys: Keys | None = None) -> None:
         super().__init__()
         self.config = config
-        self._traits = Traits(config.name, config.optimizer, config.initial_slots)
+        self._traits = Traits(config.name, config.optimizer, config.initial_slots, keys=keys)
         if config.optimizer is not None:
             self._traits.follow(protos.rule_of(config.optimizer), protos.settings_of(config.optimizer))
         self.weight = nn.Parameter(weight)
@@ -36,6 +39,38 @@ class StoredTable(Weighted):
 
     def extra_repr(self) -> str:
         return f"{self.config.rows}, {self.config.dim}, combiner={self.config.combiner!r}"
+
+
+class StoredKeyedTable(StoredTable):
+    """A keyed table. The first rows of its `weight` belong to its `keys()`."""
+
+    def __init__(self, config: KeyedTable, weight: torch.Tensor) -> None:
+        self._keys = Keys(config)
+        super().__init__(config, weight, self._keys)
+
+    def _attach_traits(self) -> None:
+        super()._attach_traits()
+        refuse_sharded_tables()  # also in a process that only unpickles the module
+
+    def reset_parameters(self) -> None:
+        """Forget all keys."""
+        if not self.weight.is_meta:
+            seed = storage.initialize(self.weight, Zeros())
+            self._keys.replace(KeyMap(self._keys.table, seed))
+
+    def keys(self) -> torch.Tensor:
+        """The key of each row that is in use, as int64 on the CPU."""
+        return torch.from_numpy(self._keys.map.keys())
+
+    def get_extra_state(self) -> torch.Tensor:
+        return torch.from_numpy(self._keys.map.to_array())
+
+    def set_extra_state(self, state: torch.Tensor) -> None:
+        self._keys.replace(KeyMap.from_array(self._keys.table, state.numpy(force=True)))
+
+    def extra_repr(self) -> str:
+        table = self._keys.table
+        return f"{super().extra_repr()}, admit_after={table.admit_after}, evict={table.evict!r}"
 
 
 class StoredTables(nn.Module):
@@ -80,7 +115,7 @@ class EmbeddingCollection(TableModule):
 
     def __init__(
         self,
-        tables: Sequence[Table],
+        tables: Sequence[Table | KeyedTable],
         features: Sequence[Feature] | None = None,
         *,
         device: Any = None,
@@ -99,7 +134,14 @@ class EmbeddingCollection(TableModule):
         weights = storage.empty_tables(
             [(table.rows, table.dim) for table in tables], dtype, device, self._exchange
         )
-        self.tables = StoredTables([StoredTable(*pair) for pair in zip(tables, weights, strict=True)])
+        self.tables = StoredTables(
+            [
+                StoredKeyedTable(table, weight)
+                if isinstance(table, KeyedTable)
+                else StoredTable(table, weight)
+                for table, weight in zip(tables, weights, strict=True)
+            ]
+        )
         self.reset_parameters()
 
     def reset_parameters(self) -> None:
@@ -167,7 +209,7 @@ class EmbeddingCollection(TableModule):
         ], Options()
 
 
-def _check_names(tables: Sequence[Table], features: Sequence[Feature]) -> None:
+def _check_names(tables: Sequence[Table | KeyedTable], features: Sequence[Feature]) -> None:
     if not tables:
         raise ValueError("a collection needs at least one table")
     for kind, declared in (("table", tables), ("feature", features)):

@@ -54,6 +54,8 @@ def compose(
         rows.register_hook(lambda gradient: gradient / counts)
     if quantization:
         rows = _quantized(rows.detach(), *quantization) + (rows - rows.detach())
+        if request.rows is not None and request.may_miss:  # 0 need not be one of the levels
+            rows = rows * column((request.rows >= 0).astype(np.float64), 0)
 
     if (learned := request.learned_weights) is not None:
         positions_ = column(plan.gains.astype(np.int64), learned.numel(), learned.device)[:, 0]

@@ -3,7 +3,7 @@
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
-from torchtpuemb.config import Feature, Table
+from torchtpuemb.config import Feature, KeyedTable, Table
 from torchtpuemb.proto import OptimizationParameters, TPUEmbeddingConfiguration
 from torchtpuemb.proto.checks import check_optimizers, table_names
 
@@ -84,11 +84,15 @@ def features_of(config: TPUEmbeddingConfiguration, sequences: Any) -> list[Featu
 
 
 def to_proto(
-    tables: Sequence[Table],
+    tables: Sequence[Table | KeyedTable],
     features: Sequence[Feature],
     batch_size: int | None,
     source: TPUEmbeddingConfiguration | None,
 ) -> TPUEmbeddingConfiguration:
+    if keyed := [table.name for table in tables if isinstance(table, KeyedTable)]:
+        raise ValueError(
+            f"a config cannot hold the keyed tables {keyed}; use te.Table and te.hash_ids(rows=)"
+        )
     config = TPUEmbeddingConfiguration(num_hosts=1, num_tensor_cores=1)
     if source is not None:
         config.CopyFrom(source)
@@ -98,7 +102,7 @@ def to_proto(
         return config
 
     for field in ("table_descriptor", "feature_descriptor", "batch_size_per_tensor_core"):
-        config.ClearField(field)  # type: ignore[arg-type]
+        config.ClearField(field)
     trains = any(table.optimizer is not None for table in tables)
     config.mode = config.mode or (config.TRAINING if trains else config.INFERENCE)
     for table in tables:

@@ -54,5 +54,5 @@ def uneven_batches(model: nn.Module) -> Iterator[None]:
         module._number = number
     yield
     while exchange and (heard := exchange.hosts.listen()):
-        tag, requests = heard
-        modules[tag.module]._groups().groups[tag.group].serve(requests)
+        tag, content = heard
+        modules[tag.module]._groups().serve(tag.group, content)

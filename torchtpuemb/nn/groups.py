@@ -11,13 +11,15 @@ from torchtpuemb import _xla
 from torchtpuemb.config import Feature
 from torchtpuemb.engines import choice
 from torchtpuemb.engines.gradient import RowGradient, Value
-from torchtpuemb.engines.hosts import Requests, Tag
+from torchtpuemb.engines.hosts import SHARING, Requests, Tag
 from torchtpuemb.engines.lookup import Lookup, ServingLookup, start_lookup
 from torchtpuemb.engines.stack import TableView, place
-from torchtpuemb.engines.traits import LookupRules, Traits, traits_of
+from torchtpuemb.engines.traits import LookupRules, Traits, keys_of, traits_of
 from torchtpuemb.nn import composed
+from torchtpuemb.nn.keyed import KeyedTables, Member
 from torchtpuemb.nn.requests import GroupSpec, Preparer, Request
 from torchtpuemb.plan.layout import Layout
+from torchtpuemb.plan.packing import ANY_KEY
 from torchtpuemb.plan.plan import Plan
 from torchtpuemb.plan.planner import Source
 from torchtpuemb.rules.renorm import renorm_update
@@ -75,8 +77,9 @@ class Group:
         self.rules, self.options = _lookup_rules(first), options
         self.last: LastLookup | None = None
 
+        rows = {table: ANY_KEY if keys_of(weight) else len(weight) for table, weight in weights.items()}
         sources = tuple(
-            Source(feature, self.numbers[table], len(weights[table]), combiner)
+            Source(feature, self.numbers[table], rows[table], combiner)
             for feature, table, combiner in bindings
             if table in weights
         )
@@ -93,6 +96,9 @@ class Group:
 
     def start(self, request: Request, module: int, training: bool) -> Lookup:
         plan = composed.single_ids(self.engine, request) if request.composed else request.plan
+        if request.rows is not None:
+            plan = plan.with_ids(request.rows)
+            plan = plan.only(request.rows >= 0) if request.may_miss else plan
         tag = Tag(module, request.group, request.checksum if self.engine.exchange.spans_processes else 0)
         lookup = start_lookup(self.engine, plan, tag, training=training, keep_repeats=self.rules.keep_repeats)
         self.last = LastLookup(plan, lookup.answers, lookup.padding)
@@ -169,11 +175,27 @@ class Groups:
             members[storage, _lookup_rules(weight)][table] = weight
         self.groups = [Group(own, bindings, options) for own in members.values()]
         self.preparer = Preparer([group.spec for group in self.groups])
+        keyed = {
+            (position, number): Member(group.engine, number, weight, traits, traits.keys)
+            for position, group in enumerate(self.groups)
+            for number, weight in group.tables.items()
+            if (traits := traits_of(weight)) and traits.keys
+        }
+        self._keyed = KeyedTables(keyed) if keyed else None
+
+    def serve(self, group: int, heard: Any) -> None:
+        """Take part in other ranks' call, of which `Hosts.listen` has `heard`."""
+        if self._keyed and group == SHARING:
+            self._keyed.serve(heard)
+        else:
+            self.groups[group].serve(heard)
 
     def look_up(self, requests: Sequence[Request], module: int, counting: bool) -> list[list[Tensor]]:
         """The blocks of each request."""
         blocks, jobs = [], []
         is_grad_enabled = torch.is_grad_enabled()
+        if self._keyed:
+            requests, watch = self._keyed.map(requests, module, training=counting)
         for request in requests:
             group = self.groups[request.group]
             tables = {source.table: group.tables[source.table] for source in request.sources}
@@ -189,6 +211,8 @@ class Groups:
             tracked = iter(_Track.apply(jobs, *[table for job in jobs for table in job.tables.values()]))
             for job in jobs:
                 job.blocks[:] = [next(tracked) for _ in job.blocks]
+            if self._keyed:
+                watch.follow(jobs[0].blocks[0].grad_fn)
         for request, own in zip(requests, blocks, strict=True):
             if request.composed:
                 group = self.groups[request.group]

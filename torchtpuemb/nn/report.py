@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from torchtpuemb import _xla
+from torchtpuemb.keys.state import Keys
 from torchtpuemb.nn.groups import Groups
 from torchtpuemb.nn.storage import Weighted
 from torchtpuemb.plan.layout import Layout
@@ -26,6 +27,24 @@ class TableReport(NamedTuple):
     distinct_ids: int
 
 
+class KeyReport(NamedTuple):
+    """A keyed table. The totals are of training, over all ranks, and are saved with the table."""
+
+    name: str
+    keys: int
+    capacity: int
+    waiting: int  # keys that have been seen, but not yet often enough
+    admissions: int
+    evictions: int
+    misses: int  # ids that read as zeros
+    latest_misses: int  # in this process's latest lookup, also if that was an evaluation
+    bytes: int  # of the map, which each process has on its host
+
+    @property
+    def occupancy(self) -> float:
+        return self.keys / self.capacity
+
+
 class ShardReport(NamedTuple):
     shard: int
     rows: int
@@ -41,6 +60,7 @@ class Report:
     shards: list[ShardReport]
     padding_waste: float  # the share of the ids on the device that were padding, in the latest lookup
     compiles: int  # by XLA, in this whole process
+    keyed: list[KeyReport]
 
     @property
     def shard_balance(self) -> float:
@@ -50,8 +70,8 @@ class Report:
 
     def _grids(self) -> list[list[list[str]]]:
         tables = [
-            [t.name, f"{t.rows:,}", str(t.dim), ", ".join(t.slots) or "-", _size(t.bytes), f"{t.shard_rows:,}",
-             _size(t.shard_bytes), f"{t.ids:,}", f"{t.distinct_ids:,}"]
+            [t.name, f"{t.rows:,}", str(t.dim), ", ".join(t.slots) or "-", _size(t.bytes),
+             f"{t.shard_rows:,}", _size(t.shard_bytes), f"{t.ids:,}", f"{t.distinct_ids:,}"]
             for t in self.tables
         ]  # fmt: skip
         shards = [
@@ -75,6 +95,7 @@ class Report:
                 ],
                 *tables,
             ],
+            *([_key_grid(self.keyed)] if self.keyed else []),
             [["shard", "rows", "bytes", "rows read"], *shards],
             [
                 ["padding waste", "shard balance", "compiles"],
@@ -87,6 +108,17 @@ class Report:
 
     def _repr_html_(self) -> str:
         return "".join(map(_as_html, self._grids()))
+
+
+def _key_grid(tables: list[KeyReport]) -> list[list[str]]:
+    counts = ("keys", "waiting", "admissions", "evictions", "misses", "latest_misses")
+    return [
+        ["keyed table", "occupancy", *(name.replace("_", " ") for name in counts), "map"],
+        *(
+            [t.name, f"{t.occupancy:.1%}", *(f"{getattr(t, name):,}" for name in counts), _size(t.bytes)]
+            for t in tables
+        ),
+    ]
 
 
 def _as_text(grid: list[list[str]]) -> str:
@@ -106,6 +138,21 @@ def _as_html(grid: list[list[str]]) -> str:
 def _size(count: int) -> str:
     power = min((len(str(count)) - 1) // 3, 5)
     return f"{count / 1000**power:.3g} {('B', 'kB', 'MB', 'GB', 'TB', 'PB')[power]}"
+
+
+def _describe_keys(keys: Keys) -> KeyReport:
+    key_map, totals = keys.map, keys.map.totals
+    return KeyReport(
+        keys.table.name,
+        totals.size,
+        keys.table.capacity,
+        0 if key_map.waiting is None else len(key_map.waiting),
+        totals.admissions,
+        totals.evictions,
+        totals.misses,
+        keys.latest_misses,
+        key_map.nbytes,
+    )
 
 
 def describe(holders: Sequence[Weighted], groups: Groups | None, shards: int) -> Report:
@@ -158,4 +205,5 @@ def describe(holders: Sequence[Weighted], groups: Groups | None, shards: int) ->
         [ShardReport(shard, shard_rows, shard_bytes, rows_read.get(shard)) for shard in range(shards)],
         padding / max(handled + padding, 1),
         _xla.compiles() if holders[0].weight.is_xla else 0,
+        [_describe_keys(h._traits.keys) for h in holders if h._traits.keys and not h.weight.is_meta],
     )

@@ -4,6 +4,7 @@ import zlib
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -11,6 +12,7 @@ from torchtpuemb.bags import Bags
 from torchtpuemb.engines.lookup import routes_of
 from torchtpuemb.plan import inputs
 from torchtpuemb.plan.layout import Layout
+from torchtpuemb.plan.packing import ANY_KEY
 from torchtpuemb.plan.plan import Plan
 from torchtpuemb.plan.planner import Source, make_plan, summing
 
@@ -33,6 +35,8 @@ class Request(NamedTuple):
     plan: Plan
     composed: bool = False
     learned_weights: Tensor | None = None  # then the plan's gains are positions among these
+    rows: np.ndarray | None = None  # what `forward` maps the plan's ids to, if some are keys
+    may_miss: bool = False  # whether `rows` may be negative, for a key that has none
 
     @property
     def checksum(self) -> int:
@@ -63,8 +67,8 @@ class Preparer:
         )
 
     def _work_ahead(self, group: GroupSpec, request: Request) -> None:
-        if request.composed:
-            return
+        if request.composed or any(source.rows == ANY_KEY for source in request.sources):
+            return  # keys get their rows only in `forward`
         if group.local_shards:
             routes_of(request.plan, group.layout, group.local_shards, group.keep_repeats, group.is_static)
         elif not group.is_fused:  # the fused engine finds repeats on all its threads, in `step()`

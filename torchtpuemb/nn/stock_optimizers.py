@@ -1,27 +1,31 @@
-"""Stops optimizers that would need a sharded table's dense gradient, before they change anything."""
+"""Stops optimizers that cannot train a table, before they change anything.
+
+They would need a sharded table's dense gradient, and would hand one key's state on to the next in its row.
+"""
 
 import functools
 from typing import Any
 
 import torch
-from torch.optim.optimizer import register_optimizer_step_pre_hook
 
+from torchtpuemb import _torch
 from torchtpuemb.engines.stack import exchange_of
+from torchtpuemb.engines.traits import keys_of
 
 
 def _check(optimizer: torch.optim.Optimizer, _args: Any, _kwargs: Any) -> None:
     if getattr(optimizer, "updates_rows", False):
         return
     for group in optimizer.param_groups:
-        if any(
-            exchange_of(parameter).is_sharded and parameter.requires_grad for parameter in group["params"]
-        ):
-            raise RuntimeError(
-                f"{type(optimizer).__name__} cannot train a sharded table; use an optimizer of te.optim, "
-                "or te.optim.for_model to keep this one for the dense layers"
-            )
+        for parameter in group["params"]:
+            if (exchange_of(parameter).is_sharded or keys_of(parameter)) and parameter.requires_grad:
+                kind = "keyed" if keys_of(parameter) else "sharded"
+                raise RuntimeError(
+                    f"{type(optimizer).__name__} cannot train a {kind} table; use an optimizer of te.optim, "
+                    "or te.optim.for_model to keep this one for the dense layers"
+                )
 
 
 @functools.cache
 def refuse_sharded_tables() -> None:
-    register_optimizer_step_pre_hook(_check)
+    _torch.before_stock_steps(_check)

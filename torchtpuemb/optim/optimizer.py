@@ -11,7 +11,7 @@ from torch.optim.optimizer import ParamsT
 from torchtpuemb import _torch, _xla
 from torchtpuemb.engines.gradient import RowGradient
 from torchtpuemb.engines.traits import Traits, traits_of
-from torchtpuemb.optim.slots import copy_into, make_slots, slot_dtype, slot_shape
+from torchtpuemb.optim.slots import copy_into, fitting_slots, make_slots, slot_dtype, slot_shape
 from torchtpuemb.optim.updates import Batch, describe
 from torchtpuemb.proto import OptimizationParameters, StateVariableSpecification
 from torchtpuemb.rules import protos
@@ -165,6 +165,13 @@ class RuleOptimizer(RowOptimizer):
         for parameter in group["params"]:
             if traits := traits_of(parameter):
                 traits.follow(self.rule, group)
+                if traits.keys:
+                    traits.keys.optimizers[self] = None
+
+    def slot_starts(self, parameter: Tensor) -> list[tuple[Tensor, bool, float | None]]:
+        """What a keyed table has to reset when it gives a row to a new key."""
+        state = self.state.get(parameter)
+        return fitting_slots(parameter, state, self.rule, self.owner_of(parameter)[1]) if state else []
 
     def slots(self, parameter: Tensor) -> dict[str, Tensor]:
         """The slots of `parameter` by name, made now if no step has needed them yet. They are not copies."""
@@ -200,12 +207,15 @@ class RuleOptimizer(RowOptimizer):
     def _update(self) -> None:
         batches: dict[tuple[int, int], Batch] = {}
         counts: dict[Tensor, int] = {}
+        keyed = []
         with _torch.without_subclasses():  # reading a proxy's attributes would cost more than its update
             for number, group in enumerate(self.param_groups):
                 for parameter in group["params"]:
                     gradient, traits, count = parameter.grad, traits_of(parameter), 0
                     if traits and (traits.is_stale or self.rule.counts_hits):
                         gradient = _take_hits(traits)
+                    if traits and traits.keys:
+                        keyed.append(traits.keys)
                     if self.rule.counter and (gradient is not None or self.rule.counter == "global_step"):
                         count = counts[parameter] = int(self.state[parameter].get("step", 0)) + 1
                     if gradient is not None:
@@ -217,6 +227,8 @@ class RuleOptimizer(RowOptimizer):
             batch.run(update)
         for parameter, count in counts.items():
             self.state[parameter]["step"] = count
+        for keys in keyed:
+            keys.holds.note_step()
 
     def _update_for(self, number: int, count: int) -> Update:
         group = self.param_groups[number]

@@ -46,6 +46,19 @@ def make_slots(parameters: Sequence[Tensor], rule: Rule, settings: Settings) -> 
     return [made[id(parameter)] for parameter in parameters]
 
 
+def fitting_slots(
+    parameter: Tensor, state: Mapping[str, Tensor], rule: Rule, settings: Settings
+) -> list[tuple[Tensor, bool, float | None]]:
+    """Each slot that has been made and still fits: itself, whether it is per row, and its starting value."""
+    return [
+        (state[name], slot.per_row, _start(parameter, name, settings))
+        for name, slot in rule.slots.items()
+        if name in state
+        and (state[name].shape, state[name].dtype) == (slot_shape(parameter, slot), parameter.dtype)
+        and state[name].device == parameter.device
+    ]
+
+
 def _start(parameter: Tensor, slot: str, settings: Settings) -> float | None:
     traits = traits_of(parameter)
     declared: Mapping[str, float] = traits.initial_slots if traits else {}

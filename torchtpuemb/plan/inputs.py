@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from torchtpuemb.bags import Bags
+from torchtpuemb.bags import Bags, tensor_of_ids
 from torchtpuemb.config import Feature
 
 
@@ -77,6 +77,8 @@ def _as_tensor(feature: Feature, role: str, given: Any) -> Tensor:
     if isinstance(given, Tensor):
         return given
     try:
+        if role == "ids" and isinstance(given, list | tuple):
+            return tensor_of_ids(given)
         # torch takes neither negative strides nor, without a warning, read-only arrays.
         return torch.as_tensor(given.copy() if hasattr(given, "strides") else given, device="cpu")
     except (TypeError, ValueError, RuntimeError) as error:

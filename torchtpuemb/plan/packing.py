@@ -11,6 +11,7 @@ from torchtpuemb._jit import inline, kernel, pointer
 VALUES, OFFSETS, WEIGHTS, ID_COUNT, BAG_COUNT = range(5)
 # How the feature was declared.
 ROWS, HAS_PADDING, PADDING_ID, COMBINER, SEQUENCE_LENGTH, KEEP = range(6)
+ANY_KEY = 0  # in place of the rows of a keyed table
 SUM, MEAN, SQRTN = range(3)
 KEEP_ALL, KEEP_FIRST, KEEP_LAST = range(3)
 # What can be wrong.
@@ -77,7 +78,7 @@ def _copy_ids(given: np.ndarray, spec: np.ndarray, ids: np.ndarray, gains: np.nd
     for k in range(len(ids)):  # no early exit, so that it is vectorised
         value = ids[k] = values[k]
         outside += 1 if np.uint64(value) >= rows else 0
-    for k in range(len(ids) if outside else 0):
+    for k in range(len(ids) if outside and rows != ANY_KEY else 0):
         if np.uint64(ids[k]) >= rows and not (spec[HAS_PADDING] and ids[k] == spec[PADDING_ID]):
             return BAD_ID, k, ids[k]
     return FINE, 0, 0

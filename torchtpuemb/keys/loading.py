@@ -1,0 +1,31 @@
+"""The keys that `te.load` is given with a keyed table's rows."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+from torchtpuemb.keys.map import KeyMap
+
+KEYS = "keys"  # their name among the weights and slots
+
+
+def as_keys(owner: object, given: Any) -> np.ndarray:
+    keys = given.numpy(force=True) if isinstance(given, Tensor) else given
+    if not isinstance(keys, np.ndarray) or keys.dtype not in (np.int64, np.uint64) or keys.ndim != 1:
+        raise TypeError(f"{owner}: {KEYS} must be a vector of int64 or uint64, not {given!r:.60}")
+    return np.array(keys).view(np.int64)
+
+
+def check_fit(key_map: KeyMap, shards: Sequence[np.ndarray]) -> None:
+    """Raise unless the keys of all `shards` can be inserted."""
+    keys, counts = np.unique(np.concatenate(shards), return_counts=True)
+    name, capacity, size = key_map.table.name, key_map.table.capacity, key_map.totals.size
+    if len(repeated := keys[counts > 1]):
+        raise ValueError(f"table {name!r}: the key {repeated[0]} is given more than once")
+    if size + (new := np.count_nonzero(key_map.index.find(keys) < 0)) > capacity:
+        raise ValueError(
+            f"table {name!r} holds {size:,} keys, and {new:,} more would exceed its capacity of "
+            f"{capacity:,}; load them into a larger table, or empty this one with reset_parameters()"
+        )
