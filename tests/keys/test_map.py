@@ -83,3 +83,12 @@ def test_the_map_takes_at_most_48_bytes_a_row():
     for capacity in (1_000_000, 2**20 + 1):
         table = te.KeyedTable("t", capacity, 1, evict="lfu", admit_after=2)
         assert KeyMap(table, 0).nbytes <= 48 * capacity
+
+
+def test_lookups_large_enough_to_share_among_threads_count_every_use():
+    generator, key_map = np.random.default_rng(0), KeyMap(te.KeyedTable("t", 5000, 1, evict="lfu"), 0)
+    keys = np.sort(random_keys(generator, 5000))
+    used = generator.zipf(1.01, 200_000) % 5000
+    look_up(key_map, keys), look_up(key_map, keys[used])
+    by_count = np.argsort(np.bincount(used, minlength=5000), kind="stable")
+    assert key_map.usage.least_used(5000, 5000, used[:0]).tolist() == by_count.tolist()

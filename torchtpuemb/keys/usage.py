@@ -34,7 +34,7 @@ class Usage:
 
     def use(self, rows: np.ndarray, clock: int) -> None:
         """Count one use for each entry of `rows` that is not negative."""
-        _use(threads_for(len(rows) * _ELEMENTS_PER_USE), self.scores, rows, clock, int(self._counts_uses))
+        _use(threads_for(len(rows) * _ELEMENTS_PER_USE), self.scores, rows, clock, self._counts_uses)
 
     def restart(self, rows: np.ndarray, uses: np.ndarray, clock: int) -> None:
         """Give rows to new keys, which have been used `uses` times."""
@@ -54,18 +54,16 @@ class Usage:
 
 
 @threaded
-def _use(threads: int, scores: np.ndarray, rows: np.ndarray, clock: int, increment: int) -> None:
+def _use(threads: int, scores: np.ndarray, rows: np.ndarray, clock: int, counts: bool) -> None:
     if threads == 1:
-        _use_part(scores, rows, clock, increment, 0, 1)
+        _use_part(scores, rows, clock, counts, 0, 1)
     else:
         for part in prange(threads):
-            _use_part(scores, rows, clock, increment, np.int64(part), threads)
+            _use_part(scores, rows, clock, counts, np.int64(part), threads)
 
 
 @inline
-def _use_part(
-    scores: np.ndarray, rows: np.ndarray, clock: int, increment: int, part: int, parts: int
-) -> None:
+def _use_part(scores: np.ndarray, rows: np.ndarray, clock: int, counts: bool, part: int, parts: int) -> None:
     """The cache lines of `scores` are dealt over the threads, so no two write the same one."""
     own, count = np.empty(len(rows) + _AHEAD, np.uint32), np.uint64(0)
     for k in range(len(rows)):
@@ -74,7 +72,7 @@ def _use_part(
     address = np.int64(scores.ctypes.data)
     for k in range(np.int64(count)):
         prefetch(address + 8 * np.int64(own[k + _AHEAD]))
-        uses = min((scores[own[k]] >> _CLOCK_BITS) + increment, _MOST_USES)
+        uses = min((scores[own[k]] >> _CLOCK_BITS) + 1, _MOST_USES) if counts else 0
         scores[own[k]] = uses << _CLOCK_BITS | clock
 
 

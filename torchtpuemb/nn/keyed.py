@@ -45,35 +45,42 @@ class _Sighting(NamedTuple):
     open_calls: Any
 
 
+class _Missing(NamedTuple):
+    """Keys that have no row. If they get one, it goes to `rows[places]`."""
+
+    keys: np.ndarray
+    rows: np.ndarray
+    places: np.ndarray
+
+
 class _Use:
-    """The places of one call's plans that read one table."""
+    """The runs of one call's plans that read one table."""
 
     def __init__(self, member: Member) -> None:
         self.member = member
-        self.parts: list[tuple[np.ndarray, np.ndarray]] = []  # keys, and where their rows go
-        self.missing: list[tuple[np.ndarray, np.ndarray, np.ndarray]] = []  # keys, rows, places among those
-
-    def joined(self, which: int) -> np.ndarray:
-        return _join([part[which] for part in self.parts])
+        self.keys: list[np.ndarray] = []
+        self.rows: list[np.ndarray] = []  # views of the requests' `rows`
+        self.missing: list[_Missing] = []
 
     def find(self, keys: np.ndarray, rows: np.ndarray) -> None:
-        self.parts.append((keys, rows))
+        self.keys.append(keys)
+        self.rows.append(rows)
         if len(places := self.member.keys.map.index.find_into(keys, rows)):
-            self.missing.append((keys[places], rows, places))
+            self.missing.append(_Missing(keys[places], rows, places))
 
     def find_again(self) -> None:
         missing, self.missing = self.missing, []
         for keys, rows, places in missing:
             rows[places] = found = self.member.keys.map.index.find(keys)
             if (is_absent := found == ABSENT).any():
-                self.missing.append((keys[is_absent], rows, places[is_absent]))
+                self.missing.append(_Missing(keys[is_absent], rows, places[is_absent]))
 
     def sighting(self) -> _Sighting:
-        keys, missing = self.member.keys, _join([part[0] for part in self.missing])
+        keys, missing = self.member.keys, _join([part.keys for part in self.missing])
         if not keys.table.evict:
             return _Sighting(NOTHING, missing, NOTHING, keys.holds.open_calls())
         _release_dropped_gradients(self.member)
-        return _Sighting(self.joined(1), missing, _join(keys.holds.own_rows()), keys.holds.open_calls())
+        return _Sighting(_join(self.rows), missing, _join(keys.holds.own_rows()), keys.holds.open_calls())
 
 
 class KeyedTables:
@@ -104,7 +111,7 @@ class KeyedTables:
         may_miss = set()
         for place, use in uses.items():
             keys = use.member.keys
-            keys.latest_misses = sum(len(part[0]) for part in use.missing)
+            keys.latest_misses = sum(len(part.keys) for part in use.missing)
             # Bags that lose a key are ragged, and XLA must run one program whether any does or not.
             admits_all = training and place in trained and keys.table.admit_after == 1
             if use.missing or (self._is_static and not admits_all):
@@ -122,9 +129,8 @@ class KeyedTables:
                     rows = np.empty_like(plan.ids) if len(request.sources) == 1 else plan.ids.copy()
                 if place not in uses:
                     uses[place] = _Use(member)
-                part = slice(
-                    plan.offsets[segment[FIRST_BAG]], plan.offsets[segment[FIRST_BAG] + segment[BAGS]]
-                )
+                first = segment[FIRST_BAG]
+                part = slice(plan.offsets[first], plan.offsets[first + segment[BAGS]])
                 uses[place].find(plan.ids[part], rows[part])
         return rows
 
@@ -179,7 +185,7 @@ class KeyedTables:
             if len(decision.rows) and decision.rows[-1] < keys.map.totals.size:
                 keys.holds.note_eviction()
             keys.map.apply(decision)
-            if len(decision.rows) or self._is_static:
+            if len(decision.rows) or self._is_static:  # XLA writes all tables, to keep one program
                 by_engine[engine].append(Admitted(number, weight, keys, decision.keys, decision.rows))
         for engine, tables in by_engine.items():
             if any(len(table.rows) for table in tables):
@@ -224,7 +230,7 @@ def _finish(use: _Use, decision: Decision, watch: Watch) -> None:
     if len(decision.rows):
         use.find_again()
     if _remembers_calls(keys):
-        call = _hold(keys, decision, use.joined(0), use.joined(1))
+        call = _hold(keys, decision, _join(use.keys), _join(use.rows))
         if use.member.traits.lookup_rules.counts_hits:
             keys.holds.note_gradient(call)
         elif torch.is_grad_enabled():
@@ -237,17 +243,17 @@ def _hold_without_counting(use: _Use, watch: Watch) -> None:
     """A lookup in `eval()` can have a gradient too."""
     keys = use.member.keys
     if keys.table.evict and torch.is_grad_enabled():
-        keys.holds.add(call := Call(None, NOTHING, NOTHING, use.joined(1)))
+        keys.holds.add(call := Call(None, NOTHING, NOTHING, _join(use.rows)))
         watch.add(keys.holds, call)
 
 
 def _replay(use: _Use, watch: Watch) -> None:
     """Activation checkpointing is repeating a call. It reads what it read then, and counts nothing."""
     holds = use.member.keys.holds
-    if call := holds.replay(use.joined(0)):
+    if call := holds.replay(_join(use.keys)):
         watch.add(holds, call)
         use.missing, start = [], 0
-        for keys, rows in use.parts:
+        for keys, rows in zip(use.keys, use.rows, strict=True):
             rows[:], start = call.rows[start : start + len(rows)], start + len(rows)
             if len(places := np.flatnonzero(rows == ABSENT)):
-                use.missing.append((keys[places], rows, places))
+                use.missing.append(_Missing(keys[places], rows, places))

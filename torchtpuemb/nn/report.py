@@ -204,6 +204,6 @@ def describe(holders: Sequence[Weighted], groups: Groups | None, shards: int) ->
         tables,
         [ShardReport(shard, shard_rows, shard_bytes, rows_read.get(shard)) for shard in range(shards)],
         padding / max(handled + padding, 1),
-        _xla.compiles() if holders[0].weight.is_xla else 0,
+        _xla.compiles() if holders[0].weight.device.type == "xla" else 0,
         [_describe_keys(h._traits.keys) for h in holders if h._traits.keys and not h.weight.is_meta],
     )
