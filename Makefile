@@ -35,13 +35,15 @@ lint: .venv/ready .venv-protoc/ready
 generate: .venv/ready .venv-protoc/ready
 	.venv-protoc/bin/python tools/generate_protos.py $(CHECK)
 	.venv/bin/python tools/generate_optimizers.py $(CHECK)
+	.venv/bin/python tools/generate_ops.py $(CHECK)
 
 bench: .venv/ready
 	.venv/bin/pip install --quiet --editable '.[bench]'
 	.venv/bin/pip install --quiet --no-deps torchrec==1.4.0
-	.venv/bin/python benchmarks/cpu_step.py
 	.venv/bin/python benchmarks/accelerator_step.py --device $(DEVICE)
-	.venv/bin/python benchmarks/sharded_step.py
+	for name in cpu_step cpu_survey sharded_step keyed checkpoint train_command; do \
+		.venv/bin/python benchmarks/$$name.py || exit; \
+	done
 
 .venv/ready: pyproject.toml
 	$(PYTHON) -m venv .venv

@@ -7,6 +7,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from pathlib import Path
 
 import torch
 from harness import WORKLOADS, Workload, check_equal, heading, race, show, verdict
@@ -156,6 +157,61 @@ def dense():
     )
 
 
+def floor():
+    heading(
+        "The Adagrad step beside its memory traffic at streaming speed",
+        "workload",
+        "MB",
+        "floor (ms)",
+        "step (ms)",
+        "ratio",
+    )
+    large = torch.ones(1 << 28)
+    for name in ("criteo", "multihot", "uniform"):
+        workload = WORKLOADS[name]
+        tables = [
+            te.Table(str(number), rows, workload.dim, "sum") for number, rows in enumerate(workload.rows)
+        ]
+        embeddings, batches = te.EmbeddingCollection(tables), workload.batches(24)
+        optimizer = te.optim.Adagrad(embeddings.parameters())
+        upstream = torch.randn(workload.batch_size, len(tables) * workload.dim)
+
+        def step(ids, embeddings=embeddings, optimizer=optimizer, upstream=upstream):
+            embeddings(dict(zip(embeddings.features, ids, strict=True))).concat().backward(upstream)
+            optimizer.step()
+            optimizer.zero_grad()
+
+        ours, stream = race({"ours": step, "stream": lambda _: large.add_(1)}, batches).values()
+        # A distinct row is read once, then read and written with its slot. A bag is written, then read.
+        rows = 5 * sum(len(ids.unique()) for ids in batches[-1]) + 2 * workload.batch_size * len(tables)
+        least = stream * rows * workload.dim / (2 * len(large))
+        show(name, rows * workload.dim * 4 / 1e6, least, ours, ours / least)
+
+
+TRAIN_LARGE = """
+import harness, torch, torchtpuemb as te
+def peak(rows):
+    bag = te.EmbeddingBag(rows, 64)
+    optimizer = te.optim.Adagrad(bag.parameters())
+    for _ in range(50):
+        bag(torch.randint(rows, (2048, 20))).square().sum().backward()
+        optimizer.step(), optimizer.zero_grad()
+    return harness.peak_bytes()
+without_tables = peak(1)
+print((peak(8_000_000) - without_tables) / (8_000_000 * 64 * 4 * 2))
+"""
+
+
+def memory():
+    print("\nPeak memory in training, beyond that of the same batches on a table of one row\n")
+    ratio = float(
+        subprocess.run(
+            [sys.executable, "-c", TRAIN_LARGE], cwd=Path(__file__).parent, check=True, capture_output=True
+        ).stdout
+    )
+    verdict("over the 4 GB of table and slot", ratio, at_most=1.05)
+
+
 FIRST_STEP = """
 import torch
 {}
@@ -185,7 +241,7 @@ def start_up():
 
 
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (optimizers, shapes, dense, start_up)}
+    parts = {part.__name__: part for part in (optimizers, shapes, dense, floor, memory, start_up)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--parts", nargs="+", choices=parts, default=list(parts))
     for name in parser.parse_args().parts:

@@ -3,6 +3,7 @@
 import statistics
 import time
 from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -62,6 +63,11 @@ def race(
                 step(batch)
                 times[name].append(1000 * (time.perf_counter() - start))
     return {name: statistics.median(measured[turn:]) for name, measured in times.items()}
+
+
+def peak_bytes() -> int:
+    """This process's peak memory. `getrusage` would count that of its parent too."""
+    return 1024 * int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0])
 
 
 def check_equal(ours: torch.Tensor, theirs: torch.Tensor) -> None:

@@ -3,14 +3,13 @@
 import argparse
 import multiprocessing
 import os
-import resource
 import tempfile
 from concurrent.futures import ProcessPoolExecutor
 
 import torch
 import torch.distributed as dist
 from accelerator_step import DIM, SETTINGS, id_batches, our_step, training
-from harness import Workload, check_equal, heading, race, show, verdict
+from harness import Workload, check_equal, heading, peak_bytes, race, show, verdict
 from torch import nn
 
 import torchtpuemb as te
@@ -18,10 +17,6 @@ import torchtpuemb as te
 ROWS = 1_000_000
 RANK_WORKLOAD = Workload([ROWS] * 8, DIM, 1024, 20)
 RATE, EPS = 0.01, 1e-3
-
-
-def peak_megabytes():
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss // 1000
 
 
 def on_mesh(shards, with_peer):
@@ -43,7 +38,7 @@ def on_mesh(shards, with_peer):
     times = race(steps, id_batches(ROWS, 30), turn=6)
     if with_peer:
         check_equal(ours.weight, table.weight)
-    return times, peak_megabytes()
+    return times, peak_bytes() // 10**6
 
 
 def torchrec_model(names):
@@ -99,7 +94,7 @@ def on_rank(rank, ranks, store, with_peer):
         for name in names:
             check_equal(vectors[name], theirs[name])
     dist.destroy_process_group()
-    return times, peak_megabytes()
+    return times, peak_bytes() // 10**6
 
 
 def launch(kind, shards, with_peer=False):

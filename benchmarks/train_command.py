@@ -1,0 +1,108 @@
+"""`torchtpuemb train` on generated Criteo rows, beside the same DLRM on `nn.EmbeddingBag(sparse=True)`."""
+
+import argparse
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.csv
+import torch
+from harness import CRITEO_ROWS, draw_ids, verdict
+from torch import nn
+
+import torchtpuemb as te
+from torchtpuemb.jobs import building, spec
+from torchtpuemb.jobs.dataset import Dataset
+
+RECIPE = Path(__file__).parents[1] / "recipes" / "criteo_dlrm.pbtxt"
+BATCH_SIZE = 2048
+
+
+def write_log(path, rows):
+    generator = np.random.default_rng(0)
+    columns = [generator.random(rows) < 0.25, *generator.geometric(0.05, (13, rows))]
+    columns = [pa.array(column.astype(np.int32)) for column in columns]
+    for count in CRITEO_ROWS:
+        count = min(count, 200_000)
+        words = pa.array([f"{word:08x}" for word in generator.integers(2**32, size=count)])
+        columns.append(words.take(draw_ids(generator, count, (rows,), 1.05)))
+    options = pyarrow.csv.WriteOptions(include_header=False, delimiter="\t", quoting_style="none")
+    pyarrow.csv.write_csv(pa.table(columns, names=list(map(str, range(40)))), path, options)
+
+
+class TorchBags(nn.ModuleList):
+    def forward(self, ids):
+        self.vectors = [bag(column[:, None]) for bag, column in zip(self, ids, strict=True)]
+        return self
+
+    def concat(self):
+        return torch.cat(self.vectors, 1)
+
+
+def plain_loop(job, batches):
+    """It is given its batches in memory, already hashed."""
+    model = building.build_model(job, torch.device("cpu"))
+    tables = [
+        nn.EmbeddingBag.from_pretrained(weight.detach(), freeze=False, sparse=True)
+        for weight in model.embeddings.parameters()
+    ]
+    del model.embeddings
+    dense = torch.optim.Adam(model.parameters(), job.dense_optimizer.learning_rate)
+    model.embeddings = TorchBags(tables)
+    sparse = torch.optim.Adagrad(model.embeddings.parameters(), 0.05, initial_accumulator_value=1e-6)
+    for labels, numeric, ids in batches:
+        nn.functional.binary_cross_entropy_with_logits(model(numeric, ids)[:, 0], labels).backward()
+        for optimizer in (dense, sparse):
+            optimizer.step()
+            optimizer.zero_grad()
+
+
+def seconds(action):
+    start = time.perf_counter()
+    result = action()
+    return time.perf_counter() - start, result
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--rows", type=int, default=2_000_000)
+    with tempfile.TemporaryDirectory() as name:
+        log, test, job_file = (Path(name, file) for file in ("log.tsv", "test.tsv", "job.pbtxt"))
+        write_log(log, parser.parse_args().rows), write_log(test, BATCH_SIZE)
+        job = spec.read_job(RECIPE)
+        job.batch_size = BATCH_SIZE
+        job.ClearField("holdout")
+        te.proto.write(job_file, job)
+        command = [
+            "train",
+            job_file,
+            "--data",
+            log,
+            "--test",
+            test,
+            "--device",
+            "cpu",
+            "--out",
+            Path(name, "run"),
+        ]
+        ours, _ = seconds(
+            lambda: subprocess.run(
+                [sys.executable, "-m", "torchtpuemb", *command], check=True, capture_output=True
+            )
+        )
+        reading, records = seconds(lambda: [batch for batch, _ in Dataset(job, [log]).batches(epoch=0)])
+
+    columns = [[torch.tensor(column.to_numpy()) for column in batch.columns] for batch in records]
+    batches = [(own[0].float(), torch.stack(own[1:14], 1).float(), own[14:]) for own in columns]
+    theirs, _ = seconds(lambda: plain_loop(job, batches))
+    print("\ntorchtpuemb train, from start to exit\n")
+    verdict(f"the plain loop ({theirs:.3g} s) over the command ({ours:.3g} s)", theirs / ours, at_least=1)
+    verdict(f"reading and hashing ({reading:.3g} s) over the command", reading / ours, at_most=0.25)
+
+
+if __name__ == "__main__":
+    main()
