@@ -159,7 +159,16 @@ def test_subclasses_can_override_forward_and_reset_parameters(device):
     assert embeddings({"a": [1], "b": [2]}).tolist() == [[6, 10]]
 
 
+def swap_and_swap_back(weight):
+    backup = weight.data
+    weight.data = torch.zeros_like(backup)
+    weight.data = backup + 1
+
+
 WRITES = {
+    "swapping data": swap_and_swap_back,
+    "foreach": lambda weight: torch._foreach_mul_([weight], 2.0),
+    "eye_": nn.init.eye_,
     "setitem": lambda weight: weight.__setitem__(3, 7.0),
     "through a slice": lambda weight: weight[2:5].mul_(2),
     "through data": lambda weight: weight.data[1].zero_(),
@@ -285,6 +294,7 @@ def test_any_name_can_name_a_table():
         (lambda: te.EmbeddingBag(4, 4, dtype=torch.int64), "floating-point"),
         (lambda: te.EmbeddingBag(4, 4, shard_over=2), "Mesh, a ProcessGroup or None"),
         (lambda: te.EmbeddingBag(10, 4)(IDS), "need offsets"),
+        (lambda: te.EmbeddingBag(10, 4)(torch.nested.nested_tensor([IDS])), "layout=torch.jagged"),
         (lambda: te.EmbeddingBag(10, 4, mode="max")(IDS, OFFSETS, torch.ones(9)), "takes no weights"),
     ],
 )
@@ -337,3 +347,18 @@ def test_a_parametrized_weight_trains(device):
         nn.utils.parametrize.register_parametrization(bag, "weight", Doubled())
         bag(IDS, OFFSETS).sin().sum().backward()
     assert_close(ours.parametrizations.weight.original.grad, theirs.parametrizations.weight.original.grad)
+
+
+def test_weights_can_be_loaded_in_inference_mode(device):
+    twins = Twins(device)
+    with torch.inference_mode():
+        twins.ours.load_state_dict(
+            {name: torch.ones(value.shape) for name, value in twins.ours.state_dict().items()}
+        )
+    assert twins.ours({"b": [3]})["b"].tolist() == [[1] * 4]
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_tracing_is_refused():
+    with pytest.raises(RuntimeError, match="cannot be traced"):
+        torch.jit.trace(te.Embedding(10, 2), IDS)

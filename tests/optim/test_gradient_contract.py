@@ -109,14 +109,22 @@ def test_changing_the_inputs_after_the_lookup_changes_nothing(device):
     twins.assert_same_weights()
 
 
-def test_reusing_the_tensor_passed_to_backward_is_an_error_and_not_a_wrong_update():
-    bag = te.EmbeddingBag(9, 2)
-    before, upstream = host(bag.weight), torch.ones(1, 2)
-    bag(torch.tensor([[1]])).backward(upstream)
-    upstream.mul_(5)
-    with pytest.raises(RuntimeError, match="changed in place"):
-        te.optim.SGD(bag.parameters()).step()
-    assert_same_bits(bag.weight, before)
+def test_the_gradient_shares_no_memory_with_a_dense_layers_or_the_callers(device):
+    table = te.Embedding(9, 2, device=device)
+    position = nn.Parameter(torch.zeros(1, 2, device=device))
+    upstream = torch.ones(1, 1, 2, device=device)
+    (table(torch.tensor([[1]])) + position[None]).backward(upstream)
+    position.grad.data.mul_(5), upstream.mul_(7)
+    assert table.weight.grad[1].tolist() == [1, 1]
+
+
+def test_two_tables_of_one_collection_can_be_tied(device):
+    embeddings = te.EmbeddingCollection([te.Table(name, 4, 1) for name in "ab"], device=device)
+    weight = embeddings.tables["b"].weight = embeddings.tables["a"].weight
+    before = host(weight)
+    embeddings({"a": [1], "b": [3]}).concat().sum().backward()
+    te.optim.SGD(embeddings.parameters(), 1.0).step()
+    assert_close(before - host(weight), torch.tensor([[0.0], [1], [0], [1]]))
 
 
 @pytest.mark.parametrize("set_to_none", [True, False])
@@ -186,6 +194,7 @@ def test_one_table_of_a_stack_is_scaled_alone(device):
 SPARSE_READS = {
     "norm": lambda g: g.norm(),
     "norm of data": lambda g: g.data.norm(3),
+    "after a cast to itself": lambda g: torch.linalg.norm(g.float().to(g.device)),
     "largest": lambda g: g.abs().max(),
     "sum of squares": lambda g: (g**2).sum(),
     "finite": lambda g: torch.isfinite(g).all(),

@@ -363,9 +363,10 @@ def test_a_table_that_was_swapped_under_its_slots_is_refused(change):
 
 
 @pytest.mark.xla
-def test_an_optimizer_that_holds_a_table_from_before_a_move_says_so():
+@pytest.mark.parametrize("family", [te.optim, torch.optim], ids=["ours", "torch"])
+def test_an_optimizer_that_holds_a_table_from_before_a_move_says_so(family):
     table = te.Embedding(9, 2)
-    optimizer = te.optim.SGD(table.parameters())
+    optimizer = family.SGD(table.parameters())
     table.to(te.xla_device())(torch.tensor([1])).sum().backward()
     with pytest.raises(RuntimeError, match="moved after this optimizer was built"):
         optimizer.step()

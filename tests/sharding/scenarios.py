@@ -12,6 +12,7 @@ import torch
 import torch.distributed as dist
 from support import assert_same_bits, host, random_bags
 from torch import nn
+from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
 
 import torchtpuemb as te
 from torchtpuemb import _xla
@@ -191,6 +192,25 @@ def bad_id_on_one_rank(place):
     return errors, host(embeddings({"pair": [2]})["pair"])
 
 
+def disagree(place):
+    sized_by_rank = te.EmbeddingBag(10 + 10_000 * place.rank, 2, **placed(place))
+    twins = [te.EmbeddingBag(10, 2, **placed(place)) for _ in range(2)]
+    return [
+        error_of(lambda: sized_by_rank([[9 + 9_000 * place.rank]])),
+        error_of(lambda: twins[place.rank % 2]([[1]])),
+    ]
+
+
+def average_weights(place):
+    bag = te.EmbeddingBag(9, 2, **placed(place))
+    average = AveragedModel(bag, multi_avg_fn=get_ema_multi_avg_fn(0.5))
+    for _ in range(3):
+        bag(torch.tensor([[1], [5]])).sum().backward()
+        te.optim.SGD(bag.parameters(), 1.0).step()
+        average.update_parameters(bag)
+    return [], [held_rows(average.module.weight)]
+
+
 def lose_a_rank(place):
     bag = te.EmbeddingBag(9, 2, **placed(place))
     bag(torch.tensor([[1]]))
@@ -210,6 +230,7 @@ def misuse(place):
         "dense gradient": error_of(lambda: model.bag.weight.grad.mean()),
         "pickle": error_of(lambda: torch.save(model, io.BytesIO())),
         "write to a slice": error_of(lambda: model.bag.weight.data[3].zero_()),
+        "write to a slice's data": error_of(lambda: model.bag.weight.data[3].data.zero_()),
         "tied use": error_of(lambda: model.bag.weight.sum().backward()),
     }
     if place.ranks > 1:
@@ -285,4 +306,4 @@ def swap_between_hosts(place):
     received = hosts.swap(requests, Tag(0, 0, 0))
     return {
         owner: [plan.ids.tolist() for plan in row] for owner, row in zip(local_shards, received, strict=True)
-    }, hosts.agree([place.rank, 5 - place.rank])
+    }, [*hosts.agree([place.rank, 5 - place.rank]), *hosts.in_shard_order(place.rank)]

@@ -56,6 +56,11 @@ def test_a_bad_id_on_one_rank_raises_on_all_and_they_can_go_on():
         assert_same_bits(afterwards, results[0][1])
 
 
+def test_ranks_that_build_or_call_different_tables_are_stopped():
+    for errors in run("ranks", 2, scenarios.disagree):
+        assert all("different features or tables" in error for error in errors)
+
+
 def test_a_killed_rank_makes_the_others_fail():
     cluster = Cluster("ranks", 3, timeout=20)
     try:
@@ -76,6 +81,7 @@ def test_what_would_damage_a_shard_is_refused_and_names_the_way(cluster):
         "dense gradient": "te.optim",
         "pickle": "te.checkpoint.save",
         "write to a slice": "te.load",
+        "write to a slice's data": "te.load",
     }
     if cluster[0] == "ranks":
         ways |= {"ddp": "te.distributed_data_parallel", "save": "te.checkpoint.save"}
@@ -89,4 +95,4 @@ def test_hosts_with_several_shards_exchange_requests_and_agree_on_sizes():
         assert received == {
             owner: [[10 * source + owner] * owner for source in range(4)] for owner in received
         }
-        assert (len(received), sizes) == (2, [1, 5])
+        assert (len(received), sizes) == (2, [1, 5, 1, 0])

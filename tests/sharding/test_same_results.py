@@ -139,3 +139,8 @@ def test_ranks_with_different_numbers_of_batches_score_each_example_once():
     expected = run_here(scenarios.evaluate_unevenly, counts)
     assert_close(torch.cat(scores), expected[0])
     assert_close(afterwards[1], expected[1])
+
+
+@pytest.mark.xla
+def test_a_moving_average_of_a_table_on_a_mesh():
+    check(("mesh", 4), scenarios.average_weights)

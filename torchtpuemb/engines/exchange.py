@@ -5,7 +5,8 @@ end, and is the form that is kept between steps. The two differ only under a mes
 """
 
 import functools
-from collections.abc import Sequence
+import itertools
+from collections.abc import Iterator, Sequence
 from typing import Any, NoReturn, Self
 
 import torch
@@ -29,6 +30,10 @@ class Exchange:
     def hosts(self) -> Hosts:
         return Hosts(self._host_group(), self.local_shards)
 
+    @functools.cached_property
+    def module_numbers(self) -> Iterator[int]:
+        return itertools.count()
+
     def _host_group(self) -> Any:
         raise NotImplementedError
 
@@ -47,6 +52,10 @@ class Exchange:
     def agree(self, sizes: Sequence[int]) -> Sequence[int]:
         """Sizes that are large enough for every process that runs the same compiled program."""
         return sizes
+
+    def for_outputs(self, by_example: Tensor) -> Tensor:
+        """A host tensor about this process's examples, for all the examples of the outputs."""
+        return by_example
 
     def all_to_all(self, rows: Tensor, sent: Sequence[int], received: Sequence[int]) -> Tensor:
         """Give each shard its run of `rows`, and return the runs that they give to this one."""
@@ -96,6 +105,10 @@ class MeshExchange(Exchange):
         self._spmd = _xla.Spmd(mesh)
         self.shards, self.local_shards = self._spmd.shards, self._spmd.local_shards
         self.spans_processes = self._spmd.hosts > 1
+        if self.local_shards[-1] - self.local_shards[0] >= len(self.local_shards):
+            raise ValueError(
+                "each host gives one run of the batch, so its devices must be adjacent in the mesh"
+            )
 
     def _host_group(self) -> Any:
         if not dist.is_initialized():
@@ -107,6 +120,9 @@ class MeshExchange(Exchange):
 
     def agree(self, sizes: Sequence[int]) -> Sequence[int]:
         return self.hosts.agree(sizes) if self.spans_processes else sizes
+
+    def for_outputs(self, by_example: Tensor) -> Tensor:
+        return torch.cat(self.hosts.in_shard_order(by_example)) if self.spans_processes else by_example
 
     def all_to_all(self, rows: Tensor, sent: Sequence[int], received: Sequence[int]) -> Tensor:
         # Moving the split from one axis to the other compiles to an all-to-all. torch_xla's own

@@ -42,7 +42,7 @@ class Value:
 
     def add_rows(self, other: "Value") -> None:
         rows = other.rows
-        if rows is not None and other.engine is not self.engine:
+        if rows is not None and (other.engine, other.table) != (self.engine, self.table):
             rows = rows.summed().moved(other.table, self.engine, self.table)
         if rows is not None:
             self.rows, self.is_magnitude = rows if self.rows is None else self.rows.plus(rows), False
@@ -300,6 +300,13 @@ def _register_forms(forms: dict[str, Callable[..., Any]]) -> None:
         "set_data": _set_data,
         "clone": lambda gradient, **_options: RowGradient(gradient.value.copy()),
         "zero_": _zero,
+        "float": lambda gradient: gradient if gradient.dtype is torch.float32 else NotImplemented,
+        "to": lambda gradient, *args, **kwargs: (
+            gradient if gradient.stays(*args, **kwargs) else NotImplemented
+        ),
+        "linalg_norm": lambda gradient, *args, **kwargs: (
+            NotImplemented if args or kwargs else _norm(gradient)
+        ),
         "norm": _norm,
         "linalg_vector_norm": _norm,
         "max": functools.partial(_reduce_magnitudes, math.inf),

@@ -21,7 +21,7 @@ class Tag(NamedTuple):
 
     module: int
     group: int
-    features: int  # a checksum of their names
+    checksum: int  # of the features' names and the tables' shapes
 
 
 class Hosts:
@@ -37,6 +37,11 @@ class Hosts:
         values = [None] * self._group.size()
         dist.all_gather_object(values, value, self._group)
         return values
+
+    def in_shard_order(self, value: Any) -> list[Any]:
+        """The `value` of each process."""
+        pairs = sorted(zip(self._shards_of, self._gather(value), strict=True), key=lambda pair: pair[0])
+        return [own for _, own in pairs]
 
     def agree(self, sizes: Sequence[int]) -> list[int]:
         """The largest of each size over all processes."""
@@ -86,7 +91,8 @@ class Hosts:
         tags = {Tag(*header[2:]) for header in headers if header[1] == _ASKING}
         if len(tags) > 1:
             raise RuntimeError(
-                "the ranks are looking up different features or tables; each must make the same calls "
+                "the ranks are looking up different features or tables; each must build the same modules and "
+                "make the same calls "
                 "in the same order, with an empty batch if it has no examples"
             )
         return next(iter(tags), None), [header[0] for header in headers]

@@ -43,6 +43,11 @@ class Proxy(Tensor):
         """Store a changed copy."""
         raise NotImplementedError
 
+    def stays(self, *args: Any, **kwargs: Any) -> bool:
+        """Whether `to` with these arguments has nothing to do."""
+        probe = torch.empty(0, dtype=self.dtype, device=self.device)
+        return probe.to(*args, **kwargs) is probe
+
     def detached_by_autograd(self) -> Tensor:
         return self.forms["detach"](self)
 
@@ -96,9 +101,12 @@ def _call_on_values(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) 
 
     plain_args, plain_kwargs = _torch.tree_map_only(Proxy, read, (tuple(args), kwargs))
     result = function(*plain_args, **plain_kwargs)
+    # On XLA the in-place operations on lists leave the versions as they were.
+    name = getattr(function, "__name__", "")
+    listed = args[0] if name.startswith("_foreach_") and name.endswith("_") else ()
     for proxy, value, version in values.values():
-        if _torch.version(value) != version:
-            if value.requires_grad:
+        if _torch.version(value) != version or any(proxy is member for member in listed):
+            if value.requires_grad and torch.is_grad_enabled():
                 raise RuntimeError(
                     "a table that requires grad can be changed in place only under torch.no_grad()"
                 )
@@ -140,4 +148,6 @@ class ReadOnly(Proxy):
             "write `table[index] = value`, or use te.load"
         )
 
-    forms: ClassVar[dict[str, Callable[..., Any]]] = {"detach": lambda self: ReadOnly(self.value)}
+    forms: ClassVar[dict[str, Callable[..., Any]]] = dict.fromkeys(
+        ("detach", "get_data"), lambda self: ReadOnly(self.value)
+    )

@@ -1,6 +1,7 @@
 """Tables that share one buffer, and the tensors that present each of them as an ordinary table."""
 
 import itertools
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, ClassVar, NamedTuple
 
@@ -173,16 +174,21 @@ def copy_rows(target: Tensor, source: Tensor) -> None:
 class TableView(Proxy):
     """One table of a stack, as a `[rows, dim]` tensor in the order of its ids."""
 
-    __slots__ = ("number", "stack")  # torch_xla's `save` would take the buffer from `__dict__` for the table
+    __slots__ = (
+        "aliases",
+        "number",
+        "stack",
+    )  # torch_xla's `save` would take the buffer from `__dict__` for the table
 
     stack: Stack
     number: int
+    aliases: list[Callable[[], "TableView | None"]]  # made by `detach` and `data`
 
     @staticmethod
     def __new__(cls: Any, stack: Stack, number: int) -> Any:
         shape = (stack.layout.rows[number], stack.buffer.shape[1])
         self = _torch.wrapper(cls, shape, dtype=stack.buffer.dtype, device=stack.buffer.device)
-        self.stack, self.number = stack, number
+        self.stack, self.number, self.aliases = stack, number, []
         return self
 
     @property
@@ -192,10 +198,8 @@ class TableView(Proxy):
     def read(self) -> Tensor:
         if self.requires_grad and torch.is_grad_enabled():
             return _DenseUse.apply(self)
-        if not self.is_copy:
-            return local_part(self)
         with torch.inference_mode(False), torch.no_grad():  # a change is noticed by its version
-            return self.to_host().to(self.device)
+            return self.to_host().to(self.device) if self.is_copy else local_part(self)
 
     def write(self, value: Tensor) -> None:
         copy_rows(self, value.cpu())
@@ -213,16 +217,38 @@ class TableView(Proxy):
         return self
 
     def _to(self, *args: Any, **kwargs: Any) -> Any:
-        probe = torch.empty(0, dtype=self.dtype, device=self.device)
-        wanted = probe.to(*args, **kwargs)
-        if wanted is probe:
+        if self.stays(*args, **kwargs):
             return self
+        wanted = torch.empty(0, dtype=self.dtype, device=self.device).to(*args, **kwargs)
         return self.to_host().to(wanted.dtype) if self.is_copy and wanted.is_cpu else NotImplemented
 
+    def _alias(self) -> "TableView":
+        alias = TableView(self.stack, self.number)
+        self.aliases[:] = [*(other for other in self.aliases if other() is not None), weakref.ref(alias)]
+        alias.aliases = self.aliases
+        return alias
+
     def _set_data(self, value: Tensor) -> None:
+        """A parameter cannot leave its stack, so it is whatever aliased it that gets new storage."""
         if (value.shape, value.dtype) != (self.shape, self.dtype):
             raise RuntimeError("a stacked table keeps its shape and type; assign a new Parameter to `weight`")
-        self.detach().copy_(value)
+        if isinstance(value, TableView) and value.stack is self.stack and value.number == self.number:
+            return
+        aliases = [alias for other in self.aliases if (alias := other()) is not None]
+        leaving = (
+            [a for a in aliases if not isinstance(a, torch.nn.Parameter)]
+            if isinstance(self, torch.nn.Parameter)
+            else [self]
+        )
+        if leaving:
+            (kept,) = allocate(
+                [len(self)], self.shape[1], self.dtype, self.device, self.stack.exchange, stacked=True
+            )
+            copy_rows(kept, self)
+            self.aliases[:] = [weakref.ref(a) for a in aliases if all(a is not gone for gone in leaving)]
+            for alias in leaving:
+                (alias.stack, alias.number), alias.aliases = place(kept), []
+        TableView(self.stack, self.number).copy_(value.detach())
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
         if id(self.stack) not in memo:
@@ -249,8 +275,8 @@ class TableView(Proxy):
         )
 
     forms: ClassVar[dict[str, Callable[..., Any]]] = {
-        "detach": lambda self: TableView(self.stack, self.number),
-        "get_data": lambda self: TableView(self.stack, self.number),
+        "detach": _alias,
+        "get_data": _alias,
         "set_data": _set_data,
         "copy_": _copy,
         "fill_": _copy,

@@ -33,6 +33,12 @@ class Traits:
     is_stale: bool = False  # the module has moved on to another parameter
     keys: Keys | None = None  # of a keyed table
 
+    def check_current(self) -> None:
+        if self.is_stale:
+            raise RuntimeError(
+                f"table {self.name!r} was moved after this optimizer was built; build it after .to()"
+            )
+
     def follow(self, rule: Rule, settings: Settings) -> None:
         quantization = settings["simulated_quantization"]
         self.slots = rule.slots

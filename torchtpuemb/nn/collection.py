@@ -17,7 +17,7 @@ from torchtpuemb.nn.groups import Binding, Options
 from torchtpuemb.nn.module import TableModule
 from torchtpuemb.nn.output import Embeddings
 from torchtpuemb.nn.requests import Prepared, Preparer
-from torchtpuemb.nn.stock_optimizers import refuse_sharded_tables
+from torchtpuemb.nn.stock_optimizers import watch_stock_optimizers
 from torchtpuemb.nn.storage import Weighted
 from torchtpuemb.proto import TPUEmbeddingConfiguration
 from torchtpuemb.rules import protos
@@ -50,7 +50,7 @@ class StoredKeyedTable(StoredTable):
 
     def _attach_traits(self) -> None:
         super()._attach_traits()
-        refuse_sharded_tables()  # also in a process that only unpickles the module
+        watch_stock_optimizers()  # also in a process that only unpickles the module
 
     def reset_parameters(self) -> None:
         """Forget all keys."""
@@ -150,7 +150,7 @@ class EmbeddingCollection(TableModule):
 
     def forward(self, batch: Mapping[str, Any] | Prepared) -> Embeddings:
         """Look up any of the features. Each is given as `[B]` ids, `[B, K]` ids, or `Bags`."""
-        return Embeddings(self.features, *self._look_up(lambda: batch))
+        return Embeddings(self.features, self._exchange, *self._look_up(lambda: batch))
 
     def preparer(self) -> Preparer:
         """A function that does the host's share of a lookup ahead of time, in a thread or a worker."""

@@ -21,8 +21,8 @@ def single_ids(engine: Engine, request: Request) -> Plan:
     """A plan for the request's ids one by one, followed by empty bags if their number varies."""
     if isinstance(engine.exchange, MeshExchange) and engine.exchange.spans_processes:
         raise NotImplementedError(
-            f"feature {request.sources[0].feature.name!r}: learned weights, max, quantization and "
-            "scale_grad_by_freq are not available on a mesh of several hosts"
+            f"feature {request.sources[0].feature.name!r}: learned weights, max and quantization "
+            "are not available on a mesh of several hosts"
         )
     ids, table = request.plan.ids, request.sources[0].table
     if request.plan.bag_size or not engine.is_static:

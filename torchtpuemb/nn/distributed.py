@@ -50,9 +50,9 @@ def uneven_batches(model: nn.Module) -> Iterator[None]:
     model itself inside it, not a DDP wrapper, which has collective calls of its own.
     """
     modules, exchange = _sharded_modules(model)
-    for number, module in enumerate(modules):
-        module._number = number
+    for number, module in enumerate(modules):  # copies and modules built on `meta` may share a number
+        module._number = -1 - number
     yield
     while exchange and (heard := exchange.hosts.listen()):
         tag, content = heard
-        modules[tag.module]._groups().serve(tag.group, content)
+        modules[-1 - tag.module]._groups().serve(tag.group, content)

@@ -231,10 +231,10 @@ class Embedding(_OneTable, nn.Embedding):
                 dtype=torch.int64,
                 device="cpu",
             )
-            row = self._look_up(lambda: {"padding": wanted})[1][0][0].sum(0)
+            row = self._look_up(lambda: {"padding": wanted})[1][0][0][:1].sum(0)
         if row.is_cpu and not row.any():
             return vectors
-        return torch.where(is_padding.to(row.device)[..., None], row, vectors)
+        return torch.where(self._exchange.for_outputs(is_padding).to(row.device)[..., None], row, vectors)
 
     def _declaration(self) -> Any:
         return self.padding_idx, self._options()

@@ -1,5 +1,6 @@
 """The stateful half of a call: requests go through their engines, under one autograd node."""
 
+import zlib
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
@@ -76,6 +77,10 @@ class Group:
         self.tables = {self.numbers[table]: weight for table, weight in weights.items()}
         self.rules, self.options = _lookup_rules(first), options
         self.last: LastLookup | None = None
+        if options.scale_grad_by_freq and engine.exchange.spans_processes:
+            raise NotImplementedError(
+                "scale_grad_by_freq counts one process's ids, so it cannot be sharded over several"
+            )
 
         rows = {table: ANY_KEY if keys_of(weight) else len(weight) for table, weight in weights.items()}
         sources = tuple(
@@ -99,11 +104,23 @@ class Group:
         if request.rows is not None:
             plan = plan.with_ids(request.rows)
             plan = plan.only(request.rows >= 0) if request.may_miss else plan
-        tag = Tag(module, request.group, request.checksum if self.engine.exchange.spans_processes else 0)
+        tag = Tag(
+            module,
+            request.group,
+            self._checksum(request, plan) if self.engine.exchange.spans_processes else 0,
+        )
         lookup = start_lookup(self.engine, plan, tag, training=training, keep_repeats=self.rules.keep_repeats)
         self.last = LastLookup(plan, lookup.answers, lookup.padding)
         self._renormalize(lookup)
         return lookup
+
+    def _checksum(self, request: Request, plan: Plan) -> int:
+        """An owner trusts the rows that it is asked for, and the hosts of a mesh run one program."""
+        engine = self.engine
+        shapes = (plan.blocks, plan.weighted, plan.bag_size) if engine.is_static else None
+        return zlib.crc32(
+            repr((engine.layout.rows, engine.dim, engine.dtype, shapes)).encode(), request.checksum
+        )
 
     def serve(self, requests: Requests) -> None:
         lookup = ServingLookup(self.engine, requests)
@@ -225,7 +242,8 @@ class Groups:
 def _check_table(weight: Tensor) -> None:
     if weight.dim() != 2 or not weight.numel() or weight.dtype not in choice.TABLE_DTYPES:
         raise TypeError(
-            f"a table must be a float32 or float64 matrix, not {weight.dtype} of shape {list(weight.shape)}"
+            f"a table must be a float32 or float64 matrix, not {weight.dtype} of shape {list(weight.shape)}; "
+            "if a half-precision layer is tied to it, use torch.autocast and leave the model in float32"
         )
     if weight.device.type == "xla" and _xla.replicas() > 1:
         raise RuntimeError(

@@ -14,7 +14,7 @@ from torchtpuemb.nn import storage
 from torchtpuemb.nn.groups import Binding, Groups, Options, fingerprint
 from torchtpuemb.nn.report import Report, describe
 from torchtpuemb.nn.requests import Request
-from torchtpuemb.nn.stock_optimizers import refuse_sharded_tables
+from torchtpuemb.nn.stock_optimizers import watch_stock_optimizers
 from torchtpuemb.nn.storage import Weighted
 
 
@@ -22,7 +22,7 @@ class TableModule(nn.Module, ABC):
     """A module that stores tables and looks ids up in them."""
 
     _grouped: tuple[Any, Groups] | None = None
-    _number = 0  # tells the sharded modules of a model apart, while some ranks only serve
+    _number = 0  # tells the ranks which sharded module another is calling
 
     @abstractmethod
     def _holders(self) -> Sequence[Weighted]: ...
@@ -41,10 +41,13 @@ class TableModule(nn.Module, ABC):
         self._exchange = exchange_over(shard_over)
         dtype = dtype or torch.get_default_dtype()
         self._half = dtype if dtype in storage.HALF_DTYPES else None
+        device = storage.resolve_device(device, self._exchange)
+        if self._exchange.is_sharded and device.type != "meta":  # one rank alone may plan on `meta`
+            self._number = next(self._exchange.module_numbers)
         if self._exchange.is_sharded:
-            refuse_sharded_tables()
+            watch_stock_optimizers()
         self.register_load_state_dict_post_hook(_restore_storage)
-        return storage.table_dtype(dtype), storage.resolve_device(device, self._exchange)
+        return storage.table_dtype(dtype), device
 
     def _groups(self) -> Groups:
         weights = [holder.table() for holder in self._holders()]
@@ -61,10 +64,12 @@ class TableModule(nn.Module, ABC):
 
     @_torch.never_compiled
     def _look_up(self, make_batch: Callable[[], Any]) -> tuple[list[Request], list[list[Tensor]]]:
+        if torch.jit.is_tracing():
+            raise RuntimeError("a lookup is planned on the host, so it cannot be traced; see te.for_serving")
         groups = self._groups()
         try:
             requests = groups.preparer.requests(make_batch(), learn_weights=torch.is_grad_enabled())
-        except (IndexError, KeyError, TypeError, ValueError) as error:
+        except Exception as error:
             self._exchange.fail(error)
         blocks = groups.look_up(requests, self._number, counting=self.training)
         if self._half:

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from torchtpuemb.config import Feature
+from torchtpuemb.engines.exchange import Exchange
 from torchtpuemb.nn.requests import Request
 from torchtpuemb.plan.plan import BAGS, BLOCK, COLUMN, FIRST_BAG
 
@@ -24,9 +25,13 @@ class Embeddings(Mapping[str, Tensor]):
     """The vectors of each feature that was given, by name and in declared order."""
 
     def __init__(
-        self, features: Mapping[str, Feature], requests: Sequence[Request], blocks: Sequence[Sequence[Tensor]]
+        self,
+        features: Mapping[str, Feature],
+        exchange: Exchange,
+        requests: Sequence[Request],
+        blocks: Sequence[Sequence[Tensor]],
     ) -> None:
-        self._features, self._requests, self._blocks = features, requests, blocks
+        self._features, self._exchange, self._requests, self._blocks = features, exchange, requests, blocks
         self._found: dict[str, _Place] | None = None
         self._columns: dict[tuple[int, int], Sequence[Tensor]] = {}
 
@@ -100,7 +105,9 @@ class Embeddings(Mapping[str, Tensor]):
         first, count = plan.segments[place.segment, [FIRST_BAG, BAGS]]
         is_real = np.diff(plan.offsets[first : first + count + 1]) > 0
         device = self._blocks[place.request][place.block].device
-        return torch.from_numpy(is_real.reshape(plan.blocks[place.block].shape)).to(device)
+        return self._exchange.for_outputs(
+            torch.from_numpy(is_real.reshape(plan.blocks[place.block].shape))
+        ).to(device)
 
     def __repr__(self) -> str:
         return f"Embeddings({ {name: list(vectors.shape) for name, vectors in self.items()} })"

@@ -1,6 +1,7 @@
 """Stops optimizers that cannot train a table, before they change anything.
 
-They would need a sharded table's dense gradient, and would hand one key's state on to the next in its row.
+They would need a sharded table's dense gradient, would hand one key's state on to the next in its row, and
+would not notice that a table has moved to another parameter.
 """
 
 import functools
@@ -10,7 +11,7 @@ import torch
 
 from torchtpuemb import _torch
 from torchtpuemb.engines.stack import exchange_of
-from torchtpuemb.engines.traits import keys_of
+from torchtpuemb.engines.traits import keys_of, traits_of
 
 
 def _check(optimizer: torch.optim.Optimizer, _args: Any, _kwargs: Any) -> None:
@@ -18,6 +19,8 @@ def _check(optimizer: torch.optim.Optimizer, _args: Any, _kwargs: Any) -> None:
         return
     for group in optimizer.param_groups:
         for parameter in group["params"]:
+            if traits := traits_of(parameter):
+                traits.check_current()
             if (exchange_of(parameter).is_sharded or keys_of(parameter)) and parameter.requires_grad:
                 kind = "keyed" if keys_of(parameter) else "sharded"
                 raise RuntimeError(
@@ -27,5 +30,5 @@ def _check(optimizer: torch.optim.Optimizer, _args: Any, _kwargs: Any) -> None:
 
 
 @functools.cache
-def refuse_sharded_tables() -> None:
+def watch_stock_optimizers() -> None:
     _torch.before_stock_steps(_check)

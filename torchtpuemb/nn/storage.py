@@ -15,6 +15,7 @@ from torchtpuemb.engines.memory import check_room
 from torchtpuemb.engines.stack import TableView, allocate, copy_rows, exchange_of, fill_rows
 from torchtpuemb.engines.traits import Traits, attach, traits_of
 from torchtpuemb.init import Initializer
+from torchtpuemb.nn.stock_optimizers import watch_stock_optimizers
 
 HALF_DTYPES = (torch.float16, torch.bfloat16)
 
@@ -131,6 +132,7 @@ def move(holders: Sequence[Weighted], dtype: torch.dtype, device: torch.device, 
             moved[id(weight)] = nn.Parameter(table, weight.requires_grad)
             if traits := traits_of(weight):
                 attach(weight, dataclasses.replace(traits, is_stale=True))
+                watch_stock_optimizers()
         moved[id(weight)].grad = gradient
     for holder in holders:
         holder.weight = moved[id(holder.weight)]

@@ -311,9 +311,6 @@ class RuleOptimizer(RowOptimizer):
 
 
 def _take_hits(traits: Traits) -> Tensor | None:
-    if traits.is_stale:
-        raise RuntimeError(
-            f"table {traits.name!r} was moved after this optimizer was built; build it after .to()"
-        )
+    traits.check_current()
     hits, traits.hits = traits.hits, None
     return None if hits is None else RowGradient(hits)

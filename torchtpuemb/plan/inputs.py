@@ -29,6 +29,8 @@ def as_bags(given: Any) -> Bags:
     if hasattr(given, "weights_or_none"):  # TorchRec's JaggedTensor
         return Bags(given.values(), given.offsets(), given.weights_or_none())
     if isinstance(given, Tensor) and given.is_nested:
+        if given.layout is not torch.jagged:
+            raise TypeError("a nested tensor of ids must be made with layout=torch.jagged")
         given = given.contiguous()
         return Bags(given.values(), given.offsets())
     return Bags(given)

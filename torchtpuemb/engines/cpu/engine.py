@@ -8,7 +8,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchtpuemb import _torch
 from torchtpuemb.engines.cpu import kernels
 from torchtpuemb.engines.cpu.inner_loop import ASSIGN, inner_loop
 from torchtpuemb.engines.cpu.threads import threads_for
@@ -25,7 +24,6 @@ _MOST_PENDING = 8  # lookups whose gradients wait as they are; more are summed, 
 class _Pending(NamedTuple):
     plan: Plan
     blocks: list[Tensor]  # their gradients, as matrices with contiguous rows
-    versions: list[int]
 
 
 class BagGradients(Rows):
@@ -37,14 +35,8 @@ class BagGradients(Rows):
         self.lookups = lookups
 
     def joined(self) -> tuple[Plan, list[Tensor]]:
-        for _, blocks, versions in self.lookups:
-            if list(map(_torch.version, blocks)) != versions:
-                raise RuntimeError(
-                    "the tensor that was passed to backward() has been changed in place, but a table's "
-                    "gradient refers to it until step(); pass a clone"
-                )
         if len(self.lookups) == 1:
-            return self.lookups[0][:2]
+            return self.lookups[0]
         plan = concatenate([lookup.plan for lookup in self.lookups])
         return plan, [block for lookup in self.lookups for block in lookup.blocks]
 
@@ -91,21 +83,19 @@ class CpuPooling(Pooling):
         return blocks
 
     def gradient(self, blocks: Sequence[Tensor]) -> Rows:
-        return BagGradients(self._engine, [_pending(self._plan, blocks)])
+        # Autograd may also have made them a dense layer's `grad`, which is changed in place before `step()`.
+        copies = [self._copy(block.reshape(-1, block.shape[-1])) for block in blocks]
+        return BagGradients(self._engine, [_Pending(self._plan, copies)])
+
+    def _copy(self, matrix: Tensor) -> Tensor:
+        if matrix.stride(0) == 0:  # the gradient of a sum or a mean: one row is enough
+            return matrix[:1].clone(memory_format=torch.contiguous_format).expand(matrix.shape)
+        return self._engine.memory.empty(matrix.shape, self._engine.dtype).copy_(matrix)
 
     def spread(self, blocks: Sequence[Tensor], size: int) -> Tensor:
-        return self._engine.spread(self._plan, _pending(self._plan, blocks).blocks, size)
-
-
-def _pending(plan: Plan, blocks: Sequence[Tensor]) -> _Pending:
-    matrices = [block if block.dim() == 2 else block.reshape(-1, block.shape[-1]) for block in blocks]
-    matrices = [matrix if matrix.stride(1) == 1 else _with_contiguous_rows(matrix) for matrix in matrices]
-    return _Pending(plan, matrices, [_torch.version(matrix) for matrix in matrices])
-
-
-def _with_contiguous_rows(matrix: Tensor) -> Tensor:
-    # The gradient of a sum or a mean is one number, repeated. One row of it is enough.
-    return matrix[:1].contiguous().expand(matrix.shape) if matrix.stride(0) == 0 else matrix.contiguous()
+        matrices = [block.reshape(-1, block.shape[-1]) for block in blocks]
+        matrices = [matrix if matrix.stride(1) == 1 else self._copy(matrix) for matrix in matrices]
+        return self._engine.spread(self._plan, matrices, size)
 
 
 class CpuEngine(Engine):
@@ -145,7 +135,7 @@ class CpuEngine(Engine):
         plan = Plan.of_single_ids(
             rows - self.layout.starts[tables], tables[firsts], np.diff(firsts, append=len(rows))
         )
-        return BagGradients(self, [_pending(plan, [summed.values])])
+        return BagGradients(self, [_Pending(plan, [summed.values.contiguous()])])
 
     def _update_once(self, gradient: Rows, states: States, update: Update) -> None:
         plan, blocks = self._as_bags(gradient).joined()
