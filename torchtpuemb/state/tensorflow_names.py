@@ -3,10 +3,14 @@
 Each result maps "parameters" and then the slots, named and ordered as in the Load op, to checkpoint keys.
 """
 
+import itertools
+import re
 from collections.abc import Collection, Iterable, Sequence
 
 _VALUE_SUFFIX = "/.ATTRIBUTES/VARIABLE_VALUE"
 _SPARSE_CORE_LAYOUTS = "_sparse_core_table_layouts"
+
+BOOKKEEPING = ("_CHECKPOINTABLE_OBJECT_GRAPH", f"save_counter{_VALUE_SUFFIX}")  # of `tf.train.Checkpoint`
 
 # By the algorithm's field in OptimizationParameters, in the order of the Load op's slots.
 _V1_SLOTS = {
@@ -65,6 +69,30 @@ def v1_keys(
     if len(slots) != len(names):
         raise ValueError(f"table {table!r}: {algorithm} has {len(names)} slots, but {list(slots)} were named")
     return keys | {slot: _under(prefix, f"{table}/{name}") for slot, name in zip(slots, names, strict=True)}
+
+
+def v1_prefixes(keys: Collection[str], tables: Sequence[str]) -> list[str]:
+    """Every variable scope in which `keys` has the weights of all of `tables`, named as by `v1_keys`."""
+    scopes = {key.removesuffix(tables[0]).rstrip("/") for key in keys if key.endswith(tables[0])}
+    return sorted(scope for scope in scopes if all(_under(scope, table) in keys for table in tables))
+
+
+def table_and_state(key: str, keys: Collection[str]) -> tuple[str, str]:
+    """What a variable seems to be, from the names alone: its table with its scope, and its slot."""
+    if key.endswith(_VALUE_SUFFIX):
+        scope, _, escaped = key.removesuffix(_VALUE_SUFFIX).rpartition("/")
+        name = re.sub(r"\.([.S])", lambda match: "." if match[1] == "." else "/", escaped)
+        table, _, slot = name.rpartition("/")
+        is_slot = _under(scope, _object_key(table)) in keys
+        return (_under(scope, table), slot) if is_slot else (_under(scope, name), "parameters")
+    for slot in itertools.chain(*_V1_SLOTS.values()):
+        if key.endswith(f"/{slot}") and (table := key.removesuffix(f"/{slot}")) in keys:
+            return table, slot
+    return key, "parameters"
+
+
+def sparse_core_prefix(layout_key: str) -> str:
+    return layout_key.partition(_SPARSE_CORE_LAYOUTS)[0].rstrip("/")
 
 
 def sparse_core_layout_keys(keys: Iterable[str]) -> list[str]:

@@ -1,0 +1,75 @@
+"""Turn a TensorFlow checkpoint and its config into a checkpoint that te.checkpoint.load opens."""
+
+import sys
+import warnings
+from argparse import ArgumentParser, Namespace
+from pathlib import Path
+
+from torchtpuemb import checkpoint, init, optim, proto
+from torchtpuemb.config import Feature
+from torchtpuemb.jobs.errors import JobError
+from torchtpuemb.nn.collection import EmbeddingCollection
+from torchtpuemb.proto.checks import table_names
+from torchtpuemb.rules.protos import rate_tag
+from torchtpuemb.state.directory import MANIFEST
+
+_FLAGS = {"step=": "--step", "the weights alone": "with --weights-only"}
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    parser.add_argument("prefix", help="the TensorFlow checkpoint's .index file, without that suffix")
+    parser.add_argument("--config", type=Path, required=True, help="the job's TPUEmbeddingConfiguration")
+    parser.add_argument(
+        "--out", type=Path, required=True, metavar="DIR", help="where to write the checkpoint"
+    )
+    parser.add_argument("--weights-only", action="store_true", help="leave the slots out")
+    parser.add_argument("--scope", help="the path that the tables are under, if several fit")
+    parser.add_argument("--step", type=int, help="steps taken, for the optimizers that count them")
+    parser.add_argument(
+        "--lr", type=float, nargs="+", default=[], metavar="RATE", help="the dynamic learning rates, by tag"
+    )
+    parser.add_argument("--overwrite", action="store_true", help="replace a checkpoint that is in DIR")
+
+
+def run(arguments: Namespace) -> None:
+    if (arguments.out / MANIFEST).exists() and not arguments.overwrite:
+        raise JobError(f"{arguments.out} has a checkpoint already; choose another --out, or add --overwrite")
+    try:
+        imported = _convert(arguments)
+    except ValueError as error:
+        message = str(error)
+        for argument, flag in _FLAGS.items():
+            message = message.replace(argument, flag)
+        raise JobError(message) from error
+    for key in imported.unused:
+        print(f"not converted: {key}", file=sys.stderr)
+    print(f"Wrote {', '.join(imported.keys)} to {arguments.out}")
+
+
+def _convert(arguments: Namespace) -> checkpoint.Imported:
+    config = proto.read(arguments.config, proto.TPUEmbeddingConfiguration)
+    # A checkpoint holds neither combiners nor features, so any will do.
+    features = [Feature(name, name) for name in table_names(config)]
+    tables = EmbeddingCollection.from_proto(
+        config, combiners="sum", features=features, initializers=init.Constant(0)
+    )
+    optimizer = None
+    if not arguments.weights_only and config.mode != config.INFERENCE:
+        found = {rate_tag(table.optimization_parameters) for table in config.table_descriptor}
+        tags = sorted(tag for tag in found if tag is not None)
+        if len(tags) != len(arguments.lr):
+            raise JobError(
+                f"the config's dynamic learning rates have the tags {tags}; give --lr one rate for each"
+            )
+        optimizer = optim.for_model(tables, lr=dict(zip(tags, arguments.lr, strict=True)))
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".* are not imported")  # `run` lists them all
+        imported = checkpoint.import_tensorflow(
+            arguments.prefix.removesuffix(".index"),
+            tables,
+            optimizer,
+            scope=arguments.scope,
+            step=arguments.step,
+        )
+    checkpoint.save(arguments.out, tables, optimizer)
+    return imported

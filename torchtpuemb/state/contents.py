@@ -1,0 +1,71 @@
+"""How saving and loading both see a model, an optimizer and the extra objects."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any, Protocol
+
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from torchtpuemb.engines.stack import TableView
+from torchtpuemb.engines.traits import traits_of
+from torchtpuemb.optim.combined import Combined
+from torchtpuemb.optim.optimizer import RuleOptimizer
+from torchtpuemb.state.catalog import tables_of, unwrapped_names
+from torchtpuemb.state.team import Team
+
+
+class Stateful(Protocol):
+    def state_dict(self) -> Any: ...
+
+    def load_state_dict(self, state_dict: Any, /) -> Any: ...
+
+
+def is_table(value: object) -> bool:
+    return isinstance(value, TableView) or (isinstance(value, Tensor) and traits_of(value) is not None)
+
+
+def team_of(model: nn.Module, extra: Mapping[str, Stateful]) -> Team:
+    modules = [model, *(value for value in extra.values() if isinstance(value, nn.Module))]
+    return Team(table.weight for module in modules for table in tables_of(module))
+
+
+def check_extra(extra: Mapping[str, Stateful]) -> None:
+    for name, value in extra.items():
+        if not (isinstance(name, str) and hasattr(value, "state_dict") and hasattr(value, "load_state_dict")):
+            raise TypeError(
+                f"extra maps names to objects with state_dict() and load_state_dict(), not {name!r} to "
+                f"a {type(value).__name__}"
+            )
+
+
+def module_state(module: nn.Module) -> dict[str, Any]:
+    """Its `state_dict` as if nothing wrapped it, with the parameters themselves."""
+    unwrapped = unwrapped_names(module)
+    return {unwrapped(key): value for key, value in module.state_dict(keep_vars=True).items()}
+
+
+def _algorithms(optimizer: Optimizer) -> Iterator[str]:
+    if isinstance(optimizer, Combined):
+        for member in optimizer.optimizers:
+            yield from _algorithms(member)
+    else:
+        name = optimizer.rule.name if isinstance(optimizer, RuleOptimizer) else type(optimizer).__name__
+        yield from [name] * len(optimizer.param_groups)
+
+
+def trained(model: nn.Module, optimizer: Optimizer) -> list[dict[str, Any]]:
+    """Each parameter of the optimizer, in order. Its `state_dict` knows them only by position."""
+    unwrapped = unwrapped_names(model)
+    names = {id(parameter): unwrapped(name) for name, parameter in model.named_parameters()}
+    return [
+        {
+            "name": names.get(id(parameter)),
+            "shape": list(parameter.shape),
+            "group": number,
+            "algorithm": algorithm,
+        }
+        for number, (group, algorithm) in enumerate(
+            zip(optimizer.param_groups, _algorithms(optimizer), strict=True)
+        )
+        for parameter in group["params"]
+    ]

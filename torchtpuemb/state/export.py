@@ -1,0 +1,84 @@
+"""A copy of a model for serving, in which every lookup is made of ordinary torch operations."""
+
+import copy
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from torchtpuemb.engines.traits import traits_of
+from torchtpuemb.nn.collection import EmbeddingCollection
+from torchtpuemb.nn.composed import _quantized
+from torchtpuemb.nn.embedding import Embedding, EmbeddingBag
+from torchtpuemb.nn.module import TableModule
+from torchtpuemb.state import catalog
+from torchtpuemb.state.serving import ServingBag, ServingCollection
+from torchtpuemb.state.transfer import retrieve_all
+
+
+def export(model: nn.Module) -> nn.Module:
+    """A frozen CPU copy of `model`, in evaluation mode, that `torch.export` can trace.
+
+    The program that `torch.export.save` then writes runs without this library. If tables are sharded over
+    processes, every rank must call it, and each gets them whole.
+    """
+    while child := catalog.wrapped_child(model):
+        model = getattr(model, child)
+    values = retrieve_all(model)
+    # `deepcopy` takes what its memo holds in place of a copy.
+    memo: dict[int, Any] = {
+        id(table.weight): nn.Parameter(values.pop(table.name)[catalog.WEIGHTS], requires_grad=False)
+        for table in catalog.tables_of(model)
+    }
+    for module in model.modules():
+        if isinstance(module, TableModule):
+            memo[id(module)] = _served(module, memo, is_whole_model=module is model)
+    return copy.deepcopy(model, memo).cpu().requires_grad_(False).eval()
+
+
+def _as_looked_up(module: TableModule, weight: Tensor, memo: dict[int, Any]) -> nn.Parameter:
+    """What a lookup would do to each row is done once, to all."""
+    rows = plain = memo[id(weight)]
+    if (max_norm := getattr(module, "max_norm", None)) is not None:
+        rows = rows.renorm(module.norm_type, 0, max_norm)
+    if (traits := traits_of(weight)) and traits.lookup_rules.quantization:
+        rows = _quantized(rows, *traits.lookup_rules.quantization)
+    return plain if rows is plain else nn.Parameter(rows, requires_grad=False)
+
+
+def _served(module: Any, memo: dict[int, Any], is_whole_model: bool) -> nn.Module:
+    weights = [_as_looked_up(module, holder.weight, memo) for holder in module._holders()]
+    forward, served = type(module).forward, nn.Module()
+    if forward is EmbeddingCollection.forward:
+        combiners = {name: table.config.combiner for name, table in module.tables.items()}
+        served = ServingCollection(
+            dict(zip(combiners, weights, strict=True)), combiners, module.features, is_whole_model
+        )
+    elif forward is Embedding.forward:
+        served = nn.Embedding.from_pretrained(weights[0], padding_idx=module.padding_idx)
+    elif forward is EmbeddingBag.forward:
+        options = {name: getattr(module, name) for name in ("mode", "padding_idx", "include_last_offset")}
+        served = (nn.EmbeddingBag.from_pretrained if module.mode == "max" else ServingBag)(
+            weights[0], **options
+        )
+    else:
+        raise TypeError(
+            f"cannot export {type(module).__name__}, which has a forward() of its own; "
+            "make it a module that contains the table"
+        )
+    if module._half:
+        served.register_forward_hook(_Cast(module._half))
+    return served
+
+
+class _Cast:
+    """A half-precision model keeps float32 tables, and casts what they give."""
+
+    def __init__(self, dtype: torch.dtype) -> None:
+        self._dtype = dtype
+
+    def __call__(self, _module: nn.Module, _inputs: Any, output: Any) -> Any:
+        if isinstance(output, Tensor):
+            return output.to(self._dtype)
+        output.update({name: vectors.to(self._dtype) for name, vectors in output.items()})
+        return output

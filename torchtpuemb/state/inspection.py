@@ -1,0 +1,109 @@
+"""The tables of a config or a checkpoint, listed without reading their values."""
+
+import math
+from collections import defaultdict
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from torchtpuemb import proto
+from torchtpuemb.nn.report import _as_text, _size
+from torchtpuemb.proto.checks import table_names
+from torchtpuemb.rules import protos
+from torchtpuemb.state import directory, tensorflow_names
+from torchtpuemb.state.catalog import WEIGHTS
+from torchtpuemb.state.reader import Reader
+from torchtpuemb.state.shards import strategy_of
+from torchtpuemb.state.tensorflow_bundle import Bundle, Variable
+
+_FLOAT_TYPES = ("float32", "float64")
+
+
+class Listed(NamedTuple):
+    name: str
+    shape: tuple[int, ...]
+    dtype: str
+    slots: list[str]
+    bytes: int  # with its slots
+
+
+def summary(path: Path, verify: bool = False) -> str:
+    """Describe a config file, a directory of `te.checkpoint.save`, or a TensorFlow checkpoint's prefix."""
+    if (path / directory.MANIFEST).is_file():
+        heading, tables = _checkpoint(path, verify)
+    elif path.is_file() and path.suffix != ".index":
+        heading, tables = _config(path)
+    elif path.is_dir() and not any(path.glob("*.index")):
+        raise FileNotFoundError(f"{path} has no checkpoint: neither {directory.MANIFEST} nor an .index file")
+    elif path.is_dir() or Path(f"{path}.index").exists() or path.is_file():
+        heading, tables = _tensorflow(Bundle(str(path).removesuffix(".index")), verify)
+    else:
+        raise FileNotFoundError(f"neither {path} nor {path}.index exists")
+    rows = [
+        [t.name, f"{t.shape[0]:,}", str(t.shape[1]), t.dtype, ", ".join(t.slots) or "-", _size(t.bytes)]
+        for t in tables
+    ]
+    total = ["total", f"{sum(t.shape[0] for t in tables):,}", "", "", "", _size(sum(t.bytes for t in tables))]
+    return f"{heading}\n\n{_as_text([['table', 'rows', 'dim', 'type', 'slots', 'bytes'], *rows, total])}"
+
+
+def _config(path: Path) -> tuple[str, list[Listed]]:
+    config = proto.read(path, proto.TPUEmbeddingConfiguration)
+    if not config.table_descriptor:
+        raise ValueError(f"{path} has no table_descriptor")
+    tables = []
+    for name, table in zip(table_names(config), config.table_descriptor, strict=True):
+        parameters, shape = table.optimization_parameters, (table.vocabulary_size, table.dimension)
+        has_rule = parameters.WhichOneof("parameters") not in (None, "user_defined_program")
+        slots = list(protos.rule_of(parameters).slots) if has_rule else []
+        tables.append(Listed(name, shape, "float32", slots, 4 * math.prod(shape) * (1 + len(slots))))
+    strategy = strategy_of(config)
+    return f"TPUEmbeddingConfiguration: num_hosts {config.num_hosts}, {strategy} shards", tables
+
+
+def _checkpoint(path: Path, verify: bool) -> tuple[str, list[Listed]]:
+    reader = Reader(path)
+    if verify:
+        reader.verify()
+    manifest, tables = reader.manifest, []
+    for table in manifest["tables"]:
+        weights, *_ = tensors = [reader.tensors[name] for name in table["tensors"].values()]
+        size = sum(math.prod(tensor.shape) * tensor.dtype.itemsize for tensor in tensors)
+        dtype = str(weights.dtype).removeprefix("torch.")
+        tables.append(Listed(table["name"], weights.shape, dtype, list(table["tensors"])[1:], size))
+    trained = manifest["optimizer"]["parameters"] if manifest["optimizer"] else []
+    lines = [
+        f"torchtpuemb checkpoint, format {manifest['version']}{', verified' * verify}",
+        f"{len(manifest['files'])} files, {_size(sum(f['bytes'] for f in manifest['files'].values()))}",
+        f"optimizer: {', '.join(dict.fromkeys(parameter['algorithm'] for parameter in trained)) or '-'}",
+        f"extra: {', '.join(manifest['extra']) or '-'}",
+    ]
+    return "\n".join(lines), tables
+
+
+def _tensorflow(bundle: Bundle, verify: bool) -> tuple[str, list[Listed]]:
+    matrices = {k: v for k, v in bundle.variables.items() if len(v.shape) == 2 and v.dtype in _FLOAT_TYPES}
+    states: dict[str, dict[str, Variable]] = defaultdict(dict)
+    for key, variable in matrices.items():
+        table, state = tensorflow_names.table_and_state(key, matrices)
+        states[table][state] = variable
+        if verify:
+            bundle.verify(key)
+    tables = []
+    for name, variables in states.items():
+        weights = variables.get(WEIGHTS) or next(iter(variables.values()))
+        size = sum(math.prod(v.shape) * np.dtype(v.dtype).itemsize for v in variables.values())
+        tables.append(
+            Listed(name, weights.shape, weights.dtype, [s for s in variables if s != WEIGHTS], size)
+        )
+    lines = [
+        f"TensorFlow checkpoint{', verified' * verify}: the {len(matrices)} float matrices among its "
+        f"{len(bundle.variables)} variables"
+    ]
+    for key in tensorflow_names.sparse_core_layout_keys(bundle.variables):
+        lines += [
+            f"stacked: {layout.table_name} {list(layout.unsharded_shape)} in {layout.stacked_table_name}"
+            for layout in bundle.read_sparse_core_layouts(key).tables
+        ]
+    return "\n".join(lines), tables

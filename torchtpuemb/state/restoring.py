@@ -1,0 +1,185 @@
+"""Loading a checkpoint: check that all of it fits, verify the files, and only then change anything."""
+
+import contextlib
+import copy
+import itertools
+import os
+from collections import OrderedDict
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
+
+from torchtpuemb.engines.stack import exchange_of
+from torchtpuemb.optim.optimizer import RowOptimizer
+from torchtpuemb.state import catalog, contents, tree
+from torchtpuemb.state.contents import Stateful
+from torchtpuemb.state.progress import progress_bar
+from torchtpuemb.state.reader import Reader, Stored
+
+Fills = list[tuple[Tensor, Stored]]  # tables and slots, which are streamed into place
+
+
+def load(
+    directory: str | os.PathLike[str],
+    model: nn.Module,
+    optimizer: Optimizer | None = None,
+    *,
+    extra: Mapping[str, Stateful] | None = None,
+) -> None:
+    """Restore what `save` wrote, in place, however it was sharded then and is now. It runs no pickle.
+
+    A checkpoint that is damaged or does not fit raises before any table changes. If tables are sharded over
+    processes, every rank must call it.
+
+    Args:
+        optimizer: None leaves the saved optimizer unread.
+        extra: Any of the objects that were saved, by name.
+    """
+    extra = extra or {}
+    team = contents.team_of(model, extra)
+    with contextlib.ExitStack() as opened:
+        with team.together():
+            reader = opened.enter_context(contextlib.closing(Reader(Path(directory))))
+            try:
+                parts = _parts(reader, model, optimizer, extra)
+            except ValueError as error:
+                raise ValueError(f"the checkpoint in {directory} does not fit: {error}") from None
+            reader.verify(team.rank, team.size)
+        with team.together():
+            reader.open()
+        with contextlib.ExitStack() as undo:
+            with team.together():
+                fills = [fill for part in parts for fill in part.restore(undo)]
+            undo.pop_all()
+        size = sum(
+            table.nbytes * len(exchange_of(table).local_shards) // exchange_of(table).shards
+            for table, _ in fills
+        )
+        with team.together(), progress_bar("Loading", size, team.rank) as bar:
+            for table, stored in fills:
+                reader.fill(table, stored, bar.update)
+
+
+def _parts(
+    reader: Reader, model: nn.Module, optimizer: Optimizer | None, extra: Mapping[str, Stateful]
+) -> list[Any]:
+    """In the order to restore them: first the user's objects, which cannot be checked beforehand."""
+    contents.check_extra(extra)
+    saved = reader.manifest["extra"]
+    if missing := [name for name in extra if name not in saved]:
+        raise ValueError(f"it has no extra {missing[0]!r}, only {list(saved)}")
+    modules = {name: value for name, value in extra.items() if isinstance(value, nn.Module)}
+    return [
+        *(_Extra(reader, name, value) for name, value in extra.items() if name not in modules),
+        *(_Module(reader, saved[name]["state"], module) for name, module in modules.items()),
+        _Module(reader, reader.manifest["model"], model),
+        *([] if optimizer is None else [_Optimizer(reader, model, optimizer)]),
+    ]
+
+
+def _check_fit(name: str, stored: Stored, tensor: Tensor) -> None:
+    catalog.check_has_values(name, tensor)
+    if not nn.parameter.is_lazy(tensor) and stored.shape != tensor.shape:
+        raise ValueError(f"{name} was saved with shape {list(stored.shape)}, but has {list(tensor.shape)}")
+    if contents.is_table(tensor) and stored.dtype != tensor.dtype:
+        raise ValueError(
+            f"{name} was saved as {stored.dtype}, but is {tensor.dtype}; convert it after loading"
+        )
+
+
+class _Extra:
+    def __init__(self, reader: Reader, name: str, value: Stateful) -> None:
+        self._reader, self._value, self._saved = reader, value, reader.manifest["extra"][name]
+        # A scheduler takes any other's state without complaint.
+        if isinstance(value, LRScheduler) and self._saved["class"] != type(value).__name__:
+            raise ValueError(f"extra {name!r} was a {self._saved['class']}, not a {type(value).__name__}")
+
+    def restore(self, undo: contextlib.ExitStack) -> Fills:
+        undo.callback(self._value.load_state_dict, copy.deepcopy(self._value.state_dict()))
+        self._value.load_state_dict(tree.decode(self._saved["state"], self._reader.read))
+        return []
+
+
+class _Module:
+    def __init__(self, reader: Reader, encoded: Any, module: nn.Module) -> None:
+        self._reader, self._module, self._saved = reader, module, tree.entries(encoded)
+        current = contents.module_state(module)
+        if current.keys() != self._saved.keys():
+            lacking, unknown = sorted(current.keys() - self._saved), sorted(self._saved.keys() - current)
+            raise ValueError(f"it lacks the model's entries {lacking}, and the model lacks its {unknown}")
+        self._tables: dict[str, tuple[Tensor, Stored]] = {}
+        tied: dict[int, tuple[str, str]] = {}
+        for key, value in current.items():
+            # What `get_extra_state` returns is the module's own affair, and may change in shape.
+            if (name := tree.tensor_name(self._saved[key])) and key.rpartition(".")[2] != "_extra_state":
+                _check_fit(key, reader.tensors[name], value)
+                first_key, first_name = tied.setdefault(id(value), (key, name))
+                if first_name != name:
+                    raise ValueError(f"{key} is tied to {first_key}, but they were saved apart")
+                if contents.is_table(value):
+                    self._tables[key] = value, reader.tensors[name]
+
+    def restore(self, undo: contextlib.ExitStack) -> Fills:
+        current, unwrapped = self._module.state_dict(keep_vars=True), catalog.unwrapped_names(self._module)
+        state: Any = OrderedDict(
+            (key, tree.decode(self._saved[unwrapped(key)], self._reader.read))
+            for key in current
+            if unwrapped(key) not in self._tables
+        )
+        state._metadata = getattr(current, "_metadata", None)
+        self._module.load_state_dict(state, strict=False)
+        return list({id(table): (table, stored) for table, stored in self._tables.values()}.values())
+
+
+class _Optimizer:
+    def __init__(self, reader: Reader, model: nn.Module, optimizer: Optimizer) -> None:
+        self._reader, self._optimizer = reader, optimizer
+        if (saved := reader.manifest["optimizer"]) is None:
+            raise ValueError("it was saved without an optimizer; load it without one")
+        for then, now in itertools.zip_longest(saved["parameters"], contents.trained(model, optimizer)):
+            if then != now:
+                raise ValueError(f"its optimizer has {_show(then)} where this one has {_show(now)}")
+        self._saved = tree.entries(saved["state"])
+        if isinstance(optimizer, RowOptimizer):
+            optimizer.check_state_dict(tree.decode(saved["state"], self._outline))
+
+    def _outline(self, name: str) -> Tensor:
+        """Enough of a tensor to check its shape, or its range if it is a setting."""
+        stored = self._reader.tensors[name]
+        return torch.ones((), dtype=stored.dtype, device="cpu").expand(stored.shape)
+
+    def restore(self, undo: contextlib.ExitStack) -> Fills:
+        reader, optimizer = self._reader, self._optimizer
+        whole = {key: tree.decode(value, reader.read) for key, value in self._saved.items() if key != "state"}
+        keys = [key for group in whole["param_groups"] for key in group["params"]]
+        parameters = dict(
+            zip(keys, (p for group in optimizer.param_groups for p in group["params"]), strict=True)
+        )
+        whole["state"], streamed = {}, []
+        for key, encoded in tree.entries(self._saved["state"]).items():
+            owner = catalog.rule_owner(optimizer, parameters[key]) if key in parameters else None
+            if owner is None:
+                whole["state"][key] = tree.decode(encoded, reader.read)
+                continue
+            state = whole["state"][key] = tree.decode(encoded, reader.tensors.__getitem__)
+            if slots := {name: value for name, value in state.items() if isinstance(value, Stored)}:
+                state |= owner.slots(parameters[key])  # given its own slots, it keeps them
+                streamed.append((owner, parameters[key], slots))
+        optimizer.load_state_dict(whole)
+        return [
+            (slot, slots[name])
+            for owner, table, slots in streamed
+            for name, slot in owner.slots(table).items()
+        ]
+
+
+def _show(parameter: dict[str, Any] | None) -> str:
+    if parameter is None:
+        return "no more parameters"
+    name = parameter["name"] or "a parameter"
+    return f"{name} {parameter['shape']} under {parameter['algorithm']} in group {parameter['group']}"

@@ -1,0 +1,122 @@
+"""Writing a checkpoint."""
+
+import contextlib
+import os
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from torchtpuemb import _xla
+from torchtpuemb.engines.stack import exchange_of, local_ids, local_part, read_rows
+from torchtpuemb.state import catalog, contents, tensor_file
+from torchtpuemb.state import directory as files
+from torchtpuemb.state.contents import Stateful
+from torchtpuemb.state.progress import progress_bar
+from torchtpuemb.state.tensor_file import Stream
+from torchtpuemb.state.tree import Encoder
+
+
+def save(
+    directory: str | os.PathLike[str],
+    model: nn.Module,
+    optimizer: Optimizer | None = None,
+    *,
+    extra: Mapping[str, Stateful] | None = None,
+) -> None:
+    """Write a checkpoint that loads onto any device and any number of shards.
+
+    It replaces the checkpoint in `directory` in one step, and leaves other files there alone. If tables are
+    sharded over processes, every rank must call it with a directory that all share. Each then writes its
+    own rows, and the first writes the rest.
+
+    Args:
+        extra: More objects with `state_dict` and `load_state_dict`, such as schedulers, by name.
+    """
+    path, extra = Path(directory), extra or {}
+    team = contents.team_of(model, extra)
+    with contextlib.ExitStack() as held:
+        with team.together():
+            encoder = Encoder()
+            manifest = _describe(encoder, model, optimizer, extra)
+            manifest["tensors"], streams = _streams(encoder.tensors, with_replicated=team.rank == 0)
+            if team.rank == 0:
+                held.enter_context(files.writing(path))
+        token = team.gather(files.new_token())[0]
+        name, size = files.data_file(token, team.rank), sum(stream.size for stream in streams.values())
+        with team.together(), progress_bar("Saving", size, team.rank) as bar:
+            written = tensor_file.write(path / name, streams, bar.update)
+        manifest["files"] = dict(team.gather((name, written)))
+        with team.together():
+            if team.rank == 0:
+                files.check_sizes(path, manifest)  # fails if the ranks do not share the directory
+                files.commit(path, token, manifest)
+                held.close()
+
+
+def _describe(
+    encoder: Encoder, model: nn.Module, optimizer: Optimizer | None, extra: Mapping[str, Stateful]
+) -> files.Manifest:
+    contents.check_extra(extra)
+    manifest: files.Manifest = {
+        "model": encoder.encode(contents.module_state(model), "model"),
+        "optimizer": None,
+        "extra": {},
+        "tables": [],
+    }
+    if optimizer is not None:
+        manifest["optimizer"] = {
+            "parameters": contents.trained(model, optimizer),
+            "state": encoder.encode(optimizer.state_dict(), "optimizer"),
+        }
+    for name, value in extra.items():
+        state = contents.module_state(value) if isinstance(value, nn.Module) else value.state_dict()
+        manifest["extra"][name] = {
+            "class": type(value).__name__,
+            "state": encoder.encode(state, f"extra/{name}"),
+        }
+    for table in catalog.tables_of(model):
+        state = optimizer.state.get(table.weight, {}) if optimizer else {}
+        slots = {
+            slot: value for slot, value in state.items() if isinstance(value, Tensor) and value.dim() == 2
+        }
+        tensors = {catalog.WEIGHTS: table.weight, **slots}
+        names = {key: encoder.name(value, f"tables/{table.name}/{key}") for key, value in tensors.items()}
+        manifest["tables"].append({"name": table.name, "tensors": names})
+    return manifest
+
+
+def _streams(
+    tensors: Mapping[str, Tensor], with_replicated: bool
+) -> tuple[dict[str, Any], dict[str, Stream]]:
+    """What the manifest says of each tensor, and what this process writes."""
+    described: dict[str, Any] = {}
+    streams: dict[str, Stream] = {}
+    if any(tensor.is_xla for tensor in tensors.values()):
+        _xla.wait()
+    for name, tensor in tensors.items():
+        catalog.check_has_values(name, tensor)
+        shape = tuple(tensor.shape)
+        described[name] = {"dtype": str(tensor.dtype).removeprefix("torch."), "shape": list(shape)}
+        if exchange_of(tensor).spans_processes:
+            # The ids are written out, so that the format does not depend on how rows are dealt.
+            ids = described[name]["ids"] = f"ids/{shape[0]}"
+            if ids not in streams:
+                count = sum(map(len, local_ids(tensor)))
+                streams[ids] = Stream(torch.int64, (count,), map(torch.from_numpy, local_ids(tensor)))
+            streams[name] = Stream(tensor.dtype, (*streams[ids].shape, shape[1]), _blocks(tensor))
+        elif with_replicated:
+            streams[name] = Stream(tensor.dtype, shape, _blocks(tensor))
+    return described, streams
+
+
+def _blocks(tensor: Tensor) -> Iterator[Tensor]:
+    if not contents.is_table(tensor):
+        yield tensor.detach().cpu()
+    elif tensor.is_cpu:
+        yield local_part(tensor).detach()[: sum(map(len, local_ids(tensor)))]
+    else:
+        yield from (read_rows(tensor.detach(), ids) for ids in local_ids(tensor))

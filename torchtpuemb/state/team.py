@@ -1,0 +1,53 @@
+"""The processes that share a model's tables, and have to succeed or fail together."""
+
+import contextlib
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from torchtpuemb.engines.stack import exchange_of
+
+
+class Team:
+    """Every method is a collective call, unless this process holds all of `tables`."""
+
+    def __init__(self, tables: Iterable[Tensor]) -> None:
+        exchanges = {exchange for exchange in map(exchange_of, tables) if exchange.spans_processes}
+        if len(exchanges) > 1:
+            raise ValueError("the tables are sharded over different groups of processes; use one for all")
+        self._group: Any = exchanges.pop().hosts._group if exchanges else None
+        self.rank: int = self._group.rank() if self._group else 0
+        self.size: int = self._group.size() if self._group else 1
+
+    def gather(self, value: Any) -> list[Any]:
+        values = [value] * self.size
+        if self._group:
+            dist.all_gather_object(values, value, self._group)
+        return values
+
+    def broadcast(self, block: Tensor, source: int) -> Tensor:
+        if self._group:
+            dist.broadcast(block, group=self._group, group_src=source)
+        return block
+
+    def merge(self, block: Tensor) -> Tensor:
+        """Fill in the rows that are 0 because others hold them. Added as integers, no bit changes."""
+        if self._group:
+            dist.all_reduce(block.view(torch.int32), group=self._group)
+        return block
+
+    @contextlib.contextmanager
+    def together(self) -> Iterator[None]:
+        """Wait for all at the end of the block. An error in one process is raised in each."""
+        try:
+            yield
+        except Exception as error:
+            kinds = (ValueError, TypeError, OSError)
+            self.gather((next((kind for kind in kinds if isinstance(error, kind)), RuntimeError), str(error)))
+            raise
+        for rank, failure in enumerate(self.gather(None)):
+            if failure:
+                raise failure[0](f"on rank {rank}, {failure[1]}")

@@ -1,0 +1,117 @@
+"""Safetensors files that are larger than memory.
+
+The library writes only tensors that are whole in memory, so the header and the blocks are written here.
+"""
+
+import json
+import math
+import os
+from collections.abc import Callable, Iterable, Mapping
+from pathlib import Path
+from typing import NamedTuple
+
+import google_crc32c
+import numpy as np
+import torch
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+
+_CHUNK_BYTES = 1 << 20  # stays in the cache between its copy and its checksum
+_LENGTH_BYTES = 8
+_DTYPE_CODES = {
+    torch.bool: "BOOL",
+    torch.bfloat16: "BF16",
+    torch.complex64: "C64",
+    torch.float8_e4m3fn: "F8_E4M3",
+    torch.float8_e5m2: "F8_E5M2",
+    **{getattr(torch, f"float{bits}"): f"F{bits}" for bits in (16, 32, 64)},
+    **{getattr(torch, f"int{bits}"): f"I{bits}" for bits in (8, 16, 32, 64)},
+    **{getattr(torch, f"uint{bits}"): f"U{bits}" for bits in (8, 16, 32, 64)},
+}
+
+
+class Stream(NamedTuple):
+    """A tensor to write, as CPU blocks in row-major order."""
+
+    dtype: torch.dtype
+    shape: tuple[int, ...]
+    blocks: Iterable[Tensor]
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+
+def _bytes_of(tensor: Tensor) -> np.ndarray:
+    return tensor.view(-1).view(torch.uint8).numpy() if tensor.numel() else np.empty(0, np.uint8)
+
+
+def _header(streams: Mapping[str, Stream]) -> bytes:
+    described, end = {}, 0
+    for name, stream in streams.items():
+        if stream.dtype not in _DTYPE_CODES:
+            raise TypeError(f"cannot save {name}: safetensors has no {stream.dtype}")
+        span = [end, end := end + stream.size]
+        described[name] = {"dtype": _DTYPE_CODES[stream.dtype], "shape": stream.shape, "data_offsets": span}
+    text = json.dumps(described).encode()
+    text += b" " * (-len(text) % 8)
+    return len(text).to_bytes(_LENGTH_BYTES, "little") + text
+
+
+def write(path: Path, streams: Mapping[str, Stream], advance: Callable[[int], object]) -> dict[str, int]:
+    """Write a new file and flush it to the disk. Returns its size and checksum."""
+    streams = dict(sorted(streams.items(), key=lambda item: -item[1].dtype.itemsize))  # aligns each
+    header = _header(streams)
+    checksum = google_crc32c.value(header)
+    with path.open("xb") as file:
+        file.write(header)
+        for stream in streams.values():
+            for block in stream.blocks:
+                # A tensor of one element counts as contiguous whatever its stride.
+                content = _bytes_of(block.contiguous().as_strided([block.numel()], [1]))
+                for start in range(0, len(content), _CHUNK_BYTES):
+                    chunk = content[start : start + _CHUNK_BYTES]
+                    checksum = google_crc32c.extend(checksum, chunk)
+                    advance(file.write(chunk.data))
+        file.flush()
+        os.fsync(file.fileno())
+        return {"bytes": file.tell(), "crc32c": checksum}
+
+
+def checksum_of(path: Path, advance: Callable[[int], object]) -> int:
+    checksum, chunk = 0, np.empty(_CHUNK_BYTES, np.uint8)
+    with path.open("rb", buffering=0) as file:
+        while size := file.readinto(chunk.data):
+            checksum = google_crc32c.extend(checksum, chunk[:size])
+            advance(size)
+    return checksum
+
+
+class TensorFile:
+    """An open file. Rows are read straight into their place: mapped pages would count as memory."""
+
+    def __init__(self, path: Path) -> None:
+        try:
+            self._mapped = safe_open(path, framework="pt")  # it checks the header against the file
+        except SafetensorError as error:
+            raise ValueError(f"{path} is not a safetensors file: {error}") from None
+        self._file = path.open("rb")
+        length = int.from_bytes(self._file.read(_LENGTH_BYTES), "little")
+        self._header, self._start = json.loads(self._file.read(length)), _LENGTH_BYTES + length
+
+    def close(self) -> None:
+        self._file.close()
+
+    def rows(self, name: str) -> int:
+        return self._header[name]["shape"][0]
+
+    def read(self, name: str) -> Tensor:
+        return self._mapped.get_tensor(name).clone()
+
+    def read_rows(self, name: str, first: int, out: Tensor) -> Tensor:
+        """Fill `out`, a contiguous CPU tensor, from row `first` on."""
+        start, stop = self._header[name]["data_offsets"]
+        self._file.seek(self._start + start + first * ((stop - start) // self.rows(name)))
+        if self._file.readinto(_bytes_of(out).data) != out.nbytes:
+            raise ValueError(f"{self._file.name} became shorter while it was being read")
+        return out

@@ -1,0 +1,267 @@
+"""Load and retrieve: a shard's rows of a table and of its slots, to and from the host."""
+
+from collections.abc import Iterator, Mapping
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from torchtpuemb.engines.stack import block_rows, exchange_of, read_rows, write_rows
+from torchtpuemb.proto import TPUEmbeddingConfiguration
+from torchtpuemb.proto.checks import table_names
+from torchtpuemb.state import catalog
+from torchtpuemb.state.catalog import NamedTable, TableState
+from torchtpuemb.state.shards import Shard, Strategy, strategy_of
+from torchtpuemb.state.team import Team
+
+Array = Tensor | np.ndarray
+Config = TPUEmbeddingConfiguration | bytes | str | None
+
+
+class Part(NamedTuple):
+    """One shard of one table."""
+
+    state: TableState
+    shard: Shard
+
+    @property
+    def rows(self) -> int:
+        return len(self.shard.ids(len(self.state.weight)))
+
+    def check(self, name: str, given: Array, width: int) -> None:
+        table, dtype = self.state.table, str(self.state.weight.dtype).removeprefix("torch.")
+        if not isinstance(given, Array):
+            raise TypeError(f"{table}: {name} must be a tensor or a NumPy array, not {type(given).__name__}")
+        if (found := str(given.dtype).removeprefix("torch.")) != dtype:
+            raise TypeError(f"{table}: {name} must be {dtype}, not {found}; nothing is cast")
+        if tuple(given.shape) != (self.rows, width):
+            raise ValueError(
+                f"{table}: {name} must have shape {[self.rows, width]} for {self.shard}, "
+                f"not {list(given.shape)}"
+            )
+        if isinstance(given, Tensor):
+            catalog.check_has_values(f"{table}: {name}", given)
+
+    def checked(self, values: Mapping[str, Array], step: int | None) -> dict[str, Array]:
+        state = self.state
+        if not isinstance(values, Mapping):
+            raise TypeError(
+                f"{state.table}: expected a dict of {list(state.widths)}, not {type(values).__name__}"
+            )
+        if values.keys() != state.widths.keys():
+            raise ValueError(
+                f"{state.table}: {state.algorithm or 'a load without an optimizer'} takes "
+                f"{list(state.widths)}, not {list(values)}"
+            )
+        for name, width in state.widths.items():
+            self.check(name, values[name], width)
+        state.check_step(step)
+        return {
+            name: given.detach().cpu() if isinstance(given, Tensor) else given
+            for name, given in values.items()
+        }
+
+
+class Transfer:
+    """One call. Its arguments are checked inside `team.together()`, so that no rank is left waiting."""
+
+    def __init__(self, model: nn.Module, optimizer: Optimizer | None) -> None:
+        self._tables, self._optimizer = catalog.tables_of(model), optimizer
+        if not self._tables:
+            raise ValueError("the model has no tables of this library; te.convert(model) converts torch's")
+        self.team = Team(table.weight for table in self._tables)
+
+    def all_parts(
+        self, num_shards: int, shard_id: int, strategy: Strategy | None, config: Config
+    ) -> list[Part]:
+        """In the order of `table_id`."""
+        given = catalog.parse_config(config)
+        return [self._part(table, num_shards, shard_id, strategy, given) for table in self._listed(given)]
+
+    def part(
+        self, name: str | None, table_id: int | None, num_shards: int, shard_id: int,
+        strategy: Strategy | None, config: Config,
+    ) -> Part:  # fmt: skip
+        given = catalog.parse_config(config)
+        tables = self._listed(given)
+        if table_id is not None and table_id >= 0:
+            if name:
+                raise ValueError(f"give table_name or table_id, not both {name!r} and {table_id}")
+            if table_id >= len(tables):
+                raise ValueError(f"there is no table_id {table_id}; the tables are {_numbered(tables)}")
+            table = tables[table_id]
+        elif name is None:
+            raise ValueError(f"give table_name or table_id; the tables are {_numbered(tables)}")
+        else:
+            table = catalog.find_table(tables, name)
+        return self._part(table, num_shards, shard_id, strategy, given)
+
+    def _listed(self, config: TPUEmbeddingConfiguration | None) -> list[NamedTable]:
+        if config is None:
+            return self._tables
+        catalog.check_config(config, self._tables)
+        return [catalog.find_table(self._tables, name) for name in table_names(config)]
+
+    def _part(
+        self, table: NamedTable, num_shards: int, shard_id: int, strategy: Strategy | None,
+        config: TPUEmbeddingConfiguration | None,
+    ) -> Part:  # fmt: skip
+        shard = Shard(num_shards, shard_id, strategy or strategy_of(config or table.config))
+        shard.check(str(table))
+        state = TableState(table, self._optimizer)
+        if config is not None and state.algorithm:
+            described = config.table_descriptor[table_names(config).index(table.name)]
+            if (named := described.optimization_parameters.WhichOneof("parameters")) not in (
+                None,
+                state.algorithm,
+            ):
+                raise ValueError(f"{table} is trained by {state.algorithm}, but config= says {named}")
+        return Part(state, shard)
+
+    def _shards_of_ranks(self, parts: list[Part]) -> list[tuple[Shard, ...]]:
+        """For each part, the shard that each rank names."""
+        calls = self.team.gather([(part.state.table.name, *part.state.widths) for part in parts])
+        if any(call != calls[0] for call in calls):
+            raise ValueError(f"every rank must name the same tables and slots, but they name {calls}")
+        return list(zip(*self.team.gather([part.shard for part in parts]), strict=True))
+
+    def read(self, parts: list[Part]) -> list[dict[str, Tensor]]:
+        return [
+            {name: self._read(tensor, part.shard, shards) for name, tensor in part.state.tensors().items()}
+            for part, shards in zip(parts, self._shards_of_ranks(parts), strict=True)
+        ]
+
+    def _read(self, table: Tensor, own: Shard, shards: tuple[Shard, ...]) -> Tensor:
+        is_spread = exchange_of(table).spans_processes
+        result = torch.empty(len(own.ids(len(table))), table.shape[1], dtype=table.dtype, device="cpu")
+        for shard in dict.fromkeys(shards) if is_spread else [own]:
+            for positions, ids in _blocks(table, shard):
+                block = self.team.merge(read_rows(table, ids)) if is_spread else read_rows(table, ids)
+                if shard == own:
+                    result[positions] = block
+        return result
+
+    def write(self, parts: list[Part], values: list[dict[str, Array]], step: int | None) -> None:
+        for part, given, shards in zip(parts, values, self._shards_of_ranks(parts), strict=True):
+            for name, tensor in part.state.tensors().items():
+                self._write(tensor, given[name], shards)
+            part.state.set_step(step)
+
+    def _write(self, table: Tensor, values: Array, shards: tuple[Shard, ...]) -> None:
+        distinct = dict.fromkeys(shards)
+        for shard in distinct:
+            for positions, ids in _blocks(table, shard):
+                block = torch.empty(len(ids), table.shape[1], dtype=table.dtype, device="cpu")
+                if shard == shards[self.team.rank]:
+                    block.numpy()[...] = np.asarray(values[positions])
+                if len(distinct) > 1:
+                    self.team.broadcast(block, shards.index(shard))
+                write_rows(table, ids, block)
+
+
+def _numbered(tables: list[NamedTable]) -> dict[int, str]:
+    return {number: table.name for number, table in enumerate(tables)}
+
+
+def _blocks(table: Tensor, shard: Shard) -> Iterator[tuple[slice, np.ndarray]]:
+    ids, step = shard.ids(len(table)), block_rows(table)
+    for start in range(0, len(ids), step):
+        block = ids[start : start + step]
+        yield slice(start, start + step), np.arange(block.start, block.stop, block.step)
+
+
+def retrieve(
+    model: nn.Module,
+    optimizer: Optimizer | None = None,
+    *,
+    table_name: str | None = None,
+    table_id: int | None = None,
+    num_shards: int = 1,
+    shard_id: int = 0,
+    strategy: Strategy | None = None,
+    config: Config = None,
+) -> dict[str, Tensor]:
+    """CPU copies of one shard of a table: "parameters", then its slots in the order of TensorFlow's op.
+
+    If tables are sharded over processes, every rank must call it. Each may name a shard of its own.
+
+    Args:
+        optimizer: None retrieves the weights alone.
+        table_name: Its name in a collection, or the module path of a lone table.
+        table_id: Its position, in place of its name.
+        num_shards: Into how many shards to cut the table, however it is really stored.
+        strategy: "div" cuts it into runs of ids, and "mod" deals them. By default the config's, else div.
+        config: A `TPUEmbeddingConfiguration` or its bytes. It is an error if the model disagrees with it.
+    """
+    transfer = Transfer(model, optimizer)
+    with transfer.team.together():
+        part = transfer.part(table_name, table_id, num_shards, shard_id, strategy, config)
+    return transfer.read([part])[0]
+
+
+def load(
+    model: nn.Module,
+    optimizer: Optimizer | None,
+    state: Mapping[str, Array],
+    *,
+    table_name: str | None = None,
+    table_id: int | None = None,
+    num_shards: int = 1,
+    shard_id: int = 0,
+    strategy: Strategy | None = None,
+    config: Config = None,
+    step: int | None = None,
+) -> None:
+    """Replace one shard of a table and of its slots. It undoes `retrieve`, and shares its arguments.
+
+    A load that is refused changes nothing.
+
+    Args:
+        state: Tensors or NumPy arrays, of the table's dtype and exactly the shard's shape.
+        step: How many steps the slots have seen. An optimizer that uses a count, and has none, needs it.
+    """
+    transfer = Transfer(model, optimizer)
+    with transfer.team.together():
+        part = transfer.part(table_name, table_id, num_shards, shard_id, strategy, config)
+        values = part.checked(state, step)
+    transfer.write([part], [values], step)
+
+
+def retrieve_all(
+    model: nn.Module,
+    optimizer: Optimizer | None = None,
+    *,
+    num_shards: int = 1,
+    shard_id: int = 0,
+    strategy: Strategy | None = None,
+    config: Config = None,
+) -> dict[str, dict[str, Tensor]]:
+    """What `retrieve` gives for each table, by name."""
+    transfer = Transfer(model, optimizer)
+    with transfer.team.together():
+        parts = transfer.all_parts(num_shards, shard_id, strategy, config)
+    return {part.state.table.name: state for part, state in zip(parts, transfer.read(parts), strict=True)}
+
+
+def load_all(
+    model: nn.Module,
+    optimizer: Optimizer | None,
+    states: Mapping[str, Mapping[str, Array]],
+    *,
+    num_shards: int = 1,
+    shard_id: int = 0,
+    strategy: Strategy | None = None,
+    config: Config = None,
+    step: int | None = None,
+) -> None:
+    """`load` each table from `states[name]`. If any is refused, none changes."""
+    transfer = Transfer(model, optimizer)
+    with transfer.team.together():
+        parts = transfer.all_parts(num_shards, shard_id, strategy, config)
+        names = [part.state.table.name for part in parts]
+        if set(states) != set(names):
+            raise ValueError(f"expected a state for each of the tables {names}, not for {list(states)}")
+        values = [part.checked(states[name], step) for part, name in zip(parts, names, strict=True)]
+    transfer.write(parts, values, step)
