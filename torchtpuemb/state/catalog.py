@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
-from torchtpuemb.engines.traits import traits_of
+from torchtpuemb.engines.traits import keys_of, traits_of
 from torchtpuemb.nn.collection import EmbeddingCollection
 from torchtpuemb.nn.module import TableModule
 from torchtpuemb.optim.optimizer import RowOptimizer, RuleOptimizer
@@ -79,6 +79,11 @@ def find_table(tables: list[NamedTable], name: str) -> NamedTable:
     raise ValueError(f"there is no table {name!r}; the model's tables are {[table.name for table in tables]}")
 
 
+def check_has_ids(table: NamedTable) -> None:
+    if keys_of(table.weight):
+        raise ValueError(f"{table} is keyed, and TensorFlow's state has no keys; use te.load and te.retrieve")
+
+
 def check_has_values(name: object, tensor: Tensor) -> None:
     if tensor.is_meta:
         raise ValueError(
@@ -126,6 +131,7 @@ class TableState:
     def __init__(self, table: NamedTable, optimizer: Optimizer | None) -> None:
         check_has_values(table, table.weight)
         self.table, self.weight = table, table.weight
+        self.key_map = keys.map if (keys := keys_of(table.weight)) else None
         self.owner = rule_owner(optimizer, table.weight)
         if optimizer is not None and self.owner is None and table.weight.requires_grad:
             raise ValueError(

@@ -66,6 +66,8 @@ def import_tensorflow(
         if not tables:
             raise ValueError("the model has no tables of this library; te.convert(model) converts torch's")
         bundle, given = Bundle(prefix), catalog.parse_config(config)
+        for table in tables:
+            catalog.check_has_ids(table)
         for name in names or {}:
             catalog.find_table(tables, name)
         theirs = [table._replace(name=(names or {}).get(table.name, table.name)) for table in tables]

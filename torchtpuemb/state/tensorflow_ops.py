@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from torchtpuemb.rules import protos
+from torchtpuemb.state.catalog import check_has_ids
 from torchtpuemb.state.transfer import Array, Config, Part, Transfer
 
 _SCRATCH = "gradient_accumulators"
@@ -38,6 +39,7 @@ class AllParameters(NamedTuple):
 def _part(transfer: Transfer, algorithm: str, attributes: Attributes) -> Part:
     num_shards, shard_id, table_id, table_name, config = attributes
     part = transfer.part(table_name or None, table_id, num_shards, shard_id, None, config)
+    check_has_ids(part.state.table)
     if part.state.algorithm != algorithm:
         raise ValueError(
             f"{part.state.table} is trained by {part.state.algorithm or 'no optimizer'}, but this op is for "
@@ -93,6 +95,7 @@ def _all_parts(transfer: Transfer, count: int, config: Config, num_shards: int, 
             f"expected the {len(parts)} tables {[p.state.table.name for p in parts]}, not {count}"
         )
     for part in parts:
+        check_has_ids(part.state.table)
         if not part.rows:
             raise ValueError(
                 f"{part.state.table}: {part.shard} is empty; use fewer, or te.load_all and te.retrieve_all"

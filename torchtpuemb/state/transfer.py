@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from torchtpuemb.engines.stack import block_rows, exchange_of, read_rows, write_rows
+from torchtpuemb.keys.loading import KEYS, as_keys, check_fit
 from torchtpuemb.proto import TPUEmbeddingConfiguration
 from torchtpuemb.proto.checks import table_names
 from torchtpuemb.state import catalog
@@ -17,6 +18,7 @@ from torchtpuemb.state.shards import Shard, Strategy, strategy_of
 from torchtpuemb.state.team import Team
 
 Array = Tensor | np.ndarray
+Ids = range | np.ndarray
 Config = TPUEmbeddingConfiguration | bytes | str | None
 
 
@@ -30,16 +32,16 @@ class Part(NamedTuple):
     def rows(self) -> int:
         return len(self.shard.ids(len(self.state.weight)))
 
-    def check(self, name: str, given: Array, width: int) -> None:
+    def check(self, name: str, given: Array, width: int, keys: np.ndarray | None = None) -> None:
+        rows, needer = (self.rows, self.shard) if keys is None else (len(keys), "its keys")
         table, dtype = self.state.table, str(self.state.weight.dtype).removeprefix("torch.")
         if not isinstance(given, Array):
             raise TypeError(f"{table}: {name} must be a tensor or a NumPy array, not {type(given).__name__}")
         if (found := str(given.dtype).removeprefix("torch.")) != dtype:
             raise TypeError(f"{table}: {name} must be {dtype}, not {found}; nothing is cast")
-        if tuple(given.shape) != (self.rows, width):
+        if tuple(given.shape) != (rows, width):
             raise ValueError(
-                f"{table}: {name} must have shape {[self.rows, width]} for {self.shard}, "
-                f"not {list(given.shape)}"
+                f"{table}: {name} must have shape {[rows, width]} for {needer}, not {list(given.shape)}"
             )
         if isinstance(given, Tensor):
             catalog.check_has_values(f"{table}: {name}", given)
@@ -50,18 +52,20 @@ class Part(NamedTuple):
             raise TypeError(
                 f"{state.table}: expected a dict of {list(state.widths)}, not {type(values).__name__}"
             )
-        if values.keys() != state.widths.keys():
+        names = [*state.widths, *([KEYS] if state.key_map else [])]
+        if values.keys() != set(names):
             raise ValueError(
                 f"{state.table}: {state.algorithm or 'a load without an optimizer'} takes "
-                f"{list(state.widths)}, not {list(values)}"
+                f"{names}, not {list(values)}"
             )
+        keys = as_keys(state.table, values[KEYS]) if state.key_map else None
         for name, width in state.widths.items():
-            self.check(name, values[name], width)
+            self.check(name, values[name], width, keys)
         state.check_step(step)
         return {
             name: given.detach().cpu() if isinstance(given, Tensor) else given
             for name, given in values.items()
-        }
+        } | ({} if keys is None else {KEYS: keys})
 
 
 class Transfer:
@@ -128,31 +132,56 @@ class Transfer:
         return list(zip(*self.team.gather([part.shard for part in parts]), strict=True))
 
     def read(self, parts: list[Part]) -> list[dict[str, Tensor]]:
-        return [
-            {name: self._read(tensor, part.shard, shards) for name, tensor in part.state.tensors().items()}
-            for part, shards in zip(parts, self._shards_of_ranks(parts), strict=True)
-        ]
+        return [self._read_part(*pair) for pair in zip(parts, self._shards_of_ranks(parts), strict=True)]
 
-    def _read(self, table: Tensor, own: Shard, shards: tuple[Shard, ...]) -> Tensor:
+    def _read_part(self, part: Part, shards: tuple[Shard, ...]) -> dict[str, Tensor]:
+        key_map, tensors = part.state.key_map, part.state.tensors()
+        rows = key_map.totals.size if key_map else len(part.state.weight)
+        values = {name: self._read(tensor, rows, part.shard, shards) for name, tensor in tensors.items()}
+        if key_map:
+            values[KEYS] = torch.from_numpy(key_map.index.keys(_as_array(part.shard.ids(rows))))
+        return values
+
+    def _read(self, table: Tensor, rows: int, own: Shard, shards: tuple[Shard, ...]) -> Tensor:
         is_spread = exchange_of(table).spans_processes
-        result = torch.empty(len(own.ids(len(table))), table.shape[1], dtype=table.dtype, device="cpu")
+        result = torch.empty(len(own.ids(rows)), table.shape[1], dtype=table.dtype, device="cpu")
         for shard in dict.fromkeys(shards) if is_spread else [own]:
-            for positions, ids in _blocks(table, shard):
+            for positions, ids in _blocks(table, shard.ids(rows)):
                 block = self.team.merge(read_rows(table, ids)) if is_spread else read_rows(table, ids)
                 if shard == own:
                     result[positions] = block
         return result
 
     def write(self, parts: list[Part], values: list[dict[str, Array]], step: int | None) -> None:
-        for part, given, shards in zip(parts, values, self._shards_of_ranks(parts), strict=True):
+        calls = list(zip(parts, values, self._shards_of_ranks(parts), strict=True))
+        checked_keys = [self._keys_of_shards(*call) for call in calls]
+        for (part, given, shards), keys in zip(calls, checked_keys, strict=True):
+            key_map, size = part.state.key_map, len(part.state.weight)
+            rows = {s: key_map.insert(keys[s]) if key_map else s.ids(size) for s in dict.fromkeys(shards)}
             for name, tensor in part.state.tensors().items():
-                self._write(tensor, given[name], shards)
+                self._write(tensor, given[name], shards, rows)
             part.state.set_step(step)
 
-    def _write(self, table: Tensor, values: Array, shards: tuple[Shard, ...]) -> None:
-        distinct = dict.fromkeys(shards)
-        for shard in distinct:
-            for positions, ids in _blocks(table, shard):
+    def _keys_of_shards(
+        self, part: Part, given: dict[str, Array], shards: tuple[Shard, ...]
+    ) -> dict[Shard, np.ndarray]:
+        """Every rank has the whole map of a keyed table, so each needs the keys that the others load."""
+        if not part.state.key_map:
+            return {}
+        of_ranks = self.team.gather(given[KEYS])
+        if any(
+            not np.array_equal(k, of_ranks[shards.index(s)]) for s, k in zip(shards, of_ranks, strict=True)
+        ):
+            raise ValueError(f"{part.state.table}: ranks that name the same shard must give the same keys")
+        keys = dict(zip(shards, of_ranks, strict=True))
+        check_fit(part.state.key_map, list(keys.values()))
+        return keys
+
+    def _write(
+        self, table: Tensor, values: Array, shards: tuple[Shard, ...], distinct: Mapping[Shard, Ids]
+    ) -> None:
+        for shard, rows in distinct.items():
+            for positions, ids in _blocks(table, rows):
                 block = torch.empty(len(ids), table.shape[1], dtype=table.dtype, device="cpu")
                 if shard == shards[self.team.rank]:
                     block.numpy()[...] = np.asarray(values[positions])
@@ -165,11 +194,14 @@ def _numbered(tables: list[NamedTable]) -> dict[int, str]:
     return {number: table.name for number, table in enumerate(tables)}
 
 
-def _blocks(table: Tensor, shard: Shard) -> Iterator[tuple[slice, np.ndarray]]:
-    ids, step = shard.ids(len(table)), block_rows(table)
+def _as_array(ids: Ids) -> np.ndarray:
+    return np.arange(ids.start, ids.stop, ids.step) if isinstance(ids, range) else ids
+
+
+def _blocks(table: Tensor, ids: Ids) -> Iterator[tuple[slice, np.ndarray]]:
+    step = block_rows(table)
     for start in range(0, len(ids), step):
-        block = ids[start : start + step]
-        yield slice(start, start + step), np.arange(block.start, block.stop, block.step)
+        yield slice(start, start + step), _as_array(ids[start : start + step])
 
 
 def retrieve(
@@ -185,6 +217,7 @@ def retrieve(
 ) -> dict[str, Tensor]:
     """CPU copies of one shard of a table: "parameters", then its slots in the order of TensorFlow's op.
 
+    A keyed table gives only the rows that are in use, and last their "keys".
     If tables are sharded over processes, every rank must call it. Each may name a shard of its own.
 
     Args:
@@ -216,7 +249,7 @@ def load(
 ) -> None:
     """Replace one shard of a table and of its slots. It undoes `retrieve`, and shares its arguments.
 
-    A load that is refused changes nothing.
+    A keyed table's rows go to their "keys", and its other keys stay. A load that is refused changes nothing.
 
     Args:
         state: Tensors or NumPy arrays, of the table's dtype and exactly the shard's shape.
