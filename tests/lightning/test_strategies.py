@@ -8,10 +8,11 @@ import pytest
 import torch
 from lightning.pytorch.callbacks import LambdaCallback, ModelCheckpoint
 from lightning.pytorch.loggers import CSVLogger
-from user_module import BATCHES, STEPS, Regression, by_hand, fit_and_predict, make_trainer
+from user_module import BATCHES, DIM, STEPS, Regression, by_hand, fit_and_predict, make_trainer
 
+import torchtpuemb as te
 from torchtpuemb import _xla
-from torchtpuemb.lightning import TableMonitor, XLADeviceStrategy
+from torchtpuemb.lightning import OneDeviceStrategy, TableMonitor, XLADeviceStrategy
 
 HERE = Path(__file__).parent
 DEVICES = ["cpu", pytest.param("xla", marks=pytest.mark.xla)]
@@ -61,43 +62,48 @@ def test_compiling_stops_and_the_model_stays_on_the_xla_device():
 def test_the_example_in_the_docs_trains(tmp_path, monkeypatch):
     page = (HERE.parents[1] / "docs" / "lightning.md").read_text()
     monkeypatch.chdir(tmp_path)
-    exec(page.split("```python")[1].split("```")[0], names := {"__name__": __name__})
-    assert names["module"].global_step == len(names["batches"])
+    blocks = [part.split("```")[0] for part in page.split("```python")[1:]]
+    exec("".join(blocks), names := {"__name__": __name__})
+    assert names["on_the_cpu"].global_step == 2 * len(names["batches"])
 
 
-ON_A_MESH = """
-import pytest, sys, torch
-from lightning.pytorch.callbacks import ModelCheckpoint
-from torchtpuemb.lightning import ShardGuard, XLAMeshStrategy
-from user_module import *
+def run_script(name, folder):
+    local = os.environ | {"MASTER_ADDR": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo"}
+    subprocess.run([sys.executable, HERE / name, folder], env=local, check=True, timeout=180)
+    return folder
 
-strategy = XLAMeshStrategy(shards=4)
-module = Regression(strategy.root_device, strategy.mesh)
-saver = ModelCheckpoint(sys.argv[1])
-first_epoch = make_trainer(1, strategy=strategy, callbacks=[ShardGuard(), saver], enable_checkpointing=True)
-fit_and_predict(first_epoch, module)
 
-module = Regression(strategy.root_device, strategy.mesh)
-for trainer, resumed in [
-    (make_trainer(strategy=XLAMeshStrategy()), module),
-    (make_trainer(accelerator="cpu"), Regression()),
-]:
-    torch.testing.assert_close(fit_and_predict(trainer, resumed, ckpt_path=saver.best_model_path), by_hand())
+@pytest.fixture(scope="module")
+def from_processes(tmp_path_factory):
+    """The checkpoints of two_processes.py, which has checks of its own."""
+    if sys.platform != "linux":
+        pytest.skip("it names Linux's loopback interface")
+    return run_script("two_processes.py", tmp_path_factory.mktemp("processes"))
 
-with pytest.raises(ValueError, match="use torchtpuemb.lightning.XLAMeshStrategy"):
-    make_trainer(accelerator="cpu", callbacks=[ShardGuard()]).fit(module, module.loader())
-"""
+
+def test_two_processes_match_the_hand_written_loop_and_each_writes_its_own_shard(from_processes):
+    assert {path.name for path in from_processes.iterdir()} == {"epoch=0-step=4.ckpt", "last.ckpt"}
+    assert len(list(from_processes.glob("last.ckpt/*.safetensors"))) == 2
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_one_device_continues_from_the_checkpoint_of_two_processes(from_processes, device):
+    strategy = XLADeviceStrategy() if device == "xla" else OneDeviceStrategy("cpu")
+    trainer = make_trainer(strategy=strategy, accelerator="auto" if device == "xla" else "cpu")
+    module = Regression(strategy.root_device)
+    resumed = fit_and_predict(trainer, module, ckpt_path=from_processes / "last.ckpt")
+    torch.testing.assert_close(resumed, by_hand())
+
+
+def test_predicting_from_a_sharded_checkpoint_loads_its_weights(from_processes):
+    trainer, module = make_trainer(strategy=OneDeviceStrategy("cpu"), accelerator="cpu"), Regression()
+    predictions = trainer.predict(module, module.loader(), ckpt_path=from_processes / "last.ckpt")
+    torch.testing.assert_close(torch.cat(predictions), by_hand(epochs=1)[0])
 
 
 @pytest.mark.xla
-def test_a_mesh_matches_the_hand_written_loop_and_other_strategies_are_refused(tmp_path):
-    subprocess.run([sys.executable, "-c", ON_A_MESH, tmp_path], cwd=HERE, check=True)
-
-
-@pytest.mark.skipif(sys.platform != "linux", reason="it names Linux's loopback interface")
-def test_two_processes_match_the_hand_written_loop_and_stock_ddp_is_refused():
-    local = os.environ | {"MASTER_ADDR": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo"}
-    subprocess.run([sys.executable, HERE / "two_processes.py"], env=local, check=True, timeout=120)
+def test_a_mesh_matches_the_hand_written_loop_from_any_checkpoint(from_processes):
+    run_script("on_a_mesh.py", from_processes)
 
 
 def test_the_monitor_logs_the_ids_of_the_latest_lookup(tmp_path):
@@ -110,3 +116,15 @@ def test_the_monitor_logs_the_ids_of_the_latest_lookup(tmp_path):
         rows = [(row["step"], row["embeddings/item/distinct_ids"]) for row in csv.DictReader(file)]
     logged = {int(step): int(count) for step, count in rows if count}
     assert logged == {2: len(BATCHES[3][0].unique()), 4: len(BATCHES[6][0].unique())}
+
+
+def test_the_monitor_logs_how_full_a_keyed_table_is(tmp_path):
+    logger = CSVLogger(tmp_path)
+    trainer, module = trainer_and_module(
+        "cpu", epochs=1, logger=logger, callbacks=[TableMonitor()], log_every_n_steps=4
+    )
+    module.embeddings = te.EmbeddingCollection([te.KeyedTable(name, 100, DIM) for name in ("item", "user")])
+    trainer.fit(module, module.loader(), module.loader())
+    with open(logger.experiment.metrics_file_path) as file:
+        logged = next(csv.DictReader(file))["embeddings/item/occupancy"]
+    assert float(logged) == len(torch.cat([ids for ids, _ in BATCHES]).unique()) / 100

@@ -1,11 +1,15 @@
 """Run by test_strategies.py. Lightning starts the second rank by running this file again."""
 
+import sys
+from pathlib import Path
+
 import lightning
 import pytest
 import torch
-from user_module import BATCHES, Regression, by_hand, make_trainer
+from lightning.pytorch.callbacks import ModelCheckpoint
+from user_module import BATCHES, EPOCHS, Regression, by_hand, make_trainer
 
-from torchtpuemb.lightning import ProcessGroupStrategy, ShardGuard
+from torchtpuemb.lightning import ProcessGroupStrategy
 
 
 class Sharded(Regression):
@@ -21,14 +25,28 @@ class Sharded(Regression):
         )
 
 
-options = {"accelerator": "cpu", "devices": 2, "callbacks": [ShardGuard()]}
-module = Sharded()
-make_trainer(strategy=ProcessGroupStrategy(), **options).fit(module)
-torch.testing.assert_close(torch.cat([module.predict_step(batch) for batch in module.loader()]), by_hand()[0])
+def trainer(epochs=EPOCHS, strategy=None, **options):
+    strategy = strategy or ProcessGroupStrategy()
+    return make_trainer(epochs, strategy=strategy, accelerator="cpu", devices=2, **options)
 
-untrained = Regression()
-predictions = make_trainer(strategy=ProcessGroupStrategy(), **options).predict(Sharded(), untrained.loader())
-torch.testing.assert_close(predictions, [untrained.predict_step(batch) for batch in untrained.loader()])
+
+def predictions(module):
+    return torch.cat([module.predict_step(batch) for batch in module.loader()])
+
+
+folder = Path(sys.argv[1])
+saver = ModelCheckpoint(folder, save_last=True)
+trainer(1, callbacks=[saver], enable_checkpointing=True).fit(Sharded())
+trainer().fit(module := Sharded(), ckpt_path=saver.best_model_path)
+torch.testing.assert_close(predictions(module), by_hand()[0])
+
+trainer(precision="bf16-mixed").fit(module := Sharded())
+torch.testing.assert_close(predictions(module), by_hand()[0], atol=0.02, rtol=0)
+
+loader = Regression().loader()
+torch.testing.assert_close(torch.cat(trainer().predict(Sharded(), loader)), by_hand(epochs=0)[0])
+(scores,) = trainer().validate(Sharded(), loader, ckpt_path=saver.best_model_path, verbose=False)
+assert scores["loss"] == pytest.approx(by_hand(epochs=1)[1].item(), rel=1e-5)
 
 with pytest.raises(ValueError, match=r"use torchtpuemb\.lightning\.ProcessGroupStrategy"):
-    make_trainer(strategy="ddp", **options).fit(Sharded())
+    trainer(strategy="ddp").fit(Sharded())

@@ -65,7 +65,7 @@ def fit_and_predict(trainer, module, **options):
     return torch.cat([part.cpu() for part in trainer.predict(module, module.loader())]), loss
 
 
-def by_hand():
+def by_hand(epochs=EPOCHS):
     """The predictions and the validation loss after training plain parameters with torch.optim."""
     start = Regression()
     items, users = (nn.Parameter(table.weight.detach().clone()) for table in start.embeddings.tables.values())
@@ -75,7 +75,7 @@ def by_hand():
     def model(ids):
         return start.head(torch.cat([items[ids].mean(1), users[ids[:, 0]]], 1))
 
-    for _ in range(EPOCHS):
+    for _ in range(epochs):
         for first in range(0, STEPS, ACCUMULATE):
             for ids, targets in BATCHES[first : first + ACCUMULATE]:
                 (nn.functional.mse_loss(model(ids), targets) / ACCUMULATE).backward()

@@ -60,5 +60,8 @@ class TableMonitor(Callback):
                 for table in report.tables:
                     for name in ("ids", "distinct_ids", "bytes"):
                         figures[f"{path}/{table.name}/{name}"] = getattr(table, name)
+                for keyed in report.keyed:
+                    for name in ("occupancy", "admissions", "evictions", "misses"):
+                        figures[f"{path}/{keyed.name}/{name}"] = getattr(keyed, name)
         for logger in trainer.loggers:
             logger.log_metrics(figures, step=trainer.global_step)

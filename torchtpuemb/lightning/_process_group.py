@@ -7,10 +7,11 @@ from torch import nn
 
 from torchtpuemb import _torch
 from torchtpuemb.engines.stack import exchange_of
+from torchtpuemb.lightning._checkpoints import ShardedCheckpoints
 from torchtpuemb.nn.distributed import distributed_data_parallel
 
 
-class ProcessGroupStrategy(DDPStrategy):
+class ProcessGroupStrategy(ShardedCheckpoints, DDPStrategy):
     """`DDPStrategy`, but only the dense layers are replicated and averaged.
 
     Build the tables in `configure_model`, with `shard_over=torch.distributed.group.WORLD`.

@@ -6,11 +6,11 @@ import torch
 from lightning.pytorch import Trainer
 from lightning.pytorch.accelerators import Accelerator
 from lightning.pytorch.plugins import MixedPrecision, TorchCheckpointIO
-from lightning.pytorch.strategies import SingleDeviceStrategy
 from lightning_utilities import apply_to_collection
 from torch import Tensor
 
 from torchtpuemb import _xla
+from torchtpuemb.lightning._checkpoints import OneDeviceStrategy, on_host
 
 
 class XLAAccelerator(Accelerator):
@@ -51,15 +51,12 @@ class XLAAccelerator(Accelerator):
 
 
 class _HostCheckpointIO(TorchCheckpointIO):
-    """Copies tensors to the host one by one. torch_xla's batched copy does not know stacked tables."""
-
     def save_checkpoint(self, checkpoint: dict[str, Any], *args: Any, **kwargs: Any) -> None:
         _xla.wait()
-        on_host = apply_to_collection(checkpoint, Tensor, lambda tensor: tensor.cpu(), allow_frozen=True)
-        super().save_checkpoint(on_host, *args, **kwargs)
+        super().save_checkpoint(on_host(checkpoint), *args, **kwargs)
 
 
-class XLADeviceStrategy(SingleDeviceStrategy):
+class XLADeviceStrategy(OneDeviceStrategy):
     """One XLA device: `Trainer(strategy=XLADeviceStrategy())`. The model stays there afterwards."""
 
     strategy_name = "torchtpuemb_xla_device"
