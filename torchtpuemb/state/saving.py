@@ -95,7 +95,7 @@ def _streams(
     """What the manifest says of each tensor, and what this process writes."""
     described: dict[str, Any] = {}
     streams: dict[str, Stream] = {}
-    if any(tensor.is_xla for tensor in tensors.values()):
+    if any(tensor.device.type == "xla" for tensor in tensors.values()):
         _xla.wait()
     for name, tensor in tensors.items():
         catalog.check_has_values(name, tensor)

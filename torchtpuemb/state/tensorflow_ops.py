@@ -55,7 +55,7 @@ def _idle(part: Part) -> Tensor:
 def _checked(part: Part, values: dict[str, Array], step: int | None) -> dict[str, Array]:
     if _SCRATCH in values:
         part.check(_SCRATCH, scratch := values.pop(_SCRATCH), part.state.weight.shape[1])
-        if (abs(scratch) > _IDLE.item()).any():
+        if (torch.as_tensor(scratch).cpu().abs() > _IDLE).any():
             raise ValueError(f"{part.state.table}: {_SCRATCH} hold part of a step; retrieve between steps")
     return part.checked(values, step)
 
