@@ -10,7 +10,7 @@ import torch
 from keys.programs import Stream, assert_same_state, keyed_state, run_stream
 from keys.reference import EDGE_KEYS
 from sharding.launch import Place
-from support import GOLDEN, assert_same_bits, host
+from support import GOLDEN, assert_close, assert_same_bits, host
 
 import torchtpuemb as te
 
@@ -127,3 +127,16 @@ def test_tensorflows_ops_and_checkpoints_refuse_a_keyed_table():
         )
     with pytest.raises(ValueError, match="is keyed"):
         te.checkpoint.import_tensorflow(GOLDEN / "checkpoint" / "serving_ftrl" / "ckpt", embeddings)
+
+
+@pytest.mark.parametrize("known", [[], [5, -1, 0], [*EDGE_KEYS, 5]], ids=["none", "some", "edges"])
+def test_an_exported_program_reads_keys_as_evaluation_does(known):
+    features = [te.Feature("bag", "t", padding_id=6), te.Feature("sequence", "t", max_sequence_length=4)]
+    embeddings = te.EmbeddingCollection([te.KeyedTable("t", 10, 2, "mean")], features)
+    for key in known:
+        embeddings({"bag": [key]})
+    example = {name: torch.arange(8).view(2, 4) for name in embeddings.features}
+    program = torch.export.export(te.export(embeddings), (example,)).module()
+    batch = {name: torch.tensor([EDGE_KEYS, [5, 6, 7, -1]]) for name in embeddings.features}
+    for name, expected in embeddings.eval()(batch).items():
+        assert_close(program(batch)[name], expected)

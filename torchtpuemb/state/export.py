@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from torchtpuemb.engines.traits import traits_of
+from torchtpuemb.engines.traits import keys_of, traits_of
 from torchtpuemb.nn.collection import EmbeddingCollection
 from torchtpuemb.nn.composed import _quantized
 from torchtpuemb.nn.embedding import Embedding, EmbeddingBag
@@ -51,9 +51,12 @@ def _served(module: Any, memo: dict[int, Any], is_whole_model: bool) -> nn.Modul
     forward, served = type(module).forward, nn.Module()
     if forward is EmbeddingCollection.forward:
         combiners = {name: table.config.combiner for name, table in module.tables.items()}
-        served = ServingCollection(
-            dict(zip(combiners, weights, strict=True)), combiners, module.features, is_whole_model
-        )
+        by_name, keys = dict(zip(combiners, weights, strict=True)), {}
+        for name, table in module.tables.items():
+            if keys_of(table.weight):
+                keys[name], order = table.keys().sort()
+                by_name[name] = nn.Parameter(nn.functional.pad(by_name[name][order], (0, 0, 0, 1)), False)
+        served = ServingCollection(by_name, combiners, module.features, is_whole_model, keys)
     elif forward is Embedding.forward:
         served = nn.Embedding.from_pretrained(weights[0], padding_idx=module.padding_idx)
     elif forward is EmbeddingBag.forward:

@@ -1,8 +1,9 @@
 """Lookups in ordinary torch operations, which `torch.export` traces with sizes left open."""
 
+import dataclasses
 import math
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -16,7 +17,8 @@ def _parts(given: Any) -> tuple[Tensor, Tensor | None, Tensor | None]:
     if isinstance(given, Tensor):
         return given, None, None
     if isinstance(given, Sequence):
-        return (*given, None, None)[:3]
+        values, offsets, weights = (*given, None, None)[:3]
+        return cast(Tensor, values), offsets, weights
     return given.values, given.offsets, given.weights
 
 
@@ -85,6 +87,25 @@ def _look_up(table: Tensor, feature: Feature, combiner: str, given: Any) -> tupl
     return vectors.reshape(*shape, table.shape[1]), _sums(is_real.long()[:, None], offsets).reshape(shape) > 0
 
 
+class ServingKeys(nn.Module):
+    """A keyed table's map. Its rows are in the order of the sorted keys, and end in one of zeros."""
+
+    keys: Tensor
+
+    def __init__(self, sorted_keys: Tensor) -> None:
+        super().__init__()
+        self.register_buffer("keys", torch.cat([sorted_keys, sorted_keys.new_tensor([2**63 - 1])]))
+
+    def forward(self, feature: Feature, given: Any) -> tuple[Feature, Any]:
+        """The same feature and bags, in rows."""
+        values, offsets, weights = _parts(given)
+        values = values.long().contiguous()
+        rows = torch.searchsorted(self.keys, values)
+        rows = torch.where(self.keys[rows] == values, rows, self.keys.shape[0] - 1)
+        rows = torch.where(_is_real(values, feature.padding_id), rows, -1)
+        return dataclasses.replace(feature, padding_id=-1), (rows, offsets, weights)
+
+
 class ServingBag(nn.Module):
     """`te.EmbeddingBag` in the modes that take weights."""
 
@@ -129,20 +150,23 @@ class ServingCollection(nn.Module):
 
     def __init__(
         self, weights: Mapping[str, nn.Parameter], combiners: Mapping[str, str],
-        features: Mapping[str, Feature], is_whole_model: bool,
+        features: Mapping[str, Feature], is_whole_model: bool, keys: Mapping[str, Tensor],
     ) -> None:  # fmt: skip
         super().__init__()
         self.weights, self.features = nn.ParameterList(weights.values()), dict(features)
         self._numbers = {name: number for number, name in enumerate(weights)}
         self._combiners, self._is_whole_model = combiners, is_whole_model
+        self.maps = nn.ModuleDict({str(self._numbers[name]): ServingKeys(own) for name, own in keys.items()})
+
+    def _read(self, feature: Feature, given: Any) -> tuple[Tensor, Tensor]:
+        number = self._numbers[feature.table]
+        if str(number) in self.maps:
+            feature, given = self.maps[str(number)](feature, given)
+        return _look_up(self.weights[number], feature, self._combiners[feature.table], given)
 
     def forward(self, batch: Mapping[str, Any]) -> dict[str, Tensor]:
         if unknown := [name for name in batch if name not in self.features]:
             raise KeyError(f"unknown feature {unknown[0]!r}; the features are {list(self.features)}")
-        results = {
-            name: _look_up(self.weights[self._numbers[f.table]], f, self._combiners[f.table], batch[name])
-            for name, f in self.features.items()
-            if name in batch
-        }
+        results = {name: self._read(f, batch[name]) for name, f in self.features.items() if name in batch}
         output = ServingOutput(results, [name for name, f in self.features.items() if f.is_combined])
         return dict(output) if self._is_whole_model else output  # a program returns only torch's own types
