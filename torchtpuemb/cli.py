@@ -6,10 +6,20 @@ import sys
 from collections.abc import Sequence
 from importlib.metadata import version
 
-from torchtpuemb.jobs.commands import demo, init, train
+from torchtpuemb.jobs.commands import convert, demo, evaluate, export, init, inspect, predict, train
 from torchtpuemb.jobs.errors import JobError
+from torchtpuemb.jobs.stopping import Stopped, handling_signals, stop_at_once
 
-_COMMANDS = {"demo": demo, "init": init, "train": train}
+_COMMANDS = {
+    "demo": demo,
+    "init": init,
+    "train": train,
+    "evaluate": evaluate,
+    "predict": predict,
+    "export": export,
+    "inspect": inspect,
+    "convert": convert,
+}
 _MISTAKE = 2  # the exit code that argparse gives for one
 
 
@@ -24,11 +34,16 @@ def main(argv: Sequence[str] | None = None) -> int:
         module.add_arguments(commands.add_parser(name, help=module.__doc__, description=module.__doc__))
     arguments = parser.parse_args(argv)
     try:
-        _COMMANDS[arguments.command].run(arguments)
+        with handling_signals(stop_at_once):
+            _COMMANDS[arguments.command].run(arguments)
     except JobError as error:
         return _fail(str(error))
     except OSError as error:
         return _fail(f"{error.filename}: {error.strerror}" if error.filename else str(error))
+    except Stopped as stopped:
+        number, advice = stopped.args
+        print(f"torchtpuemb: stopped by {signal.Signals(number).name}; {advice}", file=sys.stderr)
+        return 128 + number
     except KeyboardInterrupt:
         return 128 + signal.SIGINT
     return 0

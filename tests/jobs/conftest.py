@@ -1,10 +1,26 @@
 import json
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
 from torchtpuemb.cli import main
+
+sys.path.append(str(Path(__file__).parent))
+from small_job import HEADER, JOB, LINES
+
+
+@pytest.fixture
+def job(tmp_path):
+    (tmp_path / "job.pbtxt").write_text(JOB)
+    return tmp_path / "job.pbtxt"
+
+
+@pytest.fixture
+def data(tmp_path):
+    (tmp_path / "data.csv").write_text("\n".join([HEADER, *LINES, ""]))
+    return tmp_path / "data.csv"
 
 
 @pytest.fixture

@@ -273,7 +273,10 @@ def test_the_estimate_of_the_rows_is_close(tmp_path, name):
         ),
         ("batch_size: 0", "at least 1"),
         ("shards: 3", "does not divide"),
-        ('shards: 2 device: "cpu"', "need the xla device"),
+        ("checkpoint_minutes: 0", "above 0"),
+        ('embedding { columns: "a" rows: 5 dim: 2 evict: "lru" }', "need ids: KEYED"),
+        ("dynamic_rate { points { rate: 1 } }", r"tags \[\], but dynamic_rate has \[0\]"),
+        ("table_optimizer { adam {} learning_rate { dynamic {} } } dynamic_rate {}", "needs points"),
         ('device: "tpu"', "one of auto, cpu, cuda, xla"),
         ("holdout: 20", "share of the rows"),
     ],
@@ -281,3 +284,9 @@ def test_the_estimate_of_the_rows_is_close(tmp_path, name):
 def test_a_wrong_job_is_an_error_that_says_what_to_change(extra, message):
     with pytest.raises(JobError, match=message):
         make_job(extra)
+
+
+def test_a_row_of_nothing_but_missing_texts_is_not_dropped_as_blank(tmp_path):
+    path = write(tmp_path / "a.csv", CLEAN + "?,?,?,?,?\n")
+    with pytest.raises(JobError, match="row 5, column 'click': a missing value"):
+        read(make_job('input { missing: "?" }'), path)

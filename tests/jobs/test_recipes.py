@@ -10,18 +10,21 @@ from torchtpuemb.jobs import building, spec
 RECIPES = Path(__file__).parents[2] / "recipes"
 
 
+def every_fifth_held_out(folder, rows, header=()):
+    kept = [row for number, row in enumerate(rows, 1) if number % 5]
+    for name, part in (("train.txt", kept), ("test.txt", rows[4::5])):
+        (folder / name).write_text("".join(f"{row}\n" for row in [*header, *part]))
+    return "--data", folder / "train.txt", "--test", folder / "test.txt"
+
+
 @pytest.fixture(scope="module")
 def criteo(real_data, tmp_path_factory):
-    """The arguments for the four samples joined as raw TSV, with every fifth row held out."""
+    """The arguments for the four samples joined as raw TSV."""
     rows = []
     for name in ("sample-a.tsv", "sample-b.tsv", "train_sample_4K.csv", "train.tiny.csv"):
         lines = (real_data / "criteo" / name).read_text().splitlines()
         rows += lines if name.endswith(".tsv") else ["\t".join(line.split(",")[1:]) for line in lines[1:]]
-    folder = tmp_path_factory.mktemp("criteo")
-    (folder / "test.txt").write_text("".join(f"{row}\n" for row in rows[4::5]))
-    del rows[4::5]
-    (folder / "train.txt").write_text("".join(f"{row}\n" for row in rows))
-    return "--data", folder / "train.txt", "--test", folder / "test.txt"
+    return every_fifth_held_out(tmp_path_factory.mktemp("criteo"), rows)
 
 
 @pytest.mark.parametrize("recipe", sorted(RECIPES.glob("*.pbtxt")), ids=lambda path: path.stem)
@@ -34,7 +37,8 @@ def test_a_recipe_builds_without_its_data(recipe):
 
 def test_the_job_in_the_docs_builds(tmp_path):
     page = (RECIPES.parent / "docs" / "jobs.md").read_text()
-    (tmp_path / "job.pbtxt").write_text(page.split("```textproto")[1].split("```")[0])
+    blocks = [part.split("```")[0] for part in page.split("```textproto")[1:]]
+    (tmp_path / "job.pbtxt").write_text("".join(blocks))
     model = building.build_model(spec.read_job(tmp_path / "job.pbtxt"), torch.device("cpu"))
     assert (len(model.embeddings.features), len(model.embeddings.tables)) == (5, 4)
 
@@ -55,6 +59,14 @@ def test_dlrm_learns_the_same_on_xla(train, criteo):
 
 def test_the_better_criteo_recipe_reaches_an_auc_of_three_quarters(train, criteo):
     assert any(train(RECIPES / f"criteo_{name}.pbtxt", *criteo)["auc"] >= 0.75 for name in ("dcn_v2", "dlrm"))
+
+
+def test_keyed_tables_learn_avazu(train, real_data, tmp_path):
+    header, *rows = (real_data / "avazu/avazu_1w.txt").read_text().splitlines()
+    rows = [row.partition(",")[2] for row in rows]  # the sample's rows start with a number that has no name
+    metrics = train(RECIPES / "avazu_keyed.pbtxt", *every_fifth_held_out(tmp_path, rows, [header]))
+    assert (metrics["training_rows"], metrics["scored_rows"]) == (8000, 2000)
+    assert metrics["auc"] >= 0.71
 
 
 def test_wide_and_deep_learns_adult_with_a_sparse_wide_part(train, real_data):

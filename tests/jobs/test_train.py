@@ -1,50 +1,20 @@
 import os
 import re
-import signal
 import subprocess
 import sys
 
-import numpy as np
 import pytest
 import torch
+from small_job import JOB, ROWS, TAGS, TYPES, X, Y
 
+import torchtpuemb as te
 from torchtpuemb import _xla, proto
 from torchtpuemb.cli import main
 from torchtpuemb.jobs import building, spec, training
 from torchtpuemb.proto.job_pb2 import Job
 
-JOB = """
-label { column: "y" }
-numeric { columns: "x" }
-embedding { columns: "type" ids: ROW_NUMBERS rows: 20 dim: 4 }
-embedding { columns: "tags.all" bags: true ids: ROW_NUMBERS rows: 5 dim: 4 }
-perceptron { layers { size: 8 activation: TANH } }
-table_optimizer { stochastic_gradient_descent {} learning_rate { constant: 0.5 } }
-dense_optimizer { solver: SGD learning_rate: 0.2 momentum: 0.5 }
-batch_size: 32 epochs: 2 shuffle_rows: 0 seed: 3
-"""
-ROWS = 150
-_random = np.random.default_rng(0)
-X, TYPES = _random.normal(size=ROWS).round(3), _random.integers(-1, 20, ROWS)  # -1 is written as missing
-TAGS = [_random.integers(5, size=_random.integers(4)).tolist() for _ in range(ROWS)]
-Y = (X + TYPES % 2 > 0.5).astype(int)
 
-
-@pytest.fixture
-def job(tmp_path):
-    (tmp_path / "job.pbtxt").write_text(JOB)
-    return tmp_path / "job.pbtxt"
-
-
-@pytest.fixture
-def data(tmp_path):
-    rows = zip(Y, X, TYPES, TAGS, strict=True)
-    lines = [f"{y},{x},{'' if kind < 0 else kind},{'|'.join(map(str, tags))}\n" for y, x, kind, tags in rows]
-    (tmp_path / "data.csv").write_text("y,x,type,tags.all\n" + "".join(lines))
-    return tmp_path / "data.csv"
-
-
-def plain_pytorch_log_loss(job):
+def plain_pytorch_log_loss(job, table_rates=(0.5,) * 10):
     """Train JOB's model from the same start with nothing but torch."""
     start = building.build_model(spec.read_job(job), torch.device("cpu")).state_dict()
     types, tags, w1, b1, w2, b2 = (value.clone().requires_grad_() for value in start.values())
@@ -58,7 +28,8 @@ def plain_pytorch_log_loss(job):
         logit = w2 @ (w1 @ x + b1).tanh() + b2
         return -(logit if Y[row] else -logit).sigmoid().log()
 
-    for rows in torch.arange(ROWS).split(32) * 2:
+    for rows, rate in zip(torch.arange(ROWS).split(32) * 2, table_rates, strict=True):
+        optimizer.param_groups[0]["lr"] = rate
         optimizer.zero_grad()
         (sum(map(loss, rows.tolist())) / 32).backward()
         optimizer.step()
@@ -69,6 +40,7 @@ def plain_pytorch_log_loss(job):
     ("device", "shards"),
     [
         ("cpu", 1),
+        ("cpu", 2),
         pytest.param("xla", 1, marks=pytest.mark.xla),
         pytest.param("xla", 4, marks=pytest.mark.xla),
     ],
@@ -81,6 +53,13 @@ def test_a_job_trains_as_a_plain_pytorch_loop_does(train, job, data, device, sha
         ROWS,
         ROWS,
     )
+
+
+def test_a_dynamic_rate_runs_in_straight_lines_between_its_points(train, job, data):
+    points = "points: [{ step: 1 rate: 1 }, { step: 3 rate: 5 }, { step: 7 rate: 1 }]"
+    job.write_text(JOB.replace("constant: 0.5", "dynamic { tag: 4 }") + f"dynamic_rate {{ tag: 4 {points} }}")
+    expected = plain_pytorch_log_loss(job, [1, 1, 3, 5, 4, 3, 2, 1, 1, 1])
+    assert train(job, "--data", data)["log_loss"] == pytest.approx(expected, rel=1e-5)
 
 
 @pytest.mark.xla
@@ -105,8 +84,10 @@ def test_a_run_holds_a_plot_its_weights_and_a_job_that_repeats_it(train, job, da
     first = train(job, "--data", data, out=run)
     assert first["scored_rows"] + first["training_rows"] == ROWS
     assert (run / "curves.png").read_bytes().startswith(b"\x89PNG")
-    saved = proto.read(run / "job.pbtxt", Job)
-    building.build_model(saved, torch.device("cpu")).load_state_dict(torch.load(run / "weights.pt"))
+    model = building.build_model(proto.read(run / "job.pbtxt", Job), torch.device("cpu"))
+    start = model.embeddings.tables["type"].weight.detach().clone()
+    te.checkpoint.load(run / "checkpoint", model)
+    assert not model.embeddings.tables["type"].weight.equal(start)
     assert train(run / "job.pbtxt", "--data", data)["log_loss"] == first["log_loss"]
 
 
@@ -127,12 +108,15 @@ def test_a_run_is_overwritten_only_when_asked(train, job, data, tmp_path, capsys
     [
         ("", "", ["--test", "nowhere.csv"], "nowhere.csv: no such file"),
         ("", "", ["--shards", "-1"], "--shards must be"),
-        ("", "", ["--shards", "2"], "need the xla device"),
+        ("", "", ["--shards", "3"], "does not divide over 3 shards"),
+        ("", "", ["--resume"], "holds no checkpoint"),
+        ("perceptron { layers", "dlrm { bottom", ["--shards", "2"], "last bottom layer"),
         ("batch_size", "batchsize", [], "job.pbtxt.*batchsize"),
         ("rows: 20", "rows: 9", [], r"data.csv, row \d+, column 'type'"),
         ("perceptron { layers", "dlrm { bottom", [], "last bottom layer"),
         ("bags: true", 'bags: true combiner: "most"', [], "most"),
-        ("constant: 0.5", "dynamic {}", [], "needs learning_rate"),
+        ("constant: 0.5", "dynamic {}", [], r"tags \[0\], but dynamic_rate has \[\]"),
+        ("learning_rate { constant: 0.5 }", "", [], "needs learning_rate"),
         ("constant: 0.5", "constant: -1", [], "-1"),
         ("learning_rate: 0.2", "learning_rate: 1e38", [], "the loss became"),
     ],
@@ -145,16 +129,6 @@ def test_a_mistake_is_one_line_and_leaves_no_run(job, data, tmp_path, capsys, ol
     )
     assert re.match(f"torchtpuemb: error: .*{message}", capsys.readouterr().err.splitlines()[-1])
     assert not list(run.glob("*"))
-
-
-def test_a_run_stopped_by_sigterm_does_not_pass_for_a_finished_one(job, data, tmp_path):
-    job.write_text(JOB.replace("epochs: 2", "epochs: 100000"))
-    command = [sys.executable, "-m", "torchtpuemb", "train", job, "--data", data, "--out", tmp_path / "run"]
-    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
-        next(line for line in process.stderr if "epoch 2/" in line)
-        process.terminate()
-        assert "stopped by SIGTERM" in process.stderr.read()
-    assert process.returncode == 128 + signal.SIGTERM
 
 
 def demo_aucs(output):

@@ -1,17 +1,18 @@
 """The model and optimizer that a job describes."""
 
 from collections.abc import Iterable
-from typing import Any, cast
+from typing import Any
 
+import numpy as np
 import torch
 from torch import nn
 
 import torchtpuemb as te
 from torchtpuemb import models
-from torchtpuemb.config import Combiner
 from torchtpuemb.jobs import spec
 from torchtpuemb.jobs.errors import JobError
 from torchtpuemb.proto.job_pb2 import Job
+from torchtpuemb.rules.protos import rate_tag
 
 _ACTIVATIONS = {
     Job.Layer.RELU: nn.ReLU,
@@ -22,10 +23,10 @@ _ACTIVATIONS = {
 }
 
 
-def build_model(job: Job, device: torch.device, mesh: Any = None) -> nn.Module:
+def build_model(job: Job, device: torch.device, shard_over: Any = None) -> nn.Module:
     """The job's model, which starts from the same values on every device."""
     torch.manual_seed(job.seed)
-    embeddings = _embeddings(job, device, mesh)
+    embeddings = _embeddings(job, device, shard_over)
     numeric, outputs = len(spec.numeric_columns(job)), spec.outputs(job)
     wide = [feature.name for feature in spec.features(job) if feature.block.wide]
     kind = job.WhichOneof("model")
@@ -54,17 +55,27 @@ def build_model(job: Job, device: torch.device, mesh: Any = None) -> nn.Module:
     return model.to(device)
 
 
-def build_optimizer(job: Job, model: nn.Module) -> torch.optim.Optimizer:
+def build_optimizer(job: Job, model: nn.Module) -> te.optim.Combined:
     return te.optim.for_model(
-        model, dense=lambda parameters: _dense_optimizer(job.dense_optimizer, parameters)
+        model,
+        dense=lambda parameters: _dense_optimizer(job.dense_optimizer, parameters),
+        lr={dynamic.tag: dynamic.points[0].rate for dynamic in job.dynamic_rate},
     )
+
+
+def set_dynamic_rates(job: Job, model: Any, optimizer: te.optim.Combined, step: int) -> None:
+    for dynamic in job.dynamic_rate:
+        steps, rates = zip(*((point.step, point.rate) for point in dynamic.points), strict=True)
+        for table in model.embeddings.tables.values():
+            if rate_tag(table.config.optimizer) == dynamic.tag:
+                optimizer.owner_of(table.weight)[1]["lr"] = float(np.interp(step, steps, rates))
 
 
 def _layers(layers: Iterable[Job.Layer]) -> list[models.Layer]:
     return [models.Layer(layer.size, _ACTIVATIONS[layer.activation], layer.dropout) for layer in layers]
 
 
-def _embeddings(job: Job, device: torch.device, mesh: Any) -> te.EmbeddingCollection | None:
+def _embeddings(job: Job, device: torch.device, shard_over: Any) -> te.EmbeddingCollection | None:
     features = spec.features(job)
     if not features:
         return None
@@ -75,23 +86,23 @@ def _embeddings(job: Job, device: torch.device, mesh: Any) -> te.EmbeddingCollec
         )
         for feature in features
     ]
-    return te.EmbeddingCollection(list(tables.values()), lookups, device=device, shard_over=mesh)
+    return te.EmbeddingCollection(list(tables.values()), lookups, device=device, shard_over=shard_over)
 
 
-def _table(job: Job, feature: spec.FeatureSpec) -> te.Table:
+def _table(job: Job, feature: spec.FeatureSpec) -> te.Table | te.KeyedTable:
     block = feature.table_block
-    optimizer = block.optimizer if block.HasField("optimizer") else job.table_optimizer
-    if optimizer.learning_rate.WhichOneof("learning_rate") != "constant":
-        raise JobError(f"the optimizer of {feature.name!r} needs learning_rate {{ constant: ... }}")
     default = te.init.Zeros() if block.wide else None
-    return te.Table(
-        feature.table,
-        rows=feature.rows,
-        dim=spec.outputs(job) if block.wide else block.dim,
-        combiner=cast(Combiner, block.combiner or "mean"),  # Table checks it
-        initializer=te.init.from_proto(block.initializer) if block.HasField("initializer") else default,
-        optimizer=optimizer,
-    )
+    settings: dict[str, Any] = {
+        "dim": spec.outputs(job) if block.wide else block.dim,
+        "combiner": block.combiner or "mean",
+        "initializer": te.init.from_proto(block.initializer) if block.HasField("initializer") else default,
+        "optimizer": spec.table_optimizer(job, feature),
+    }
+    if not feature.is_keyed:
+        return te.Table(feature.table, feature.rows, **settings)
+    settings["admit_after"] = block.admit_after if block.HasField("admit_after") else 1
+    settings["evict"] = block.evict or None
+    return te.KeyedTable(feature.table, feature.rows, **settings)
 
 
 def _dense_optimizer(settings: Job.DenseOptimizer, parameters: Any) -> torch.optim.Optimizer:

@@ -24,16 +24,16 @@ class Dataset:
     Batches depend only on the rows, the job and the epoch, never on how a file is formatted or read.
     """
 
-    def __init__(self, job: Job, paths: Sequence[Path], part: Part = "all") -> None:
+    def __init__(self, job: Job, paths: Sequence[Path], part: Part = "all", labelled: bool = True) -> None:
         self.job, self.paths, self.part = job, list(paths), part
-        self.encoder = Encoder(job)
+        self.encoder = Encoder(job, labelled)
 
     def check(self) -> None:
         """Read the start of every file, so that a wrong one is found before hours of training."""
         for path in self.paths:
-            for chunk in itertools.islice(files.read_chunks(path, self.job.input, self.encoder.columns), 1):
+            for chunk in itertools.islice(self._chunks(path), 1):
                 self.encoder(chunk)
-        if next(self._records(range(len(self.paths))), None) is None:
+        if self.encoder.labelled and next(self._records(range(len(self.paths))), None) is None:
             advice = "" if self.part == "all" else f" that a holdout of {self.job.holdout} leaves {self.part}"
             raise JobError(f"{', '.join(map(str, self.paths))}: there are no rows{advice}")
 
@@ -64,16 +64,20 @@ class Dataset:
                 self._records(random.permutation(len(self.paths))), self.job.shuffle_rows, random
             )
         share = size // ranks
-        for batch in itertools.islice(_regrouped(records, size), start, None):
+        for batch in itertools.islice(regrouped(records, size), start, None):
             real = len(batch)
             if real < size:
                 batch = batch.take(np.arange(size) % real)
             yield batch.slice(rank * share, share), min(max(real - rank * share, 0), share)
 
+    def _chunks(self, path: Path) -> Iterator[files.Chunk]:
+        unused_label = None if self.encoder.labelled else self.job.label.column
+        return files.read_chunks(path, self.job.input, self.encoder.columns, unused_label)
+
     def _records(self, order: Iterable[int]) -> Iterator[pa.RecordBatch]:
         for index in order:
             position = 0
-            for chunk in files.read_chunks(self.paths[index], self.job.input, self.encoder.columns):
+            for chunk in self._chunks(self.paths[index]):
                 records = self.encoder(chunk)
                 if self.part != "all":
                     # A hash of the position, because every nth row could be in step with the data.
@@ -87,7 +91,7 @@ class Dataset:
                     yield records
 
 
-def _regrouped(records: Iterable[pa.RecordBatch], size: int) -> Iterator[pa.RecordBatch]:
+def regrouped(records: Iterable[pa.RecordBatch], size: int) -> Iterator[pa.RecordBatch]:
     """The same rows in groups of exactly `size`, but for the last."""
     waiting: list[pa.RecordBatch] = []
     room = size
@@ -114,7 +118,7 @@ def _shuffled(
     """Mix each half buffer of new rows with the half that stayed, and let a random half go."""
     half = (capacity + 1) // 2
     stayed = None
-    for arrived in _regrouped(records, half):
+    for arrived in regrouped(records, half):
         if stayed is None:
             stayed = arrived
             continue

@@ -36,10 +36,17 @@ class Chunk:
         return JobError(f"{self.path}, row {self.row_numbers[index]}, column {column!r}: {problem}")
 
 
-def read_chunks(path: Path, layout: Job.Input, columns: Sequence[str]) -> Iterator[Chunk]:
-    """Every row of the file, with the given columns under the given spellings."""
+def read_chunks(
+    path: Path, layout: Job.Input, columns: Sequence[str], unused_label: str | None = None
+) -> Iterator[Chunk]:
+    """Every row of the file, with the given columns under the given spellings.
+
+    Args:
+        unused_label: The label's column, when predicting. The file may then lack it although the layout
+            lists it, and a row of nothing but separators is a row whose values are all missing.
+    """
     with _explained(path):
-        yield from _open(path, layout).chunks(columns)
+        yield from _open(path, layout, unused_label).chunks(columns)
 
 
 def column_names(path: Path, layout: Job.Input) -> list[str]:
@@ -53,17 +60,23 @@ def estimate_rows(path: Path, layout: Job.Input) -> int:
         return _open(path, layout).estimate_rows()
 
 
+def is_parquet(path: Path) -> bool:
+    return path.suffix.lower() in (".parquet", ".pq")
+
+
 def clean_text(values: pa.Array, missing: Sequence[str]) -> pa.Array:
     """Strip the spaces around each text, and make the empty and the `missing` ones null."""
-    values = pc.utf8_trim_whitespace(values)
-    return pc.if_else(pc.is_in(values, pa.array(["", *missing], values.type)), None, values)
+    return _without(pc.utf8_trim_whitespace(values), ["", *missing])
 
 
-def _open(path: Path, layout: Job.Input) -> "_ParquetFile | _TextFile":
+def _without(values: pa.Array, texts: Sequence[str]) -> pa.Array:
+    return pc.if_else(pc.is_in(values, pa.array(list(texts), values.type)), None, values)
+
+
+def _open(path: Path, layout: Job.Input, unused_label: str | None = None) -> "_ParquetFile | _TextFile":
     if not path.is_file():
         raise JobError(f"{path}: {'this is not a regular file' if path.exists() else 'no such file'}")
-    is_parquet = path.suffix.lower() in (".parquet", ".pq")
-    return _ParquetFile(path, layout) if is_parquet else _TextFile(path, layout)
+    return _ParquetFile(path, layout) if is_parquet(path) else _TextFile(path, layout, unused_label)
 
 
 @contextmanager
@@ -116,27 +129,33 @@ class _ParquetFile:
 
 
 class _TextFile:
-    def __init__(self, path: Path, layout: Job.Input) -> None:
-        self.path, self.layout = path, layout
+    def __init__(self, path: Path, layout: Job.Input, unused_label: str | None) -> None:
+        self.path, self.layout, self.unused_label = path, layout, unused_label
         self.separator = layout.separator or ("\t" if ".tsv" in map(str.lower, path.suffixes) else ",")
         self.quoted = layout.quotes != Job.Input.LITERAL
         self.names, self.rows_above_data = self._read_header()
         self._skipped: list[int] = []  # rows that the parser was told to pass over, not yet counted
         self._malformed: pyarrow.csv.InvalidRow | None = None
+        self._second_reading = self._numbered_rows()
+
+    def _numbered_rows(self) -> Iterator[tuple[int, list[str]]]:
+        """The slow way to read, for what Arrow does not tell."""
+        encoding = self.layout.encoding or "utf-8-sig"
+        with io.TextIOWrapper(pa.input_stream(self.path), encoding, newline="") as text:
+            quoting = csv.QUOTE_MINIMAL if self.quoted else csv.QUOTE_NONE
+            yield from enumerate(csv.reader(text, delimiter=self.separator, quoting=quoting), 1)  # type: ignore[arg-type]
 
     def _read_header(self) -> tuple[list[str], int]:
         declared = list(self.layout.columns)
-        with io.TextIOWrapper(
-            pa.input_stream(self.path), self.layout.encoding or "utf-8-sig", newline=""
-        ) as text:
-            quoting = csv.QUOTE_MINIMAL if self.quoted else csv.QUOTE_NONE
-            for number, row in enumerate(csv.reader(text, delimiter=self.separator, quoting=quoting), 1):  # type: ignore[arg-type]
-                if self._is_not_data(number, self.separator.join(row)):
-                    continue
-                names = [name.strip() for name in row]
-                if not declared or list(map(str.casefold, names)) == list(map(str.casefold, declared)):
-                    return declared or names, number
-                return declared, number - 1
+        for number, row in self._numbered_rows():
+            if self._is_not_data(number, self.separator.join(row)):
+                continue
+            names = [name.strip() for name in row]
+            if self.unused_label and len(names) == len(declared) - 1:
+                del declared[_find_column(self.path, declared, self.unused_label)]
+            if not declared or list(map(str.casefold, names)) == list(map(str.casefold, declared)):
+                return declared or names, number
+            return declared, self.layout.skip_rows
         raise JobError(f"{self.path}: the file is empty")
 
     def _is_not_data(self, number: int, text: str) -> bool:
@@ -192,7 +211,7 @@ class _TextFile:
         converting = pyarrow.csv.ConvertOptions(
             column_types=dict.fromkeys(names, pa.string()),
             strings_can_be_null=True,
-            null_values=["", *self.layout.missing],
+            null_values=[""],  # not the layout's missing texts: a row of those is not blank
         )
         try:
             with pyarrow.csv.open_csv(self.path, reading, parsing, converting) as reader:
@@ -226,13 +245,19 @@ class _TextFile:
         for values in batch.columns:
             if len(blank):
                 blank = blank[clean_text(values.take(blank), ()).is_null().to_numpy(zero_copy_only=False)]
+        if self.unused_label:
+            blank = blank[[not self._has_every_cell(number) for number in numbers[blank]]]
         is_data[blank] = False
         return is_data
+
+    def _has_every_cell(self, number: int) -> bool:
+        """Arrow reads an empty line just as it reads a row of empty cells. Ask in the order of the rows."""
+        return next(len(row) for found, row in self._second_reading if found == number) == len(self.names)
 
     def _clean(self, name: str, values: pa.Array, numbers: np.ndarray) -> pa.Array:
         # Most columns of a click log are printable ASCII without spaces, which one vector pass can tell.
         if np.frombuffer(values.buffers()[2] or b"", np.int8).min(initial=127) > ord(" "):
-            return values
+            return _without(values, self.layout.missing) if self.layout.missing else values
         if self.layout.quotes == Job.Input.ONE_LINE:
             index = pc.index(pc.match_substring_regex(values, "[\r\n]"), True).as_py()
             if index >= 0:

@@ -1,10 +1,14 @@
 """The loss that a job trains on, and the figures that it reports."""
 
+from typing import Any
+
 import numpy as np
 from torch import Tensor
 from torch.nn import functional
 
 from torchtpuemb.proto.job_pb2 import Job
+
+_SCORES = ("auc", "log_loss", "accuracy", "rmse", "zero_wide_weights")
 
 
 def row_losses(label: Job.Label, outputs: Tensor, labels: Tensor) -> Tensor:
@@ -53,3 +57,12 @@ class Scorer:
             return {"rmse": self.loss**0.5}
         ranking = {"auc": auc(*np.concatenate(self._binary, 1))} if self._binary else {}
         return ranking | {"log_loss": self.loss, "accuracy": self._correct / self.rows}
+
+
+def summary(metrics: dict[str, Any]) -> str:
+    """The scores among `metrics`, on one line."""
+    return ", ".join(
+        f"{name} {'undefined (one class only)' if value is None else f'{value:.4f}'}"
+        for name, value in metrics.items()
+        if name in _SCORES
+    )

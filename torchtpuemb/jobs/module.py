@@ -11,9 +11,13 @@ from lightning.pytorch import LightningModule
 from torch import Tensor
 
 import torchtpuemb as te
+from torchtpuemb import _xla
 from torchtpuemb.jobs import building, spec
 from torchtpuemb.jobs.dataset import Dataset
+from torchtpuemb.jobs.errors import blame
+from torchtpuemb.jobs.history import History
 from torchtpuemb.jobs.metrics import row_losses
+from torchtpuemb.jobs.placement import Place
 from torchtpuemb.lightning import PlanAhead
 from torchtpuemb.proto.job_pb2 import Job
 
@@ -29,61 +33,43 @@ class Batch(NamedTuple):
 
 
 @dataclass(frozen=True)
-class _Epoch:
+class _Pass:
     """Batches that start afresh each time: Lightning begins a loader more than once for an epoch."""
 
     data: Dataset
-    number: int | None
+    place: Place
+    epoch: int | None = None
+    start: int = 0
 
     def __iter__(self) -> Iterator[tuple[pa.RecordBatch, int]]:
-        return self.data.batches(self.number)
+        return self.data.batches(self.epoch, self.start, self.place.rank, self.place.ranks)
 
 
 class JobModule(LightningModule):
-    """The job's model with its loss and optimizer, trained on `training` and scored on `scoring`."""
+    """The job's model, with the batches that it reads."""
 
-    def __init__(
-        self, job: Job, training: Dataset, scoring: Dataset, device: torch.device, mesh: Any = None
-    ) -> None:
+    def __init__(self, job: Job, place: Place) -> None:
         super().__init__()
-        self.job, self.training_data, self.scoring_data = job, training, scoring
-        model: Any = building.build_model(job, device, mesh)
+        self.job, self.place, self.features = job, place, spec.features(job)
+        with blame("the job"):
+            model: Any = building.build_model(job, place.device, place.shard_over)
         self.model = model
-        self.optimizer = building.build_optimizer(job, self.model)
-        self.features = spec.features(job)
         self._prepare = model.embeddings.preparer() if self.features else None
-        self._wide_rows_used = {f.table: np.zeros(f.rows, bool) for f in self.features if f.block.wide}
 
-    def configure_optimizers(self) -> torch.optim.Optimizer:
-        return self.optimizer
-
-    def train_dataloader(self) -> PlanAhead:
-        # Far enough ahead to keep the device busy while the shuffle buffer is refilled.
-        depth = min(2 + self.job.shuffle_rows // (2 * self.job.batch_size), _MOST_BATCHES_AHEAD)
-        return PlanAhead(_Epoch(self.training_data, self.current_epoch), self._training_batch, depth)
-
-    def val_dataloader(self) -> PlanAhead:
-        return PlanAhead(_Epoch(self.scoring_data, None), self._batch, depth=8)
-
-    def training_step(self, batch: Batch) -> Tensor:
-        losses = row_losses(self.job.label, self.model(batch.numeric, batch.ids), batch.labels)
-        return (losses * batch.weights).mean()
-
-    def validation_step(self, batch: Batch) -> Tensor:
-        return self.model(batch.numeric, batch.ids)
-
-    def zero_wide_share(self) -> float:
-        """The share of wide weights that are exactly zero, among the rows that training looked up."""
-        tables = self.model.embeddings.tables
-        used = [tables[name].weight.detach().cpu()[rows] for name, rows in self._wide_rows_used.items()]
-        return (torch.cat(used) == 0).float().mean().item()
-
-    def _training_batch(self, item: tuple[pa.RecordBatch, int]) -> Batch:
-        for feature, column in zip(reversed(self.features), reversed(item[0].columns), strict=False):
-            if feature.block.wide:
-                ids = (column.flatten() if feature.block.bags else column).to_numpy()
-                self._wide_rows_used[feature.table][ids[ids != spec.MISSING_ID]] = True
-        return self._batch(item)
+    def outputs(self, data: Dataset, action: str) -> Iterator[tuple[Tensor, Tensor]]:
+        """The model's outputs and the labels, on the host, in the order of the rows. Every rank gets all."""
+        self.model.eval()
+        with self.place.progress_bar(action, data.estimate_rows(), leave=False) as bar:
+            for batch in PlanAhead(_Pass(data, self.place), self._batch, depth=8):
+                with torch.no_grad():
+                    numeric = self.place.strategy.batch_to_device(batch.numeric, self.place.device)
+                    outputs = self.model(numeric, batch.ids)
+                if outputs.is_xla:
+                    _xla.sync()
+                is_real = self.place.gather(batch.weights).bool()
+                yield self.place.gather(outputs.cpu())[is_real], self.place.gather(batch.labels)[is_real]
+                bar.update(int(is_real.sum()))
+        self.model.train()
 
     def _batch(self, item: tuple[pa.RecordBatch, int]) -> Batch:
         records, rows = item
@@ -99,6 +85,60 @@ class JobModule(LightningModule):
         weights = torch.from_numpy((np.arange(len(records)) < rows).astype(np.float32))
         prepared = self._prepare(ids) if self._prepare else None
         return Batch(torch.from_numpy(numeric), prepared, _tensor(labels, np.float32), weights, rows)
+
+
+class TrainingModule(JobModule):
+    """With a loss and an optimizer. It starts wherever its `history` has got to."""
+
+    def __init__(self, job: Job, place: Place, data: Dataset) -> None:
+        super().__init__(job, place)
+        self.data, self.history = data, History()
+        with blame("the job"):
+            self.optimizer = building.build_optimizer(job, self.model)
+        self._first_step = 0
+
+    def configure_optimizers(self) -> torch.optim.Optimizer:
+        return self.optimizer
+
+    def on_fit_start(self) -> None:
+        self._first_step = self.history.steps
+
+    def train_dataloader(self) -> PlanAhead:
+        # Far enough ahead to keep the device busy while the shuffle buffer is refilled.
+        depth = min(2 + self.job.shuffle_rows // (2 * self.job.batch_size), _MOST_BATCHES_AHEAD)
+        rest = _Pass(self.data, self.place, len(self.history.epochs), len(self.history.unscored_rows))
+        return PlanAhead(rest, self._batch, depth)
+
+    def training_step(self, batch: Batch) -> Tensor:
+        step = self._first_step + self.global_step
+        building.set_dynamic_rates(self.job, self.model, self.optimizer, step)
+        self._seed_dropout(step)
+        losses = row_losses(self.job.label, self.model(batch.numeric, batch.ids), batch.labels)
+        return (losses * batch.weights).mean()
+
+    def _seed_dropout(self, step: int) -> None:
+        """Anew at each step, so that a resumed run draws the same with no generator to restore."""
+        seed = np.random.SeedSequence([self.job.seed % 2**64, step, self.place.rank]).generate_state(1).item()
+        match self.place.device.type:  # torch.manual_seed takes as long as a small step, and misses XLA
+            case "xla":
+                _xla.manual_seed(seed)
+            case "cuda":
+                torch.cuda.manual_seed(seed)
+            case _:
+                torch.default_generator.manual_seed(seed)
+
+    def zero_wide_share(self) -> float:
+        """The share of wide weights that are exactly zero, among the rows that training looked up."""
+        wide = [feature for feature in self.features if feature.block.wide]
+        weights = {f.table: te.retrieve(self.model, table_name=f.table)["parameters"] for f in wide}
+        # Of a keyed table, only the rows in use are retrieved.
+        used = {f.table: np.full(len(weights[f.table]), f.is_keyed) for f in wide}
+        for records, _ in self.data.batches():
+            for feature, column in zip(wide, records.columns[-len(wide) :], strict=True):
+                if not feature.is_keyed:
+                    ids = (column.flatten() if feature.block.bags else column).to_numpy()
+                    used[feature.table][ids[ids != spec.MISSING_ID]] = True
+        return (torch.cat([weights[name][rows] for name, rows in used.items()]) == 0).float().mean().item()
 
 
 def _tensor(column: pa.Array, dtype: type = np.int64) -> Tensor:

@@ -1,119 +1,103 @@
-"""Follow a run: its progress bar, its scores after each epoch, and the plot of both."""
+"""Follow a run: show its progress, score it after each epoch, and save it in time."""
 
 import math
-import sys
-from array import array
+import signal
+import time
 from collections import deque
-from pathlib import Path
+from collections.abc import Callable
 from typing import Any
 
-import numpy as np
+import torch
 from lightning.pytorch import Callback, Trainer
-from matplotlib.figure import Figure
 from torch import Tensor
-from tqdm import tqdm
 
+from torchtpuemb.jobs.dataset import Dataset
 from torchtpuemb.jobs.errors import JobError
-from torchtpuemb.jobs.metrics import Scorer
-from torchtpuemb.jobs.module import Batch
-from torchtpuemb.proto.job_pb2 import Job
+from torchtpuemb.jobs.history import Epoch
+from torchtpuemb.jobs.metrics import Scorer, summary
+from torchtpuemb.jobs.module import Batch, TrainingModule
+from torchtpuemb.jobs.stopping import SIGNALS, Stopped, StopRequest
 
 _STEPS_IN_FLIGHT = 4  # a loss is read this many steps late, so that reading it does not wait for the device
-_CURVE_POINTS = 100
 
 
 class Monitor(Callback):
-    def __init__(self, job: Job, rows_per_epoch: int, scored_on: str) -> None:
-        self.job, self.scored_on = job, scored_on
-        self.rows_per_epoch = rows_per_epoch  # an estimate until the first epoch ends
-        self.loss_sums, self.rows = array("d"), array("d")  # of each step
-        self.epochs: list[tuple[float, Scorer]] = []  # the rows trained on so far, and the scores then
+    """Keeps the module's history. It calls `save` every `checkpoint_minutes`, and before it stops."""
+
+    def __init__(self, module: TrainingModule, scoring: Dataset, save: Callable[[], None]) -> None:
+        self.job, self.place, self.history = module.job, module.place, module.history
+        self.scoring, self._save, self.stop_request = scoring, save, StopRequest()
         self._unread: deque[tuple[Tensor, int]] = deque()
+        self._saved_at = time.perf_counter()
+
+    def on_train_start(self, trainer: Trainer, module: Any) -> None:
+        for number in SIGNALS:  # in place of Lightning's handler, which exits without saving
+            signal.signal(number, self.stop_request)
 
     def on_train_epoch_start(self, trainer: Trainer, module: Any) -> None:
-        self._first_step = len(self.rows)
-        self._open_bar(f"epoch {trainer.current_epoch + 1}/{self.job.epochs}", self.rows_per_epoch)
+        epochs = self.history.epochs
+        self._bar = self.place.progress_bar(
+            f"epoch {len(epochs) + 1}/{self.job.epochs}",
+            epochs[-1].training_rows if epochs else module.data.estimate_rows(),
+            initial=int(sum(self.history.unscored_rows)),
+        )
 
     def on_train_batch_end(self, trainer: Trainer, module: Any, outputs: Any, batch: Batch, *_: Any) -> None:
         self._unread.append((outputs["loss"], batch.rows))
         self._read_losses(keep=_STEPS_IN_FLIGHT)
+        self._save_or_stop_if_due()
 
-    def on_validation_start(self, trainer: Trainer, module: Any) -> None:
+    def on_train_epoch_end(self, trainer: Trainer, module: Any) -> None:
         self._read_losses(keep=0)
-        self._bar.total = self.rows_per_epoch = int(sum(self.rows[self._first_step :]))
+        self._bar.total = trained = int(sum(self.history.unscored_rows))
         self._bar.close()
-        self._open_bar("scoring", self.epochs[-1][1].rows if self.epochs else None, leave=False)
-        self._scorer = Scorer(self.job.label)
-
-    def on_validation_batch_end(
-        self, trainer: Trainer, module: Any, outputs: Any, batch: Batch, *_: Any
-    ) -> None:
-        self._scorer.add(outputs.cpu()[: batch.rows], batch.labels.cpu()[: batch.rows])
-        self._bar.update(batch.rows)
-
-    def on_validation_end(self, trainer: Trainer, module: Any) -> None:
-        self._bar.close()
-        self._require_finite(self._scorer.loss)
-        self.epochs.append((sum(self.rows), self._scorer))
-        if len(self.epochs) < self.job.epochs:
-            print(f"{summary(self._scorer.metrics())} on {self.scored_on}", file=sys.stderr)
+        scorer = Scorer(self.job.label)
+        for outputs, labels in module.outputs(self.scoring, "scoring"):
+            scorer.add(outputs, labels)
+            self._require_finite(scorer.loss)
+            self._save_or_stop_if_due()
+        self.history.epochs.append(
+            Epoch(self.history.steps, trained, scorer.rows, scorer.loss, scorer.metrics())
+        )
+        if len(self.history.epochs) < self.job.epochs:
+            self.place.say(summary(self.history.epochs[-1].metrics))
 
     def on_exception(self, trainer: Trainer, module: Any, exception: BaseException) -> None:
         if hasattr(self, "_bar"):
             self._bar.close()
 
-    def plot(self, path: Path) -> None:
-        rows, loss_sums = np.array(self.rows), np.array(self.loss_sums)
-        starts = np.arange(0, len(rows), math.ceil(len(rows) / _CURVE_POINTS))
-        spans = np.add.reduceat(rows, starts)
-        figure = Figure(figsize=(7, 4), layout="constrained")
-        axes = figure.subplots()
-        axes.plot(spans.cumsum(), np.add.reduceat(loss_sums, starts) / spans, label="while training")
-        trained, scorers = zip(*self.epochs, strict=True)
-        axes.plot(
-            trained, [scorer.loss for scorer in scorers], "o-", label=f"after each epoch, on {self.scored_on}"
-        )
-        axes.set(
-            title=summary(scorers[-1].metrics()),
-            xlabel="rows trained on",
-            ylabel="mean squared error" if self.job.label.regression else "log loss",
-        )
-        axes.grid(alpha=0.3)
-        axes.legend()
-        figure.savefig(path, dpi=120)
+    def save(self) -> None:
+        self._read_losses(keep=0)
+        self.history.seconds += time.perf_counter() - self._saved_at
+        self._save()
+        self._saved_at = time.perf_counter()
 
-    def _open_bar(self, name: str, total: int | None, leave: bool = True) -> None:
-        is_log = not sys.stderr.isatty()  # a log file keeps every redraw
-        self._bar = tqdm(
-            desc=name,
-            total=total,
-            unit=" rows",
-            unit_scale=True,
-            leave=leave,
-            disable=is_log and not leave,
-            mininterval=10 if is_log else 0.2,
-        )
+    def _save_or_stop_if_due(self) -> None:
+        is_due = time.perf_counter() - self._saved_at > 60 * self.job.checkpoint_minutes
+        # Signals and clocks differ between ranks, and all must act at the same step.
+        own = torch.tensor([[self.stop_request.number, is_due]])
+        number, is_due = self.place.gather(own).amax(0).tolist()
+        if number or is_due:
+            self.save()
+        if number:
+            raise Stopped(number, f"step {self.history.steps:,} is saved, and --resume continues from it")
 
     def _read_losses(self, keep: int) -> None:
+        history = self.history
         while len(self._unread) > keep:
             loss, rows = self._unread.popleft()
-            self.loss_sums.append(loss.cpu().item() * self.job.batch_size)
-            self.rows.append(rows)
-            self._require_finite(self.loss_sums[-1])
-            recent = sum(self.loss_sums[-50:]) / sum(self.rows[-50:])
+            own = [loss.cpu().item() * self.job.batch_size / self.place.ranks, rows]
+            loss_sum, rows = self.place.gather(torch.tensor([own], dtype=torch.float64)).sum(0).tolist()
+            self._require_finite(loss_sum)
+            history.loss_sums.append(loss_sum)
+            history.rows.append(rows)
+            recent = sum(history.loss_sums[-50:]) / sum(history.rows[-50:])
             self._bar.set_postfix_str(f"loss {recent:.4f}", refresh=False)
-            self._bar.update(rows)
+            self._bar.update(int(rows))
 
     def _require_finite(self, loss: float) -> None:
         if not math.isfinite(loss):
             raise JobError(
-                f"the loss became {loss} by step {len(self.rows)}; lower the learning rates, "
+                f"the loss became {loss} after {self.history.steps} steps; lower the learning rates, "
                 "or bring large numeric columns near 1 with log or scale"
             )
-
-
-def summary(metrics: dict[str, float | None]) -> str:
-    return ", ".join(
-        f"{name} {'undefined (one class only)' if value is None else f'{value:.4f}'}"
-        for name, value in metrics.items()
-    )

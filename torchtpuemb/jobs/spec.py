@@ -15,9 +15,9 @@ from torchtpuemb.proto.job_pb2 import Job
 DEVICES = ("auto", "cpu", "cuda", "xla")
 MISSING_ID = -1
 
-_DEFAULTS = 'batch_size: 256 epochs: 1 shuffle_rows: 500000 device: "auto" shards: 1'
+_DEFAULTS = 'batch_size: 256 epochs: 1 shuffle_rows: 500000 device: "auto" shards: 1 checkpoint_minutes: 30'
 _POWERS_OF_TWO = (0.0, *(2.0**power for power in range(41)))
-_TABLE_FIELDS = ("rows", "dim", "initializer", "optimizer")
+_TABLE_FIELDS = ("rows", "dim", "initializer", "optimizer", "admit_after", "evict")
 
 
 @dataclass(frozen=True)
@@ -39,6 +39,10 @@ class FeatureSpec:
     def has_gaps(self) -> bool:
         """Whether a missing value is passed as `MISSING_ID`, for the lookup to leave out."""
         return self.block.ids == Job.Embedding.ROW_NUMBERS and not self.block.bags
+
+    @property
+    def is_keyed(self) -> bool:
+        return self.block.ids == Job.Embedding.KEYED
 
     @property
     def rows(self) -> int:
@@ -65,6 +69,7 @@ def completed(job: Job) -> Job:
         result.table_optimizer.learning_rate.constant = 0.05
         # The loss is a mean, so TensorFlow's 0.1 would dwarf the squared gradients and freeze the tables.
         result.table_optimizer.adagrad.initial_accumulator = 0.1 / result.batch_size**2
+    _check_rates(result)
     return result
 
 
@@ -79,6 +84,11 @@ def features(job: Job) -> list[FeatureSpec]:
             table = f"shared:{block.shared_table}" if block.shared_table else name
             found.append(FeatureSpec(name, columns, block, table, owner))
     return sorted(found, key=lambda feature: feature.block.wide)
+
+
+def table_optimizer(job: Job, feature: FeatureSpec) -> proto.OptimizationParameters:
+    block = feature.table_block
+    return block.optimizer if block.HasField("optimizer") else job.table_optimizer
 
 
 def numeric_columns(job: Job) -> list[str]:
@@ -151,8 +161,12 @@ def _check_ids(feature: FeatureSpec) -> None:
     _require(all(a < b for a, b in itertools.pairwise(block.boundaries)), "boundaries must increase")
     _require(block.bags or not block.combiner, "a combiner needs bags: true")
     _require(
-        not block.crosses or (block.ids == Job.Embedding.HASHED and not block.bags),
-        "crosses need hashed ids and cannot be bags",
+        not block.crosses or (block.ids in (Job.Embedding.HASHED, Job.Embedding.KEYED) and not block.bags),
+        "crosses need hashed ids or keyed ones, and cannot be bags",
+    )
+    _require(
+        feature.is_keyed or not (block.HasField("admit_after") or block.evict),
+        "admit_after and evict need ids: KEYED",
     )
     _require(all(len(cross.columns) > 1 for cross in block.crosses), "a cross needs two or more columns")
 
@@ -185,11 +199,33 @@ def _check_training(job: Job) -> None:
         _require(getattr(job, name) > 0, f"{name} must be at least 1")
     _require(0 <= job.holdout < 1, f"holdout is a share of the rows, from 0 to below 1; got {job.holdout}")
     _require(job.device in DEVICES, f"device must be one of {', '.join(DEVICES)}; got {job.device!r}")
-    _require(
-        job.shards == 1 or job.device in ("auto", "xla"),
-        f"{job.shards} shards need the xla device, not {job.device}",
-    )
+    _require(job.checkpoint_minutes > 0, f"checkpoint_minutes must be above 0, got {job.checkpoint_minutes}")
     _require(
         job.batch_size % job.shards == 0,
         f"batch_size {job.batch_size} does not divide over {job.shards} shards; make it a multiple",
     )
+
+
+def _check_rates(job: Job) -> None:
+    used = set()
+    for feature in features(job):
+        rate = table_optimizer(job, feature).learning_rate
+        _require(
+            rate.WhichOneof("learning_rate"),
+            f"the optimizer of {feature.name!r} needs learning_rate {{ constant: ... }}",
+        )
+        if rate.HasField("dynamic"):
+            used.add(rate.dynamic.tag)
+    given = sorted(rate.tag for rate in job.dynamic_rate)
+    _require(
+        given == sorted(used),
+        f"the tables' dynamic learning rates have the tags {sorted(used)}, but dynamic_rate has {given}; "
+        "give one for each, as in dynamic_rate { tag: 0 points { rate: 0.05 } }",
+    )
+    for dynamic in job.dynamic_rate:
+        _require(
+            dynamic.points
+            and all(0 <= point.rate < math.inf for point in dynamic.points)
+            and all(a.step < b.step for a, b in itertools.pairwise(dynamic.points)),
+            f"dynamic_rate {dynamic.tag} needs points whose steps increase and whose rates are 0 or more",
+        )

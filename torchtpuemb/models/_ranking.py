@@ -57,7 +57,7 @@ class WideAndDeep(nn.Module):
     def forward(self, numeric: Tensor, ids: Any) -> Tensor:
         looked_up = self.embeddings(ids).concat()
         deep = self.mlp(_beside(numeric, self.deep(looked_up)))
-        return deep + self.wide(looked_up).reshape(len(deep), -1, deep.shape[1]).sum(1)
+        return deep + self.wide(looked_up).unflatten(1, (-1, deep.shape[1])).sum(1)
 
 
 class DLRM(nn.Module):
@@ -88,7 +88,7 @@ class DLRM(nn.Module):
 
     def forward(self, numeric: Tensor, ids: Any) -> Tensor:
         dense = numeric if self.bottom is None else self.bottom(numeric)
-        vectors = _beside(dense, self.embeddings(ids).concat()).reshape(len(dense), -1, self.dim)
+        vectors = _beside(dense, self.embeddings(ids).concat()).unflatten(1, (-1, self.dim))
         return self.top(_beside(dense, self.interact(vectors)))
 
     def interact(self, vectors: Tensor) -> Tensor:

@@ -26,7 +26,7 @@ from torchtpuemb.proto import initializer_pb2 as torchtpuemb_dot_proto_dot_initi
 from torchtpuemb.proto import optimization_parameters_pb2 as torchtpuemb_dot_proto_dot_optimization__parameters__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1btorchtpuemb/proto/job.proto\x12\x0btorchtpuemb\x1a#torchtpuemb/proto/initializer.proto\x1a/torchtpuemb/proto/optimization_parameters.proto\"\xf0\x12\n\x03Job\x12%\n\x05input\x18\x01 \x01(\x0b\x32\x16.torchtpuemb.Job.Input\x12%\n\x05label\x18\x02 \x01(\x0b\x32\x16.torchtpuemb.Job.Label\x12)\n\x07numeric\x18\x03 \x03(\x0b\x32\x18.torchtpuemb.Job.Numeric\x12-\n\tembedding\x18\x04 \x03(\x0b\x32\x1a.torchtpuemb.Job.Embedding\x12\x31\n\nperceptron\x18\x05 \x01(\x0b\x32\x1b.torchtpuemb.Job.PerceptronH\x00\x12\x34\n\rwide_and_deep\x18\x06 \x01(\x0b\x32\x1b.torchtpuemb.Job.PerceptronH\x00\x12%\n\x04\x64lrm\x18\x07 \x01(\x0b\x32\x15.torchtpuemb.Job.DlrmH\x00\x12(\n\x06\x64\x63n_v2\x18\x08 \x01(\x0b\x32\x16.torchtpuemb.Job.DcnV2H\x00\x12\x44\n\x14matrix_factorization\x18\t \x01(\x0b\x32$.torchtpuemb.Job.MatrixFactorizationH\x00\x12<\n\x0ftable_optimizer\x18\n \x01(\x0b\x32#.torchtpuemb.OptimizationParameters\x12\x38\n\x0f\x64\x65nse_optimizer\x18\x0b \x01(\x0b\x32\x1f.torchtpuemb.Job.DenseOptimizer\x12\x17\n\nbatch_size\x18\x0c \x01(\rH\x01\x88\x01\x01\x12\x13\n\x06\x65pochs\x18\r \x01(\rH\x02\x88\x01\x01\x12\x0c\n\x04seed\x18\x0e \x01(\x03\x12\x19\n\x0cshuffle_rows\x18\x0f \x01(\rH\x03\x88\x01\x01\x12\x0f\n\x07holdout\x18\x10 \x01(\x01\x12\x0e\n\x06\x64\x65vice\x18\x11 \x01(\t\x12\x13\n\x06shards\x18\x12 \x01(\rH\x04\x88\x01\x01\x1a\xec\x01\n\x05Input\x12\x0f\n\x07\x63olumns\x18\x01 \x03(\t\x12\x11\n\tseparator\x18\x02 \x01(\t\x12\x10\n\x08\x65ncoding\x18\x03 \x01(\t\x12-\n\x06quotes\x18\x04 \x01(\x0e\x32\x1d.torchtpuemb.Job.Input.Quotes\x12\x11\n\tskip_rows\x18\x05 \x01(\r\x12\x0f\n\x07\x63omment\x18\x06 \x01(\t\x12\x0f\n\x07missing\x18\x07 \x03(\t\x12\x15\n\rbag_separator\x18\x08 \x01(\t\"2\n\x06Quotes\x12\x0c\n\x08ONE_LINE\x10\x00\x12\r\n\tMULTILINE\x10\x01\x12\x0b\n\x07LITERAL\x10\x02\x1a\xa2\x01\n\x05Label\x12\x0e\n\x06\x63olumn\x18\x01 \x01(\t\x12\x12\n\nregression\x18\x02 \x01(\x08\x12\x0f\n\x07\x63lasses\x18\x03 \x03(\t\x12\x34\n\x07\x61liases\x18\x04 \x03(\x0b\x32#.torchtpuemb.Job.Label.AliasesEntry\x1a.\n\x0c\x41liasesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x1aU\n\x07Numeric\x12\x0f\n\x07\x63olumns\x18\x01 \x03(\t\x12\x0b\n\x03log\x18\x02 \x01(\x08\x12\x0e\n\x06\x63\x65nter\x18\x03 \x01(\x01\x12\x12\n\x05scale\x18\x04 \x01(\x01H\x00\x88\x01\x01\x42\x08\n\x06_scale\x1a\xb4\x03\n\tEmbedding\x12\x0f\n\x07\x63olumns\x18\x01 \x03(\t\x12\x31\n\x07\x63rosses\x18\x02 \x03(\x0b\x32 .torchtpuemb.Job.Embedding.Cross\x12+\n\x03ids\x18\x03 \x01(\x0e\x32\x1e.torchtpuemb.Job.Embedding.Ids\x12\x12\n\nboundaries\x18\x04 \x03(\x01\x12\x0c\n\x04\x62\x61gs\x18\x05 \x01(\x08\x12\x10\n\x08\x63ombiner\x18\x06 \x01(\t\x12\x0c\n\x04rows\x18\x07 \x01(\x03\x12\x0b\n\x03\x64im\x18\x08 \x01(\x05\x12-\n\x0binitializer\x18\t \x01(\x0b\x32\x18.torchtpuemb.Initializer\x12\x36\n\toptimizer\x18\n \x01(\x0b\x32#.torchtpuemb.OptimizationParameters\x12\x14\n\x0cshared_table\x18\x0b \x01(\t\x12\x0c\n\x04wide\x18\x0c \x01(\x08\x1a\x18\n\x05\x43ross\x12\x0f\n\x07\x63olumns\x18\x01 \x03(\t\"B\n\x03Ids\x12\n\n\x06HASHED\x10\x00\x12\x0f\n\x0bROW_NUMBERS\x10\x01\x12\x0b\n\x07\x42UCKETS\x10\x02\x12\x11\n\rPOWERS_OF_TWO\x10\x03\x1a\xa2\x01\n\x05Layer\x12\x0c\n\x04size\x18\x01 \x01(\x05\x12\x35\n\nactivation\x18\x02 \x01(\x0e\x32!.torchtpuemb.Job.Layer.Activation\x12\x0f\n\x07\x64ropout\x18\x03 \x01(\x01\"C\n\nActivation\x12\x08\n\x04RELU\x10\x00\x12\x08\n\x04TANH\x10\x01\x12\x0b\n\x07SIGMOID\x10\x02\x12\x08\n\x04GELU\x10\x03\x12\n\n\x06LINEAR\x10\x04\x1aK\n\nPerceptron\x12&\n\x06layers\x18\x01 \x03(\x0b\x32\x16.torchtpuemb.Job.Layer\x12\x15\n\rinput_dropout\x18\x02 \x01(\x01\x1aS\n\x04\x44lrm\x12&\n\x06\x62ottom\x18\x01 \x03(\x0b\x32\x16.torchtpuemb.Job.Layer\x12#\n\x03top\x18\x02 \x03(\x0b\x32\x16.torchtpuemb.Job.Layer\x1ai\n\x05\x44\x63nV2\x12\x19\n\x0c\x63ross_layers\x18\x01 \x01(\rH\x00\x88\x01\x01\x12\x0c\n\x04rank\x18\x02 \x01(\r\x12&\n\x06layers\x18\x03 \x03(\x0b\x32\x16.torchtpuemb.Job.LayerB\x0f\n\r_cross_layers\x1a#\n\x13MatrixFactorization\x12\x0c\n\x04mean\x18\x01 \x01(\x01\x1a\x83\x02\n\x0e\x44\x65nseOptimizer\x12\x36\n\x06solver\x18\x01 \x01(\x0e\x32&.torchtpuemb.Job.DenseOptimizer.Solver\x12\x1a\n\rlearning_rate\x18\x02 \x01(\x01H\x00\x88\x01\x01\x12\x15\n\x08momentum\x18\x03 \x01(\x01H\x01\x88\x01\x01\x12\x14\n\x0cweight_decay\x18\x04 \x01(\x01\"Q\n\x06Solver\x12\x08\n\x04\x41\x44\x41M\x10\x00\x12\x07\n\x03SGD\x10\x01\x12\x0c\n\x08NESTEROV\x10\x02\x12\x0b\n\x07\x41\x44\x41GRAD\x10\x03\x12\x0b\n\x07RMSPROP\x10\x04\x12\x0c\n\x08\x41\x44\x41\x44\x45LTA\x10\x05\x42\x10\n\x0e_learning_rateB\x0b\n\t_momentumB\x07\n\x05modelB\r\n\x0b_batch_sizeB\t\n\x07_epochsB\x0f\n\r_shuffle_rowsB\t\n\x07_shardsb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1btorchtpuemb/proto/job.proto\x12\x0btorchtpuemb\x1a#torchtpuemb/proto/initializer.proto\x1a/torchtpuemb/proto/optimization_parameters.proto\"\x95\x15\n\x03Job\x12%\n\x05input\x18\x01 \x01(\x0b\x32\x16.torchtpuemb.Job.Input\x12%\n\x05label\x18\x02 \x01(\x0b\x32\x16.torchtpuemb.Job.Label\x12)\n\x07numeric\x18\x03 \x03(\x0b\x32\x18.torchtpuemb.Job.Numeric\x12-\n\tembedding\x18\x04 \x03(\x0b\x32\x1a.torchtpuemb.Job.Embedding\x12\x31\n\nperceptron\x18\x05 \x01(\x0b\x32\x1b.torchtpuemb.Job.PerceptronH\x00\x12\x34\n\rwide_and_deep\x18\x06 \x01(\x0b\x32\x1b.torchtpuemb.Job.PerceptronH\x00\x12%\n\x04\x64lrm\x18\x07 \x01(\x0b\x32\x15.torchtpuemb.Job.DlrmH\x00\x12(\n\x06\x64\x63n_v2\x18\x08 \x01(\x0b\x32\x16.torchtpuemb.Job.DcnV2H\x00\x12\x44\n\x14matrix_factorization\x18\t \x01(\x0b\x32$.torchtpuemb.Job.MatrixFactorizationH\x00\x12<\n\x0ftable_optimizer\x18\n \x01(\x0b\x32#.torchtpuemb.OptimizationParameters\x12\x38\n\x0f\x64\x65nse_optimizer\x18\x0b \x01(\x0b\x32\x1f.torchtpuemb.Job.DenseOptimizer\x12\x32\n\x0c\x64ynamic_rate\x18\x13 \x03(\x0b\x32\x1c.torchtpuemb.Job.DynamicRate\x12\x17\n\nbatch_size\x18\x0c \x01(\rH\x01\x88\x01\x01\x12\x13\n\x06\x65pochs\x18\r \x01(\rH\x02\x88\x01\x01\x12\x0c\n\x04seed\x18\x0e \x01(\x03\x12\x19\n\x0cshuffle_rows\x18\x0f \x01(\rH\x03\x88\x01\x01\x12\x0f\n\x07holdout\x18\x10 \x01(\x01\x12\x0e\n\x06\x64\x65vice\x18\x11 \x01(\t\x12\x13\n\x06shards\x18\x12 \x01(\rH\x04\x88\x01\x01\x12\x1f\n\x12\x63heckpoint_minutes\x18\x14 \x01(\x01H\x05\x88\x01\x01\x1a\xec\x01\n\x05Input\x12\x0f\n\x07\x63olumns\x18\x01 \x03(\t\x12\x11\n\tseparator\x18\x02 \x01(\t\x12\x10\n\x08\x65ncoding\x18\x03 \x01(\t\x12-\n\x06quotes\x18\x04 \x01(\x0e\x32\x1d.torchtpuemb.Job.Input.Quotes\x12\x11\n\tskip_rows\x18\x05 \x01(\r\x12\x0f\n\x07\x63omment\x18\x06 \x01(\t\x12\x0f\n\x07missing\x18\x07 \x03(\t\x12\x15\n\rbag_separator\x18\x08 \x01(\t\"2\n\x06Quotes\x12\x0c\n\x08ONE_LINE\x10\x00\x12\r\n\tMULTILINE\x10\x01\x12\x0b\n\x07LITERAL\x10\x02\x1a\xa2\x01\n\x05Label\x12\x0e\n\x06\x63olumn\x18\x01 \x01(\t\x12\x12\n\nregression\x18\x02 \x01(\x08\x12\x0f\n\x07\x63lasses\x18\x03 \x03(\t\x12\x34\n\x07\x61liases\x18\x04 \x03(\x0b\x32#.torchtpuemb.Job.Label.AliasesEntry\x1a.\n\x0c\x41liasesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x1aU\n\x07Numeric\x12\x0f\n\x07\x63olumns\x18\x01 \x03(\t\x12\x0b\n\x03log\x18\x02 \x01(\x08\x12\x0e\n\x06\x63\x65nter\x18\x03 \x01(\x01\x12\x12\n\x05scale\x18\x04 \x01(\x01H\x00\x88\x01\x01\x42\x08\n\x06_scale\x1a\xf8\x03\n\tEmbedding\x12\x0f\n\x07\x63olumns\x18\x01 \x03(\t\x12\x31\n\x07\x63rosses\x18\x02 \x03(\x0b\x32 .torchtpuemb.Job.Embedding.Cross\x12+\n\x03ids\x18\x03 \x01(\x0e\x32\x1e.torchtpuemb.Job.Embedding.Ids\x12\x12\n\nboundaries\x18\x04 \x03(\x01\x12\x0c\n\x04\x62\x61gs\x18\x05 \x01(\x08\x12\x10\n\x08\x63ombiner\x18\x06 \x01(\t\x12\x0c\n\x04rows\x18\x07 \x01(\x03\x12\x0b\n\x03\x64im\x18\x08 \x01(\x05\x12-\n\x0binitializer\x18\t \x01(\x0b\x32\x18.torchtpuemb.Initializer\x12\x36\n\toptimizer\x18\n \x01(\x0b\x32#.torchtpuemb.OptimizationParameters\x12\x14\n\x0cshared_table\x18\x0b \x01(\t\x12\x0c\n\x04wide\x18\x0c \x01(\x08\x12\x18\n\x0b\x61\x64mit_after\x18\r \x01(\rH\x00\x88\x01\x01\x12\r\n\x05\x65vict\x18\x0e \x01(\t\x1a\x18\n\x05\x43ross\x12\x0f\n\x07\x63olumns\x18\x01 \x03(\t\"M\n\x03Ids\x12\n\n\x06HASHED\x10\x00\x12\x0f\n\x0bROW_NUMBERS\x10\x01\x12\x0b\n\x07\x42UCKETS\x10\x02\x12\x11\n\rPOWERS_OF_TWO\x10\x03\x12\t\n\x05KEYED\x10\x04\x42\x0e\n\x0c_admit_after\x1a\xa2\x01\n\x05Layer\x12\x0c\n\x04size\x18\x01 \x01(\x05\x12\x35\n\nactivation\x18\x02 \x01(\x0e\x32!.torchtpuemb.Job.Layer.Activation\x12\x0f\n\x07\x64ropout\x18\x03 \x01(\x01\"C\n\nActivation\x12\x08\n\x04RELU\x10\x00\x12\x08\n\x04TANH\x10\x01\x12\x0b\n\x07SIGMOID\x10\x02\x12\x08\n\x04GELU\x10\x03\x12\n\n\x06LINEAR\x10\x04\x1aK\n\nPerceptron\x12&\n\x06layers\x18\x01 \x03(\x0b\x32\x16.torchtpuemb.Job.Layer\x12\x15\n\rinput_dropout\x18\x02 \x01(\x01\x1aS\n\x04\x44lrm\x12&\n\x06\x62ottom\x18\x01 \x03(\x0b\x32\x16.torchtpuemb.Job.Layer\x12#\n\x03top\x18\x02 \x03(\x0b\x32\x16.torchtpuemb.Job.Layer\x1ai\n\x05\x44\x63nV2\x12\x19\n\x0c\x63ross_layers\x18\x01 \x01(\rH\x00\x88\x01\x01\x12\x0c\n\x04rank\x18\x02 \x01(\r\x12&\n\x06layers\x18\x03 \x03(\x0b\x32\x16.torchtpuemb.Job.LayerB\x0f\n\r_cross_layers\x1a#\n\x13MatrixFactorization\x12\x0c\n\x04mean\x18\x01 \x01(\x01\x1a\x83\x02\n\x0e\x44\x65nseOptimizer\x12\x36\n\x06solver\x18\x01 \x01(\x0e\x32&.torchtpuemb.Job.DenseOptimizer.Solver\x12\x1a\n\rlearning_rate\x18\x02 \x01(\x01H\x00\x88\x01\x01\x12\x15\n\x08momentum\x18\x03 \x01(\x01H\x01\x88\x01\x01\x12\x14\n\x0cweight_decay\x18\x04 \x01(\x01\"Q\n\x06Solver\x12\x08\n\x04\x41\x44\x41M\x10\x00\x12\x07\n\x03SGD\x10\x01\x12\x0c\n\x08NESTEROV\x10\x02\x12\x0b\n\x07\x41\x44\x41GRAD\x10\x03\x12\x0b\n\x07RMSPROP\x10\x04\x12\x0c\n\x08\x41\x44\x41\x44\x45LTA\x10\x05\x42\x10\n\x0e_learning_rateB\x0b\n\t_momentum\x1as\n\x0b\x44ynamicRate\x12\x0b\n\x03tag\x18\x01 \x01(\x05\x12\x32\n\x06points\x18\x02 \x03(\x0b\x32\".torchtpuemb.Job.DynamicRate.Point\x1a#\n\x05Point\x12\x0c\n\x04step\x18\x01 \x01(\x04\x12\x0c\n\x04rate\x18\x02 \x01(\x01\x42\x07\n\x05modelB\r\n\x0b_batch_sizeB\t\n\x07_epochsB\x0f\n\r_shuffle_rowsB\t\n\x07_shardsB\x15\n\x13_checkpoint_minutesb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -36,37 +36,41 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_JOB_LABEL_ALIASESENTRY']._loaded_options = None
   _globals['_JOB_LABEL_ALIASESENTRY']._serialized_options = b'8\001'
   _globals['_JOB']._serialized_start=131
-  _globals['_JOB']._serialized_end=2547
-  _globals['_JOB_INPUT']._serialized_start=824
-  _globals['_JOB_INPUT']._serialized_end=1060
-  _globals['_JOB_INPUT_QUOTES']._serialized_start=1010
-  _globals['_JOB_INPUT_QUOTES']._serialized_end=1060
-  _globals['_JOB_LABEL']._serialized_start=1063
-  _globals['_JOB_LABEL']._serialized_end=1225
-  _globals['_JOB_LABEL_ALIASESENTRY']._serialized_start=1179
-  _globals['_JOB_LABEL_ALIASESENTRY']._serialized_end=1225
-  _globals['_JOB_NUMERIC']._serialized_start=1227
-  _globals['_JOB_NUMERIC']._serialized_end=1312
-  _globals['_JOB_EMBEDDING']._serialized_start=1315
-  _globals['_JOB_EMBEDDING']._serialized_end=1751
-  _globals['_JOB_EMBEDDING_CROSS']._serialized_start=1659
-  _globals['_JOB_EMBEDDING_CROSS']._serialized_end=1683
-  _globals['_JOB_EMBEDDING_IDS']._serialized_start=1685
-  _globals['_JOB_EMBEDDING_IDS']._serialized_end=1751
-  _globals['_JOB_LAYER']._serialized_start=1754
-  _globals['_JOB_LAYER']._serialized_end=1916
-  _globals['_JOB_LAYER_ACTIVATION']._serialized_start=1849
-  _globals['_JOB_LAYER_ACTIVATION']._serialized_end=1916
-  _globals['_JOB_PERCEPTRON']._serialized_start=1918
-  _globals['_JOB_PERCEPTRON']._serialized_end=1993
-  _globals['_JOB_DLRM']._serialized_start=1995
-  _globals['_JOB_DLRM']._serialized_end=2078
-  _globals['_JOB_DCNV2']._serialized_start=2080
-  _globals['_JOB_DCNV2']._serialized_end=2185
-  _globals['_JOB_MATRIXFACTORIZATION']._serialized_start=2187
-  _globals['_JOB_MATRIXFACTORIZATION']._serialized_end=2222
-  _globals['_JOB_DENSEOPTIMIZER']._serialized_start=2225
-  _globals['_JOB_DENSEOPTIMIZER']._serialized_end=2484
-  _globals['_JOB_DENSEOPTIMIZER_SOLVER']._serialized_start=2372
-  _globals['_JOB_DENSEOPTIMIZER_SOLVER']._serialized_end=2453
+  _globals['_JOB']._serialized_end=2840
+  _globals['_JOB_INPUT']._serialized_start=909
+  _globals['_JOB_INPUT']._serialized_end=1145
+  _globals['_JOB_INPUT_QUOTES']._serialized_start=1095
+  _globals['_JOB_INPUT_QUOTES']._serialized_end=1145
+  _globals['_JOB_LABEL']._serialized_start=1148
+  _globals['_JOB_LABEL']._serialized_end=1310
+  _globals['_JOB_LABEL_ALIASESENTRY']._serialized_start=1264
+  _globals['_JOB_LABEL_ALIASESENTRY']._serialized_end=1310
+  _globals['_JOB_NUMERIC']._serialized_start=1312
+  _globals['_JOB_NUMERIC']._serialized_end=1397
+  _globals['_JOB_EMBEDDING']._serialized_start=1400
+  _globals['_JOB_EMBEDDING']._serialized_end=1904
+  _globals['_JOB_EMBEDDING_CROSS']._serialized_start=1785
+  _globals['_JOB_EMBEDDING_CROSS']._serialized_end=1809
+  _globals['_JOB_EMBEDDING_IDS']._serialized_start=1811
+  _globals['_JOB_EMBEDDING_IDS']._serialized_end=1888
+  _globals['_JOB_LAYER']._serialized_start=1907
+  _globals['_JOB_LAYER']._serialized_end=2069
+  _globals['_JOB_LAYER_ACTIVATION']._serialized_start=2002
+  _globals['_JOB_LAYER_ACTIVATION']._serialized_end=2069
+  _globals['_JOB_PERCEPTRON']._serialized_start=2071
+  _globals['_JOB_PERCEPTRON']._serialized_end=2146
+  _globals['_JOB_DLRM']._serialized_start=2148
+  _globals['_JOB_DLRM']._serialized_end=2231
+  _globals['_JOB_DCNV2']._serialized_start=2233
+  _globals['_JOB_DCNV2']._serialized_end=2338
+  _globals['_JOB_MATRIXFACTORIZATION']._serialized_start=2340
+  _globals['_JOB_MATRIXFACTORIZATION']._serialized_end=2375
+  _globals['_JOB_DENSEOPTIMIZER']._serialized_start=2378
+  _globals['_JOB_DENSEOPTIMIZER']._serialized_end=2637
+  _globals['_JOB_DENSEOPTIMIZER_SOLVER']._serialized_start=2525
+  _globals['_JOB_DENSEOPTIMIZER_SOLVER']._serialized_end=2606
+  _globals['_JOB_DYNAMICRATE']._serialized_start=2639
+  _globals['_JOB_DYNAMICRATE']._serialized_end=2754
+  _globals['_JOB_DYNAMICRATE_POINT']._serialized_start=2719
+  _globals['_JOB_DYNAMICRATE_POINT']._serialized_end=2754
 # @@protoc_insertion_point(module_scope)

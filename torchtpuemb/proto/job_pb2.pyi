@@ -9,7 +9,7 @@ from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Map
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class Job(_message.Message):
-    __slots__ = ("input", "label", "numeric", "embedding", "perceptron", "wide_and_deep", "dlrm", "dcn_v2", "matrix_factorization", "table_optimizer", "dense_optimizer", "batch_size", "epochs", "seed", "shuffle_rows", "holdout", "device", "shards")
+    __slots__ = ("input", "label", "numeric", "embedding", "perceptron", "wide_and_deep", "dlrm", "dcn_v2", "matrix_factorization", "table_optimizer", "dense_optimizer", "dynamic_rate", "batch_size", "epochs", "seed", "shuffle_rows", "holdout", "device", "shards", "checkpoint_minutes")
     class Input(_message.Message):
         __slots__ = ("columns", "separator", "encoding", "quotes", "skip_rows", "comment", "missing", "bag_separator")
         class Quotes(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
@@ -67,17 +67,19 @@ class Job(_message.Message):
         scale: float
         def __init__(self, columns: _Optional[_Iterable[str]] = ..., log: bool = ..., center: _Optional[float] = ..., scale: _Optional[float] = ...) -> None: ...
     class Embedding(_message.Message):
-        __slots__ = ("columns", "crosses", "ids", "boundaries", "bags", "combiner", "rows", "dim", "initializer", "optimizer", "shared_table", "wide")
+        __slots__ = ("columns", "crosses", "ids", "boundaries", "bags", "combiner", "rows", "dim", "initializer", "optimizer", "shared_table", "wide", "admit_after", "evict")
         class Ids(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
             __slots__ = ()
             HASHED: _ClassVar[Job.Embedding.Ids]
             ROW_NUMBERS: _ClassVar[Job.Embedding.Ids]
             BUCKETS: _ClassVar[Job.Embedding.Ids]
             POWERS_OF_TWO: _ClassVar[Job.Embedding.Ids]
+            KEYED: _ClassVar[Job.Embedding.Ids]
         HASHED: Job.Embedding.Ids
         ROW_NUMBERS: Job.Embedding.Ids
         BUCKETS: Job.Embedding.Ids
         POWERS_OF_TWO: Job.Embedding.Ids
+        KEYED: Job.Embedding.Ids
         class Cross(_message.Message):
             __slots__ = ("columns",)
             COLUMNS_FIELD_NUMBER: _ClassVar[int]
@@ -95,6 +97,8 @@ class Job(_message.Message):
         OPTIMIZER_FIELD_NUMBER: _ClassVar[int]
         SHARED_TABLE_FIELD_NUMBER: _ClassVar[int]
         WIDE_FIELD_NUMBER: _ClassVar[int]
+        ADMIT_AFTER_FIELD_NUMBER: _ClassVar[int]
+        EVICT_FIELD_NUMBER: _ClassVar[int]
         columns: _containers.RepeatedScalarFieldContainer[str]
         crosses: _containers.RepeatedCompositeFieldContainer[Job.Embedding.Cross]
         ids: Job.Embedding.Ids
@@ -107,7 +111,9 @@ class Job(_message.Message):
         optimizer: _optimization_parameters_pb2.OptimizationParameters
         shared_table: str
         wide: bool
-        def __init__(self, columns: _Optional[_Iterable[str]] = ..., crosses: _Optional[_Iterable[_Union[Job.Embedding.Cross, _Mapping]]] = ..., ids: _Optional[_Union[Job.Embedding.Ids, str]] = ..., boundaries: _Optional[_Iterable[float]] = ..., bags: bool = ..., combiner: _Optional[str] = ..., rows: _Optional[int] = ..., dim: _Optional[int] = ..., initializer: _Optional[_Union[_initializer_pb2.Initializer, _Mapping]] = ..., optimizer: _Optional[_Union[_optimization_parameters_pb2.OptimizationParameters, _Mapping]] = ..., shared_table: _Optional[str] = ..., wide: bool = ...) -> None: ...
+        admit_after: int
+        evict: str
+        def __init__(self, columns: _Optional[_Iterable[str]] = ..., crosses: _Optional[_Iterable[_Union[Job.Embedding.Cross, _Mapping]]] = ..., ids: _Optional[_Union[Job.Embedding.Ids, str]] = ..., boundaries: _Optional[_Iterable[float]] = ..., bags: bool = ..., combiner: _Optional[str] = ..., rows: _Optional[int] = ..., dim: _Optional[int] = ..., initializer: _Optional[_Union[_initializer_pb2.Initializer, _Mapping]] = ..., optimizer: _Optional[_Union[_optimization_parameters_pb2.OptimizationParameters, _Mapping]] = ..., shared_table: _Optional[str] = ..., wide: bool = ..., admit_after: _Optional[int] = ..., evict: _Optional[str] = ...) -> None: ...
     class Layer(_message.Message):
         __slots__ = ("size", "activation", "dropout")
         class Activation(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
@@ -182,6 +188,20 @@ class Job(_message.Message):
         momentum: float
         weight_decay: float
         def __init__(self, solver: _Optional[_Union[Job.DenseOptimizer.Solver, str]] = ..., learning_rate: _Optional[float] = ..., momentum: _Optional[float] = ..., weight_decay: _Optional[float] = ...) -> None: ...
+    class DynamicRate(_message.Message):
+        __slots__ = ("tag", "points")
+        class Point(_message.Message):
+            __slots__ = ("step", "rate")
+            STEP_FIELD_NUMBER: _ClassVar[int]
+            RATE_FIELD_NUMBER: _ClassVar[int]
+            step: int
+            rate: float
+            def __init__(self, step: _Optional[int] = ..., rate: _Optional[float] = ...) -> None: ...
+        TAG_FIELD_NUMBER: _ClassVar[int]
+        POINTS_FIELD_NUMBER: _ClassVar[int]
+        tag: int
+        points: _containers.RepeatedCompositeFieldContainer[Job.DynamicRate.Point]
+        def __init__(self, tag: _Optional[int] = ..., points: _Optional[_Iterable[_Union[Job.DynamicRate.Point, _Mapping]]] = ...) -> None: ...
     INPUT_FIELD_NUMBER: _ClassVar[int]
     LABEL_FIELD_NUMBER: _ClassVar[int]
     NUMERIC_FIELD_NUMBER: _ClassVar[int]
@@ -193,6 +213,7 @@ class Job(_message.Message):
     MATRIX_FACTORIZATION_FIELD_NUMBER: _ClassVar[int]
     TABLE_OPTIMIZER_FIELD_NUMBER: _ClassVar[int]
     DENSE_OPTIMIZER_FIELD_NUMBER: _ClassVar[int]
+    DYNAMIC_RATE_FIELD_NUMBER: _ClassVar[int]
     BATCH_SIZE_FIELD_NUMBER: _ClassVar[int]
     EPOCHS_FIELD_NUMBER: _ClassVar[int]
     SEED_FIELD_NUMBER: _ClassVar[int]
@@ -200,6 +221,7 @@ class Job(_message.Message):
     HOLDOUT_FIELD_NUMBER: _ClassVar[int]
     DEVICE_FIELD_NUMBER: _ClassVar[int]
     SHARDS_FIELD_NUMBER: _ClassVar[int]
+    CHECKPOINT_MINUTES_FIELD_NUMBER: _ClassVar[int]
     input: Job.Input
     label: Job.Label
     numeric: _containers.RepeatedCompositeFieldContainer[Job.Numeric]
@@ -211,6 +233,7 @@ class Job(_message.Message):
     matrix_factorization: Job.MatrixFactorization
     table_optimizer: _optimization_parameters_pb2.OptimizationParameters
     dense_optimizer: Job.DenseOptimizer
+    dynamic_rate: _containers.RepeatedCompositeFieldContainer[Job.DynamicRate]
     batch_size: int
     epochs: int
     seed: int
@@ -218,4 +241,5 @@ class Job(_message.Message):
     holdout: float
     device: str
     shards: int
-    def __init__(self, input: _Optional[_Union[Job.Input, _Mapping]] = ..., label: _Optional[_Union[Job.Label, _Mapping]] = ..., numeric: _Optional[_Iterable[_Union[Job.Numeric, _Mapping]]] = ..., embedding: _Optional[_Iterable[_Union[Job.Embedding, _Mapping]]] = ..., perceptron: _Optional[_Union[Job.Perceptron, _Mapping]] = ..., wide_and_deep: _Optional[_Union[Job.Perceptron, _Mapping]] = ..., dlrm: _Optional[_Union[Job.Dlrm, _Mapping]] = ..., dcn_v2: _Optional[_Union[Job.DcnV2, _Mapping]] = ..., matrix_factorization: _Optional[_Union[Job.MatrixFactorization, _Mapping]] = ..., table_optimizer: _Optional[_Union[_optimization_parameters_pb2.OptimizationParameters, _Mapping]] = ..., dense_optimizer: _Optional[_Union[Job.DenseOptimizer, _Mapping]] = ..., batch_size: _Optional[int] = ..., epochs: _Optional[int] = ..., seed: _Optional[int] = ..., shuffle_rows: _Optional[int] = ..., holdout: _Optional[float] = ..., device: _Optional[str] = ..., shards: _Optional[int] = ...) -> None: ...
+    checkpoint_minutes: float
+    def __init__(self, input: _Optional[_Union[Job.Input, _Mapping]] = ..., label: _Optional[_Union[Job.Label, _Mapping]] = ..., numeric: _Optional[_Iterable[_Union[Job.Numeric, _Mapping]]] = ..., embedding: _Optional[_Iterable[_Union[Job.Embedding, _Mapping]]] = ..., perceptron: _Optional[_Union[Job.Perceptron, _Mapping]] = ..., wide_and_deep: _Optional[_Union[Job.Perceptron, _Mapping]] = ..., dlrm: _Optional[_Union[Job.Dlrm, _Mapping]] = ..., dcn_v2: _Optional[_Union[Job.DcnV2, _Mapping]] = ..., matrix_factorization: _Optional[_Union[Job.MatrixFactorization, _Mapping]] = ..., table_optimizer: _Optional[_Union[_optimization_parameters_pb2.OptimizationParameters, _Mapping]] = ..., dense_optimizer: _Optional[_Union[Job.DenseOptimizer, _Mapping]] = ..., dynamic_rate: _Optional[_Iterable[_Union[Job.DynamicRate, _Mapping]]] = ..., batch_size: _Optional[int] = ..., epochs: _Optional[int] = ..., seed: _Optional[int] = ..., shuffle_rows: _Optional[int] = ..., holdout: _Optional[float] = ..., device: _Optional[str] = ..., shards: _Optional[int] = ..., checkpoint_minutes: _Optional[float] = ...) -> None: ...

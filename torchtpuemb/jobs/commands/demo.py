@@ -5,8 +5,10 @@ import tempfile
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
-from torchtpuemb.jobs.commands import train
+from torchtpuemb.jobs import spec
+from torchtpuemb.jobs.commands import options
 from torchtpuemb.jobs.errors import JobError
+from torchtpuemb.jobs.stopping import Stopped
 
 _JOB = Path(__file__).parents[1] / "demo.pbtxt"
 _TEST_ROWS = 50_000
@@ -15,11 +17,12 @@ _TEST_ROWS = 50_000
 def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("--rows", type=int, default=1_000_000, help="rows to train on (default: %(default)s)")
     parser.add_argument("--out", type=Path, metavar="DIR", help="where to keep the run (default: nowhere)")
-    train.add_run_arguments(parser)
+    parser.add_argument("--overwrite", action="store_true", help="replace the run that --out holds")
+    options.add_placement(parser)
 
 
 def run(arguments: Namespace) -> None:
-    job = train.read_job(_JOB, arguments)
+    job = spec.read_job(_JOB, options.placement(arguments))
     if arguments.rows < 1:
         raise JobError(f"--rows must be at least 1, got {arguments.rows}")
     from torchtpuemb.jobs import metrics, training
@@ -31,5 +34,8 @@ def run(arguments: Namespace) -> None:
         data, test = folder / "train.parquet", folder / "test.parquet"
         best = metrics.auc(*log.write(test, _TEST_ROWS))
         log.write(data, arguments.rows)
-        result = training.train(job, [data], [test], arguments.out or folder, arguments.overwrite)
+        try:
+            result = training.train(job, [data], [test], arguments.out or folder, arguments.overwrite)
+        except Stopped as stopped:
+            raise Stopped(stopped.args[0], "the demo cannot be resumed") from None
     print(f"AUC {result['auc']:.4f}; the best possible, from the true click probabilities, is {best:.4f}")

@@ -2,49 +2,33 @@
 
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
-from typing import Any
 
 from torchtpuemb.jobs import spec
-from torchtpuemb.jobs.errors import JobError
-from torchtpuemb.proto.job_pb2 import Job
+from torchtpuemb.jobs.commands import options
 
 
 def add_arguments(parser: ArgumentParser) -> None:
-    files: dict[str, Any] = {"type": Path, "nargs": "+", "action": "extend", "metavar": "FILE", "default": []}
     parser.add_argument(
         "job", type=Path, metavar="JOB.pbtxt", help="a recipe, or a draft from `torchtpuemb init`"
     )
-    parser.add_argument("--data", required=True, help="the files to train on", **files)
+    parser.add_argument("--data", required=True, help="the files to train on", **options.FILES)
     parser.add_argument(
-        "--test", help="the files to score on (default: the job's holdout, else --data)", **files
+        "--test", help="the files to score on (default: the job's holdout, else --data)", **options.FILES
     )
     parser.add_argument("--out", type=Path, required=True, metavar="DIR", help="where to write the run")
-    add_run_arguments(parser)
-
-
-def add_run_arguments(parser: ArgumentParser) -> None:
-    parser.add_argument(
-        "--device",
-        choices=spec.DEVICES,
-        help="auto is a TPU, else CUDA, else the CPU (default: the job's, else auto)",
-    )
-    parser.add_argument("--shards", type=int, metavar="N", help="spread each table over N XLA devices")
-    parser.add_argument("--overwrite", action="store_true", help="replace the run that --out holds")
-
-
-def read_job(path: Path, arguments: Namespace) -> Job:
-    return spec.read_job(path, Job(device=arguments.device, shards=_checked_shards(arguments.shards)))
-
-
-def _checked_shards(shards: int | None) -> int | None:
-    if shards is not None and not 0 < shards < 2**32:
-        raise JobError(f"--shards must be a number of devices, got {shards}")
-    return shards
+    existing = parser.add_mutually_exclusive_group()
+    existing.add_argument("--resume", action="store_true", help="continue the run that --out holds")
+    existing.add_argument("--overwrite", action="store_true", help="replace the run that --out holds")
+    options.add_placement(parser)
 
 
 def run(arguments: Namespace) -> None:
-    job = read_job(arguments.job, arguments)
-    from torchtpuemb.jobs import training
+    job = spec.read_job(arguments.job, options.placement(arguments))
+    from torchtpuemb.jobs import metrics, training
+    from torchtpuemb.jobs.run import RUN_FILES
 
-    training.train(job, arguments.data, arguments.test, arguments.out, arguments.overwrite)
-    print(f"Wrote {', '.join(training.RUN_FILES)} to {arguments.out}")
+    result = training.train(
+        job, arguments.data, arguments.test, arguments.out, arguments.overwrite, arguments.resume
+    )
+    print(f"{metrics.summary(result)} on {result['scored_rows']:,} {result['scored_on']}")
+    print(f"{arguments.out} holds {', '.join(RUN_FILES)}")

@@ -1,0 +1,83 @@
+import json
+import subprocess
+import sys
+
+import pyarrow.csv
+import pytest
+import torch
+from small_job import JOB, TAGS, TYPES, X
+
+import torchtpuemb as te
+from torchtpuemb.cli import main
+
+NUMBERS = 'label { column: "y" } numeric { columns: "x" } '
+TYPE = 'embedding { columns: "type" ids: ROW_NUMBERS rows: 20 dim: 4 } '
+BAGS = 'embedding { columns: "tags.all" bags: true ids: ROW_NUMBERS rows: 5 dim: 4 } '
+WIDE = 'embedding { columns: "type" wide: true ids: ROW_NUMBERS rows: 20 } '
+JOBS = {
+    "numbers alone": (NUMBERS + "perceptron { layers { size: 4 dropout: 0.5 } }", []),
+    "dlrm": (NUMBERS + TYPE + BAGS + "dlrm { bottom { size: 4 } }", ["type", "tags.all"]),
+    "dcn_v2": (NUMBERS.replace('"y"', '"y" classes: ["0", "1", "2"]') + TYPE + "dcn_v2 {}", ["type"]),
+    "wide_and_deep": (NUMBERS + BAGS + WIDE + "wide_and_deep {}", ["tags.all", "wide:type"]),
+    "matrix_factorization": (
+        'label { column: "y" regression: true }' + TYPE + BAGS + WIDE + "matrix_factorization {}",
+        ["type", "tags.all", "wide:type"],
+    ),
+}
+
+
+def inputs(names, rows, numbers=1):
+    bags = te.Bags.from_lists(TAGS[rows])
+    types = torch.tensor(TYPES[rows])
+    ids = {name: (bags.values, bags.offsets) if "tags" in name else types for name in names}
+    return torch.tensor(X[rows, None][:, :numbers], dtype=torch.float32), ids
+
+
+@pytest.fixture
+def exported(train, job, data, tmp_path):
+    """Train a job, and return its program's file and what `predict` writes."""
+
+    def run(text, rows=data):
+        job.write_text(text)
+        train(job, "--data", data, out=(folder := tmp_path / "run"))
+        assert main(["export", str(folder), "--out", str(tmp_path / "model.pt2")]) == 0
+        assert main(["predict", str(folder), "--data", str(rows), "--out", str(tmp_path / "out.csv")]) == 0
+        columns = pyarrow.csv.read_csv(tmp_path / "out.csv").to_pydict().values()
+        return tmp_path / "model.pt2", torch.tensor(list(columns)).T
+
+    return run
+
+
+@pytest.mark.parametrize("model", JOBS)
+def test_the_program_gives_what_predict_does_at_any_batch_size(exported, model):
+    text, names = JOBS[model]
+    path, predicted = exported(text)
+    program, without_tags = torch.export.load(path).module(), TAGS.index([])
+    for rows in (slice(None), slice(7, 9), slice(without_tags, without_tags + 1)):
+        torch.testing.assert_close(program(*inputs(names, rows, int("numeric" in text))), predicted[rows])
+
+
+def test_a_keyed_table_is_exported_with_its_keys(exported, tmp_path):
+    (tmp_path / "new.csv").write_text("type\n7\nstranger\n12\n")
+    text = 'label { column: "y" } embedding { columns: "type" ids: KEYED rows: 99 dim: 4 } perceptron {}'
+    path, predicted = exported(text, tmp_path / "new.csv")
+    keys = {"type": te.hash_ids([7, "stranger", 12])}
+    torch.testing.assert_close(torch.export.load(path).module()(torch.zeros(3, 0), keys), predicted)
+
+
+SERVER = """
+import sys
+sys.modules["torchtpuemb"] = None  # importing it is now an error
+import torch
+files = {"job.pbtxt": ""}
+program = torch.export.load(sys.argv[1], extra_files=files).module()
+assert "tags.all" in files["job.pbtxt"]
+print(program(*torch.load(sys.argv[2])).tolist())
+"""
+
+
+def test_the_program_runs_without_this_library(exported, tmp_path):
+    path, predicted = exported(JOB)
+    torch.save(inputs(["type", "tags.all"], slice(5)), tmp_path / "inputs.pt")
+    printed = subprocess.check_output([sys.executable, "-c", SERVER, path, tmp_path / "inputs.pt"])
+    torch.testing.assert_close(torch.tensor(json.loads(printed)), predicted[:5])

@@ -1,0 +1,141 @@
+import json
+import subprocess
+import sys
+
+import numpy as np
+import pyarrow.csv
+import pyarrow.parquet
+import pytest
+from small_job import HEADER, JOB, LINES, ROWS, TAGS, TYPES, X, Y, restored
+
+from torchtpuemb.cli import main
+
+UNLABELLED = [line.partition(",")[2] for line in LINES]
+
+
+def call(*words):
+    return main([str(word) for word in words])
+
+
+@pytest.fixture
+def run(train, job, data, tmp_path):
+    # Neither the shuffle, the holdout nor dropout may reach a prediction.
+    job.write_text(JOB.replace("shuffle_rows: 0", "holdout: 0.2").replace("TANH", "TANH dropout: 0.2"))
+    train(job, "--data", data, out=tmp_path / "run")
+    return tmp_path / "run"
+
+
+def logits_by_hand(run, rows=None):
+    types, tags, w1, b1, w2, b2 = (value.numpy() for value in restored(run).state_dict().values())
+    inputs = [
+        [x, *types[kind] * (kind >= 0), *tags[bag].sum(0) / max(len(bag), 1)]
+        for x, kind, bag in rows or zip(X, TYPES, TAGS, strict=True)
+    ]
+    return np.tanh(np.array(inputs) @ w1.T + b1) @ w2.T + b2
+
+
+def chances_by_hand(run, rows=None):
+    return 1 / (1 + np.exp(-logits_by_hand(run, rows)[:, 0]))
+
+
+def predicted(run, *arguments, name="out.csv"):
+    out = run.parent / name
+    assert call("predict", run, "--device", "cpu", "--out", out, "--overwrite", "--data", *arguments) == 0
+    return (pyarrow.csv.read_csv if name.endswith(".csv") else pyarrow.parquet.read_table)(out).to_pydict()
+
+
+def write(path, *lines):
+    path.write_text("".join(f"{line}\n" for line in lines))
+    return path
+
+
+@pytest.mark.parametrize("name", ["out.csv", "out.parquet"])
+def test_predict_writes_a_row_for_each_row_in_order_with_or_without_a_label(run, tmp_path, name):
+    first = write(tmp_path / "a.csv", "x,type,tags.all", *UNLABELLED[:41])
+    empty = write(tmp_path / "b.csv", HEADER)
+    second = write(tmp_path / "c.csv", HEADER, *(f"unknown,{line}" for line in UNLABELLED[41:]))
+    expected = {"probability": pytest.approx(chances_by_hand(run), abs=1e-5)}
+    assert predicted(run, first, empty, second, name=name) == expected
+    assert predicted(run, empty, name=name) == {"probability": []}
+
+
+def test_a_row_of_missing_values_gets_a_prediction_and_a_blank_line_does_not(run, tmp_path):
+    rows = write(tmp_path / "a.csv", "x,type,tags.all", "", ",,", "1,2,3", "  ", " , ,", "")
+    missing = (0, -1, [])
+    expected = chances_by_hand(run, [missing, (1, 2, [3]), missing])
+    assert predicted(run, rows)["probability"] == pytest.approx(expected, abs=1e-5)
+
+
+def test_a_file_without_a_header_may_lack_the_label_or_be_laid_out_otherwise(train, job, data, tmp_path):
+    job.write_text(JOB + 'input { columns: ["y", "x", "type", "tags.all"] }')
+    train(job, "--data", data, out=(run := tmp_path / "run"))
+    expected = pytest.approx(chances_by_hand(run), abs=1e-5)
+    for lines in (LINES, UNLABELLED):
+        assert predicted(run, write(tmp_path / "a.csv", *lines))["probability"] == expected
+    backwards = write(tmp_path / "a.csv", *(";".join(line.split(",")[::-1]) for line in UNLABELLED))
+    layout = "--separator", ";", "--columns", "tags.all", "type", "x"
+    assert predicted(run, backwards, *layout)["probability"] == expected
+
+
+def test_quantities_and_several_classes_have_their_own_columns(train, job, data, tmp_path):
+    job.write_text(JOB.replace('column: "y"', 'column: "y" regression: true'))
+    train(job, "--data", data, out=(run := tmp_path / "quantity"))
+    assert predicted(run, data) == {"prediction": pytest.approx(logits_by_hand(run)[:, 0], abs=1e-5)}
+
+    job.write_text(JOB.replace('column: "y"', 'column: "y" classes: ["1", "=2+2", "0"]'))
+    train(job, "--data", data, out=(run := tmp_path / "classes"))
+    columns, odds = predicted(run, data), np.exp(logits_by_hand(run))
+    assert list(columns) == ["probability_1", "probability_=2+2", "probability_0"]
+    np.testing.assert_allclose(list(columns.values()), odds.T / odds.sum(1), atol=1e-5)
+
+
+@pytest.mark.parametrize(("device", "shards"), [("cpu", 2), pytest.param("xla", 3, marks=pytest.mark.xla)])
+def test_a_run_predicts_the_same_on_other_shards(run, data, tmp_path, device, shards):
+    where = ["--device", device, "--shards", str(shards), "--out", tmp_path / "out.csv"]
+    subprocess.run([sys.executable, "-m", "torchtpuemb", "predict", run, "--data", data, *where], check=True)
+    found = pyarrow.csv.read_csv(tmp_path / "out.csv")["probability"]
+    np.testing.assert_allclose(found, chances_by_hand(run), atol=1e-5)
+
+
+def test_predictions_replace_a_file_only_when_asked_and_only_when_complete(run, data, tmp_path, capsys):
+    out = write(tmp_path / "out.csv", "mine")
+    assert call("predict", run, "--data", data, "--out", out) == 2
+    assert "--overwrite" in capsys.readouterr().err
+    late_mistake = write(tmp_path / "bad.csv", HEADER, *LINES * 1200, "1,2,99,3")
+    before = set(tmp_path.iterdir())
+    assert call("predict", run, "--data", late_mistake, "--out", out, "--overwrite") == 2
+    assert f"row {ROWS * 1200 + 2}, column 'type'" in capsys.readouterr().err
+    assert (out.read_text(), set(tmp_path.iterdir())) == ("mine\n", before)
+
+
+def test_evaluate_scores_every_row_of_the_files(run, data, capsys):
+    capsys.readouterr()
+    assert call("evaluate", run, "--data", data) == 0
+    chances = chances_by_hand(run)
+    assert json.loads(capsys.readouterr().out) == pytest.approx(
+        {
+            "auc": (chances[Y == 1, None] > chances[Y == 0]).mean(),
+            "log_loss": -np.log(np.where(Y, chances, 1 - chances)).mean(),
+            "accuracy": ((chances > 0.5) == Y).mean(),
+            "scored_rows": ROWS,
+        },
+        rel=1e-5,
+    )
+
+
+def test_evaluating_over_processes_prints_nothing_but_the_same_json(run, data, capfd):
+    printed = []
+    for shards in (1, 2):
+        capfd.readouterr()
+        assert call("evaluate", run, "--data", data, "--device", "cpu", "--shards", shards) == 0
+        printed.append(json.loads(capfd.readouterr().out))
+    assert printed[1] == pytest.approx(printed[0])
+
+
+def test_a_folder_without_a_sound_checkpoint_is_a_one_line_error(run, data, tmp_path, capsys):
+    assert call("evaluate", tmp_path, "--data", data) == 2
+    assert "holds no checkpoint" in capsys.readouterr().err
+    (tensors,) = run.glob("checkpoint/*.safetensors")
+    tensors.write_bytes(tensors.read_bytes()[:-1])
+    assert call("evaluate", run, "--data", data) == 2
+    assert tensors.name in capsys.readouterr().err.splitlines()[-1]

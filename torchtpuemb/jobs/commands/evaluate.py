@@ -1,0 +1,19 @@
+"""Score a trained run on labelled files, and print the metrics as JSON."""
+
+import json
+from argparse import ArgumentParser, Namespace
+
+from torchtpuemb.jobs.commands import options
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    options.add_inference(parser, "the files to score on")
+
+
+def run(arguments: Namespace) -> None:
+    from torchtpuemb.jobs import inference
+    from torchtpuemb.jobs.run import Run
+
+    trained = Run(arguments.run)
+    job = options.inference_job(trained.job(), arguments)
+    print(json.dumps(inference.evaluate(trained, job, arguments.data), indent=2))

@@ -1,0 +1,21 @@
+"""Write a trained run's prediction for each row of some files, in order."""
+
+from argparse import ArgumentParser, Namespace
+
+from torchtpuemb.jobs.commands import options
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    options.add_inference(parser, "the rows to predict for; they need no label")
+    options.add_output_file(parser, metavar="FILE", help="a .csv or .parquet file")
+
+
+def run(arguments: Namespace) -> None:
+    from torchtpuemb.jobs import inference
+    from torchtpuemb.jobs.run import Run
+
+    trained = Run(arguments.run)
+    job = options.inference_job(trained.job(), arguments)
+    with options.output_file(arguments, ".csv", ".parquet") as path:
+        rows = inference.predict(trained, job, arguments.data, path)
+    print(f"Wrote {rows:,} rows to {arguments.out}")
