@@ -4,25 +4,17 @@ The proto gives the classes and their fields; each rule gives the defaults, the 
 With --check, fail if the committed file is not current.
 """
 
-import argparse
 import inspect
-import subprocess
 import sys
 import textwrap
-import types
 import typing
-from pathlib import Path
 
-PACKAGE = Path(__file__).parents[1] / "torchtpuemb"
-TARGET = PACKAGE / "optim" / "_generated.py"
+import generating
 
-# Importing the package would import the very file that is being written.
-sys.modules["torchtpuemb"] = types.ModuleType("torchtpuemb")
-sys.modules["torchtpuemb"].__path__ = [str(PACKAGE)]
+from torchtpuemb.proto import OptimizationParameters
+from torchtpuemb.rules import RULES
 
-from torchtpuemb.proto import OptimizationParameters  # noqa: E402
-from torchtpuemb.rules import RULES  # noqa: E402
-
+TARGET = generating.PACKAGE / "optim" / "_generated.py"
 SHORT_NAMES = {"StochasticGradientDescent": "SGD"}
 WITHOUT_PUBLIC_KERNEL = {"bounded_adagrad", "online_yogi", "mdl_adagrad_light", "frequency_aware_adagrad"}
 FIELDS_THAT_ARE_NOT_ARGUMENTS = {"allow_zero_accumulator", "sign", "step_counter"}
@@ -101,14 +93,8 @@ def generate():
     classes = "".join(source_of(RULES[rule], name) for rule, name in names.items())
     index = ", ".join(f'"{rule}": {name}' for rule, name in names.items())
     source = f"{HEADER}{classes}\nCLASSES: dict[str, Callable[..., RuleOptimizer]] = {{{index}}}\n"
-    command = [sys.executable, "-m", "ruff", "format", "--stdin-filename", str(TARGET)]
-    return subprocess.run(command, input=source, capture_output=True, text=True, check=True).stdout
+    return generating.formatted(source, TARGET)
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--check", action="store_true")
-    if not parser.parse_args().check:
-        TARGET.write_text(generate())
-    elif TARGET.read_text() != generate():
-        sys.exit(f"{TARGET.name} is stale; run `make generate`")
+    generating.write_or_check(TARGET, generate(), __doc__)

@@ -58,3 +58,29 @@ def reshard(place):
     target[2]["schedule"].load_state_dict(source[2]["schedule"].state_dict())
     train(*target, range(2, 4))
     return moved, flat(*target[:2])
+
+
+def through_state_dicts(place):
+    """What each rank stores after loading whole tables, and whether one rank alone can ask for its state."""
+    source, target = build(), build(device=place.device, shard_over=place.shard_over)
+    train(*source, range(2))
+    for loading, saved in zip(target[:2], source[:2], strict=True):
+        loading.load_state_dict(saved.state_dict())
+    shapes = None
+    if place.rank == 0:
+        states = [target[0].state_dict(), *target[1].state_dict()["state"].values()]
+        shapes = [{name: getattr(value, "shape", value) for name, value in state.items()} for state in states]
+    tables = [
+        table for weight in target[0].parameters() for table in (weight, *target[1].slots(weight).values())
+    ]
+    return flat(*target[:2]), flat(*source[:2]), shapes, {table.stack.layout.shards for table in tables}
+
+
+def with_a_head(place):
+    return torch.nn.Sequential(te.EmbeddingBag(13, 4, shard_over=place.shard_over), torch.nn.Linear(4, 1))
+
+
+def save_under_ddp(place, directory):
+    wrapped = te.distributed_data_parallel(with_a_head(place))
+    te.checkpoint.save(directory, wrapped)
+    return te.export(wrapped)(torch.tensor([[1, 12]]))

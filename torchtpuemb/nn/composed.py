@@ -53,7 +53,7 @@ def compose(
         rows = rows.clone()
         rows.register_hook(lambda gradient: gradient / counts)
     if quantization:
-        rows = _quantized(rows.detach(), *quantization) + (rows - rows.detach())
+        rows = quantized(rows.detach(), *quantization) + (rows - rows.detach())
         if request.rows is not None and request.may_miss:  # 0 need not be one of the levels
             rows = rows * column((request.rows >= 0).astype(np.float64), 0)
 
@@ -74,7 +74,7 @@ def compose(
     return result.view(*plan.blocks[0].shape, rows.shape[1])
 
 
-def _quantized(rows: Tensor, lower: float, upper: float, buckets: int) -> Tensor:
+def quantized(rows: Tensor, lower: float, upper: float, buckets: int) -> Tensor:
     step = (upper - lower) / (buckets - 1)
     return lower + step * ((rows.clamp(lower, upper) - lower) / step + 0.5).floor()
 

@@ -65,7 +65,9 @@ class TableModule(nn.Module, ABC):
     @_torch.never_compiled
     def _look_up(self, make_batch: Callable[[], Any]) -> tuple[list[Request], list[list[Tensor]]]:
         if torch.jit.is_tracing():
-            raise RuntimeError("a lookup is planned on the host, so it cannot be traced; see te.for_serving")
+            raise RuntimeError(
+                "a lookup is planned on the host, so it cannot be traced; trace te.export(model)"
+            )
         groups = self._groups()
         try:
             requests = groups.preparer.requests(make_batch(), learn_weights=torch.is_grad_enabled())

@@ -70,12 +70,17 @@ class Report:
 
     def _grids(self) -> list[list[list[str]]]:
         tables = [
-            [t.name, f"{t.rows:,}", str(t.dim), ", ".join(t.slots) or "-", _size(t.bytes),
-             f"{t.shard_rows:,}", _size(t.shard_bytes), f"{t.ids:,}", f"{t.distinct_ids:,}"]
+            [t.name, f"{t.rows:,}", str(t.dim), ", ".join(t.slots) or "-", readable_size(t.bytes),
+             f"{t.shard_rows:,}", readable_size(t.shard_bytes), f"{t.ids:,}", f"{t.distinct_ids:,}"]
             for t in self.tables
         ]  # fmt: skip
         shards = [
-            [str(s.shard), f"{s.rows:,}", _size(s.bytes), "-" if s.rows_read is None else f"{s.rows_read:,}"]
+            [
+                str(s.shard),
+                f"{s.rows:,}",
+                readable_size(s.bytes),
+                "-" if s.rows_read is None else f"{s.rows_read:,}",
+            ]
             for s in self.shards
         ]
         if len(shards) > 1 and not any(shard.rows_read for shard in self.shards):
@@ -104,7 +109,7 @@ class Report:
         ]
 
     def __repr__(self) -> str:
-        return "\n\n".join(map(_as_text, self._grids()))
+        return "\n\n".join(map(as_text, self._grids()))
 
     def _repr_html_(self) -> str:
         return "".join(map(_as_html, self._grids()))
@@ -115,13 +120,18 @@ def _key_grid(tables: list[KeyReport]) -> list[list[str]]:
     return [
         ["keyed table", "occupancy", *(name.replace("_", " ") for name in counts), "map"],
         *(
-            [t.name, f"{t.occupancy:.1%}", *(f"{getattr(t, name):,}" for name in counts), _size(t.bytes)]
+            [
+                t.name,
+                f"{t.occupancy:.1%}",
+                *(f"{getattr(t, name):,}" for name in counts),
+                readable_size(t.bytes),
+            ]
             for t in tables
         ),
     ]
 
 
-def _as_text(grid: list[list[str]]) -> str:
+def as_text(grid: list[list[str]]) -> str:
     first, *widths = (max(map(len, column)) for column in zip(*grid, strict=True))
     return "\n".join("  ".join([row[0].ljust(first), *map(str.rjust, row[1:], widths)]) for row in grid)
 
@@ -135,7 +145,7 @@ def _as_html(grid: list[list[str]]) -> str:
     return f"<table>{''.join(f'<tr>{row}</tr>' for row in rows)}</table>"
 
 
-def _size(count: int) -> str:
+def readable_size(count: int) -> str:
     power = min((len(str(count)) - 1) // 3, 5)
     return f"{count / 1000**power:.3g} {('B', 'kB', 'MB', 'GB', 'TB', 'PB')[power]}"
 

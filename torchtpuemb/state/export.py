@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from torchtpuemb.engines.traits import keys_of, traits_of
 from torchtpuemb.nn.collection import EmbeddingCollection
-from torchtpuemb.nn.composed import _quantized
+from torchtpuemb.nn.composed import quantized
 from torchtpuemb.nn.embedding import Embedding, EmbeddingBag
 from torchtpuemb.nn.module import TableModule
 from torchtpuemb.state import catalog
@@ -42,7 +42,7 @@ def _as_looked_up(module: TableModule, weight: Tensor, memo: dict[int, Any]) -> 
     if (max_norm := getattr(module, "max_norm", None)) is not None:
         rows = rows.renorm(module.norm_type, 0, max_norm)
     if (traits := traits_of(weight)) and traits.lookup_rules.quantization:
-        rows = _quantized(rows, *traits.lookup_rules.quantization)
+        rows = quantized(rows, *traits.lookup_rules.quantization)
     return plain if rows is plain else nn.Parameter(rows, requires_grad=False)
 
 

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from torchtpuemb import proto
-from torchtpuemb.nn.report import _as_text, _size
+from torchtpuemb.nn.report import as_text, readable_size
 from torchtpuemb.proto.checks import table_names
 from torchtpuemb.rules import protos
 from torchtpuemb.state import directory, tensorflow_names
@@ -41,11 +41,25 @@ def summary(path: Path, verify: bool = False) -> str:
     else:
         raise FileNotFoundError(f"neither {path} nor {path}.index exists")
     rows = [
-        [t.name, f"{t.shape[0]:,}", str(t.shape[1]), t.dtype, ", ".join(t.slots) or "-", _size(t.bytes)]
+        [
+            t.name,
+            f"{t.shape[0]:,}",
+            str(t.shape[1]),
+            t.dtype,
+            ", ".join(t.slots) or "-",
+            readable_size(t.bytes),
+        ]
         for t in tables
     ]
-    total = ["total", f"{sum(t.shape[0] for t in tables):,}", "", "", "", _size(sum(t.bytes for t in tables))]
-    return f"{heading}\n\n{_as_text([['table', 'rows', 'dim', 'type', 'slots', 'bytes'], *rows, total])}"
+    total = [
+        "total",
+        f"{sum(t.shape[0] for t in tables):,}",
+        "",
+        "",
+        "",
+        readable_size(sum(t.bytes for t in tables)),
+    ]
+    return f"{heading}\n\n{as_text([['table', 'rows', 'dim', 'type', 'slots', 'bytes'], *rows, total])}"
 
 
 def _config(path: Path) -> tuple[str, list[Listed]]:
@@ -75,7 +89,7 @@ def _checkpoint(path: Path, verify: bool) -> tuple[str, list[Listed]]:
     trained = manifest["optimizer"]["parameters"] if manifest["optimizer"] else []
     lines = [
         f"torchtpuemb checkpoint, format {manifest['version']}{', verified' * verify}",
-        f"{len(manifest['files'])} files, {_size(sum(f['bytes'] for f in manifest['files'].values()))}",
+        f"{len(manifest['files'])} files, {readable_size(sum(f['bytes'] for f in manifest['files'].values()))}",
         f"optimizer: {', '.join(dict.fromkeys(parameter['algorithm'] for parameter in trained)) or '-'}",
         f"extra: {', '.join(manifest['extra']) or '-'}",
     ]

@@ -17,6 +17,7 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 _CHUNK_BYTES = 1 << 20  # stays in the cache between its copy and its checksum
+_WRITE_BACK_BYTES = 1 << 25
 _LENGTH_BYTES = 8
 _DTYPE_CODES = {
     torch.bool: "BOOL",
@@ -64,6 +65,7 @@ def write(path: Path, streams: Mapping[str, Stream], advance: Callable[[int], ob
     header = _header(streams)
     checksum = google_crc32c.value(header)
     with path.open("xb") as file:
+        started = 0
         file.write(header)
         for stream in streams.values():
             for block in stream.blocks:
@@ -73,6 +75,10 @@ def write(path: Path, streams: Mapping[str, Stream], advance: Callable[[int], ob
                     chunk = content[start : start + _CHUNK_BYTES]
                     checksum = google_crc32c.extend(checksum, chunk)
                     advance(file.write(chunk.data))
+                    if file.tell() - started >= _WRITE_BACK_BYTES and hasattr(os, "posix_fadvise"):
+                        # This starts the disk now, so that it works while the rest is copied.
+                        os.posix_fadvise(file.fileno(), started, 0, os.POSIX_FADV_DONTNEED)
+                        started = file.tell()
         file.flush()
         os.fsync(file.fileno())
         return {"bytes": file.tell(), "crc32c": checksum}

@@ -13,6 +13,7 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
+from torchtpuemb._jit import emit_prefetch
 from torchtpuemb.rules.program import ROW_REDUCTIONS
 from torchtpuemb.rules.update import Formula
 
@@ -78,14 +79,11 @@ class _Emitter:
         )
 
     def prefetch(self, address: Any, size: int) -> None:
-        signature = ir.FunctionType(ir.VoidType(), [_I8.as_pointer(), _I32, _I32, _I32])
-        function = cgutils.get_or_insert_function(self.builder.module, signature, "llvm.prefetch.p0")
         offsets = list(range(0, min(size, _UNROLLED_LINES * _LINE), _LINE))
         if size % _LINE and _LINE % size:  # such a row may end on one more line
             offsets.append(size - 1)
         for offset in offsets:
-            line = self.builder.inttoptr(self.builder.add(address, _I64(offset)), _I8.as_pointer())
-            self.builder.call(function, [line, _I32(0), _I32(3), _I32(1)])
+            emit_prefetch(self.builder, self.builder.add(address, _I64(offset)))
 
     def target_rows(self, targets: Any, row: Any) -> list[Any]:
         """The addresses of a row in the weight and each slot, from their (address, stride) pairs."""
