@@ -1,5 +1,6 @@
 """Every Load and Retrieve op, and state that is spread over shards."""
 
+import numpy as np
 import pytest
 import torch
 from sharding.launch import Place, run
@@ -81,3 +82,34 @@ def test_a_checkpoint_of_another_shape_changes_nothing(tmp_path):
     with pytest.raises(ValueError, match=r"type.*\[8, 4\]"):
         te.checkpoint.load(tmp_path, model)
     assert_same_bits(flat(model, optimizer), before)
+
+
+def test_settings_that_are_numpy_numbers_or_tensors_come_back(tmp_path):
+    model = te.Embedding(3, 2)
+    te.checkpoint.save(
+        tmp_path, model, te.optim.Adam(model.parameters(), betas=(np.float64(0.5), torch.tensor(0.25)))
+    )
+    te.checkpoint.load(tmp_path, model, optimizer := te.optim.Adam(model.parameters()))
+    assert optimizer.param_groups[0]["betas"] == (0.5, 0.25)
+
+
+def test_a_torch_optimizers_sparse_state_is_saved_and_its_kind_checked(tmp_path):
+    model = te.Embedding(3, 2, sparse=True)
+    saved, loaded = (torch.optim.SGD(model.parameters(), momentum=0.9) for _ in range(2))
+    model(torch.tensor([1])).sum().backward()
+    saved.step()
+    te.checkpoint.save(tmp_path, model, saved, extra={"second": saved})
+    te.checkpoint.load(tmp_path, model, loaded)
+    assert loaded.state[model.weight]["momentum_buffer"].to_dense().tolist() == [[0, 0], [1, 1], [0, 0]]
+    with pytest.raises(ValueError, match="was a SGD, not a Adam"):
+        te.checkpoint.load(tmp_path, model, extra={"second": torch.optim.Adam(model.parameters())})
+
+
+def test_lookups_from_before_a_load_are_not_counted_after_it(tmp_path):
+    table = te.Embedding.from_pretrained(torch.full((3, 1), 9.0))
+    optimizer = te.optim.FrequencyEstimator(table.parameters())
+    te.checkpoint.save(tmp_path, table, optimizer)
+    table(torch.tensor([2]))
+    te.checkpoint.load(tmp_path, table, optimizer)
+    optimizer.step()
+    assert table.weight.tolist() == [[9]] * 3

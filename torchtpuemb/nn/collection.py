@@ -56,7 +56,7 @@ class StoredKeyedTable(StoredTable):
         """Forget all keys."""
         if not self.weight.is_meta:
             seed = storage.initialize(self.weight, Zeros())
-            self._keys.replace(KeyMap(self._keys.table, seed))
+            self.replace_map(KeyMap(self._keys.table, seed))
 
     def keys(self) -> torch.Tensor:
         """The key of each row that is in use, as int64 on the CPU."""
@@ -66,7 +66,26 @@ class StoredKeyedTable(StoredTable):
         return torch.from_numpy(self._keys.map.to_array())
 
     def set_extra_state(self, state: torch.Tensor) -> None:
-        self._keys.replace(KeyMap.from_array(self._keys.table, state.numpy(force=True)))
+        self.replace_map(self.parse_map(state))
+
+    def parse_map(self, state: torch.Tensor) -> KeyMap:
+        return KeyMap.from_array(self._keys.table, state.numpy(force=True))
+
+    def replace_map(self, key_map: KeyMap) -> None:
+        self._keys.replace(key_map, self.weight)
+        self._traits.hits = None
+
+    def _load_from_state_dict(self, state_dict: Any, prefix: str, *args: Any) -> None:
+        """Both the rows and their keys, or neither."""
+        weight, keys = state_dict.get(f"{prefix}weight"), state_dict.get(f"{prefix}_extra_state")
+        if keys is not None:
+            self.parse_map(keys)
+        if (weight is None) != (keys is None) or (weight is not None and weight.shape != self.weight.shape):
+            raise RuntimeError(
+                f"keyed table {self.config.name!r} needs both {prefix}weight, of shape "
+                f"{list(self.weight.shape)}, and its keys in {prefix}_extra_state; te.load moves rows by key"
+            )
+        super()._load_from_state_dict(state_dict, prefix, *args)
 
     def extra_repr(self) -> str:
         table = self._keys.table

@@ -10,7 +10,7 @@ from torch.optim.optimizer import ParamsT
 
 from torchtpuemb import _torch, _xla
 from torchtpuemb.engines.gradient import RowGradient
-from torchtpuemb.engines.traits import Traits, traits_of
+from torchtpuemb.engines.traits import Traits, attach, keys_of, traits_of
 from torchtpuemb.optim.slots import copy_into, fitting_slots, make_slots, slot_dtype, slot_shape
 from torchtpuemb.optim.updates import Batch, describe
 from torchtpuemb.proto import OptimizationParameters, StateVariableSpecification
@@ -108,9 +108,15 @@ class RuleOptimizer(RowOptimizer):
         super().__init__(params, {**rule.complete(settings), "algorithm": rule.name, "proto": ""})
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**super().__getstate__(), "rule": self.rule}
+        # A copied parameter loses its attributes, and its module may be copied only after this optimizer.
+        tables = [
+            (p, traits) for group in self.param_groups for p in group["params"] if (traits := traits_of(p))
+        ]
+        return {**super().__getstate__(), "rule": self.rule, "tables": tables}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
+        for parameter, traits in state.pop("tables", ()):
+            attach(parameter, traits)
         super().__setstate__({**state, "_updates": {}})
         for group in self.param_groups:
             self._inform_tables(group)
@@ -166,7 +172,12 @@ class RuleOptimizer(RowOptimizer):
             if traits := traits_of(parameter):
                 traits.follow(self.rule, group)
                 if traits.keys:
-                    traits.keys.optimizers[self] = None
+                    traits.keys.optimizers.setdefault(self)
+
+    def forget_slots(self, parameter: Tensor) -> None:
+        """They start afresh at the next step."""
+        for name in self.rule.slots:
+            self.state.get(parameter, {}).pop(name, None)
 
     def slot_starts(self, parameter: Tensor) -> list[tuple[Tensor, bool, float | None]]:
         """What a keyed table has to reset when it gives a row to a new key."""
@@ -235,7 +246,7 @@ class RuleOptimizer(RowOptimizer):
         key = (
             count,
             *[
-                plain(value) if type(value) in (list, Tensor) else value
+                plain(value) if type(value) in (list, tuple, Tensor) else value
                 for value in map(group.get, self.rule.settings)
             ],
         )
@@ -285,6 +296,8 @@ class RuleOptimizer(RowOptimizer):
             ):
                 self.state[parameter].update(kept)
         for source, parameter, group in loading:
+            if keyed := keys_of(parameter):
+                keyed.optimizers[self] = keyed.moment()
             for name, slot in zip(self.rule.slots, self._slots(parameter, group), strict=True):
                 if slot is not source[name]:
                     copy_into(slot, source[name])

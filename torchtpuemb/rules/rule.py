@@ -43,8 +43,8 @@ def start_setting(slot: str) -> str:
 
 def plain(value: Any) -> Any:
     """A setting as a hashable Python value, whether it came from a file or a scheduler."""
-    if isinstance(value, list):
-        return tuple(value)
+    if isinstance(value, list | tuple):
+        return tuple(map(plain, value))
     return value.item() if isinstance(value, Tensor) else value
 
 

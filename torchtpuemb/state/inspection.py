@@ -86,10 +86,11 @@ def _checkpoint(path: Path, verify: bool) -> tuple[str, list[Listed]]:
         size = sum(math.prod(tensor.shape) * tensor.dtype.itemsize for tensor in tensors)
         dtype = str(weights.dtype).removeprefix("torch.")
         tables.append(Listed(table["name"], weights.shape, dtype, list(table["tensors"])[1:], size))
+    stored = sum(file["bytes"] for file in manifest["files"].values())
     trained = manifest["optimizer"]["parameters"] if manifest["optimizer"] else []
     lines = [
         f"torchtpuemb checkpoint, format {manifest['version']}{', verified' * verify}",
-        f"{len(manifest['files'])} files, {readable_size(sum(f['bytes'] for f in manifest['files'].values()))}",
+        f"{len(manifest['files'])} files, {readable_size(stored)}",
         f"optimizer: {', '.join(dict.fromkeys(parameter['algorithm'] for parameter in trained)) or '-'}",
         f"extra: {', '.join(manifest['extra']) or '-'}",
     ]

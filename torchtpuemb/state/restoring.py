@@ -15,6 +15,9 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from torchtpuemb.engines.stack import exchange_of
+from torchtpuemb.engines.traits import traits_of
+from torchtpuemb.keys.map import KeyMap
+from torchtpuemb.nn.collection import StoredKeyedTable
 from torchtpuemb.optim.optimizer import RowOptimizer
 from torchtpuemb.state import catalog, contents, tree
 from torchtpuemb.state.contents import Stateful
@@ -63,6 +66,9 @@ def load(
         with team.together(), progress_bar("Loading", size, team.rank) as bar:
             for table, stored in fills:
                 reader.fill(table, stored, bar.update)
+        for part in parts:
+            if isinstance(part, _Module):
+                part.finish()
 
 
 def _parts(
@@ -95,8 +101,8 @@ def _check_fit(name: str, stored: Stored, tensor: Tensor) -> None:
 class _Extra:
     def __init__(self, reader: Reader, name: str, value: Stateful) -> None:
         self._reader, self._value, self._saved = reader, value, reader.manifest["extra"][name]
-        # A scheduler takes any other's state without complaint.
-        if isinstance(value, LRScheduler) and self._saved["class"] != type(value).__name__:
+        # A scheduler or a torch optimizer takes any other's state without complaint.
+        if isinstance(value, LRScheduler | Optimizer) and self._saved["class"] != type(value).__name__:
             raise ValueError(f"extra {name!r} was a {self._saved['class']}, not a {type(value).__name__}")
 
     def restore(self, undo: contextlib.ExitStack) -> Fills:
@@ -113,6 +119,7 @@ class _Module:
             lacking, unknown = sorted(current.keys() - self._saved), sorted(self._saved.keys() - current)
             raise ValueError(f"it lacks the model's entries {lacking}, and the model lacks its {unknown}")
         self._tables: dict[str, tuple[Tensor, Stored]] = {}
+        self._maps: list[tuple[StoredKeyedTable, KeyMap]] = []
         tied: dict[int, tuple[str, str]] = {}
         for key, value in current.items():
             # What `get_extra_state` returns is the module's own affair, and may change in shape.
@@ -131,9 +138,27 @@ class _Module:
             for key in current
             if unwrapped(key) not in self._tables
         )
-        state._metadata = getattr(current, "_metadata", None)
+        for path, table in self._module.named_modules(remove_duplicate=False):
+            if isinstance(table, StoredKeyedTable):  # its keys change only once its rows have
+                self._maps.append((table, table.parse_map(state.pop(f"{path}._extra_state".lstrip(".")))))
+        before: Any = OrderedDict((key, _snapshot(current[key])) for key in state)
+        state._metadata = before._metadata = getattr(current, "_metadata", None)
+        undo.callback(self._module.load_state_dict, before, strict=False)
         self._module.load_state_dict(state, strict=False)
         return list({id(table): (table, stored) for table, stored in self._tables.values()}.values())
+
+    def finish(self) -> None:
+        for table, key_map in self._maps:
+            table.replace_map(key_map)
+        for weight, _ in self._tables.values():
+            if traits := traits_of(weight):
+                traits.hits = None
+
+
+def _snapshot(value: Any) -> Any:
+    if isinstance(value, Tensor) and not nn.parameter.is_lazy(value):
+        return value.detach().to("cpu", copy=True)
+    return copy.deepcopy(value)
 
 
 class _Optimizer:
@@ -146,10 +171,16 @@ class _Optimizer:
                 raise ValueError(f"its optimizer has {_show(then)} where this one has {_show(now)}")
         self._saved = tree.entries(saved["state"])
         if isinstance(optimizer, RowOptimizer):
-            optimizer.check_state_dict(tree.decode(saved["state"], self._outline))
+            outline = tree.decode(saved["state"], self._outline)
+            # The settings were checked when they were set, and those that are tensors are not read yet.
+            outline["param_groups"] = [
+                {**now, "params": then["params"]}
+                for now, then in zip(optimizer.param_groups, outline["param_groups"], strict=False)
+            ]
+            optimizer.check_state_dict(outline)
 
     def _outline(self, name: str) -> Tensor:
-        """Enough of a tensor to check its shape, or its range if it is a setting."""
+        """Enough of a tensor to check its shape."""
         stored = self._reader.tensors[name]
         return torch.ones((), dtype=stored.dtype, device="cpu").expand(stored.shape)
 

@@ -81,7 +81,9 @@ def _describe(
     for table in catalog.tables_of(model):
         state = optimizer.state.get(table.weight, {}) if optimizer else {}
         slots = {
-            slot: value for slot, value in state.items() if isinstance(value, Tensor) and value.dim() == 2
+            slot: value
+            for slot, value in state.items()
+            if isinstance(value, Tensor) and value.dim() == 2 and not value.is_sparse
         }
         tensors = {catalog.WEIGHTS: table.weight, **slots}
         names = {key: encoder.name(value, f"tables/{table.name}/{key}") for key, value in tensors.items()}
