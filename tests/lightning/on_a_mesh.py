@@ -23,7 +23,9 @@ no_whole_tables = mock.patch.object(TableView, "to_host", side_effect=AssertionE
 with tempfile.TemporaryDirectory() as folder, no_whole_tables:
     saver = ModelCheckpoint(folder)
     fit_and_predict(*on_the_mesh(1, callbacks=[saver], enable_checkpointing=True))
-    for checkpoint in (saver.best_model_path, Path(sys.argv[1], "last.ckpt")):
+    fit_and_predict(stock := make_trainer(1, accelerator="cpu"), Regression())
+    stock.save_checkpoint(one_file := Path(folder, "unsharded.ckpt"))
+    for checkpoint in (saver.best_model_path, Path(sys.argv[1], "last.ckpt"), one_file):
         trainer, module = on_the_mesh()
         torch.testing.assert_close(fit_and_predict(trainer, module, ckpt_path=checkpoint), by_hand())
         weight = module.embeddings.tables["item"].weight
