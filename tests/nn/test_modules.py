@@ -362,3 +362,15 @@ def test_weights_can_be_loaded_in_inference_mode(device):
 def test_tracing_is_refused():
     with pytest.raises(RuntimeError, match="cannot be traced"):
         torch.jit.trace(te.Embedding(10, 2), IDS)
+
+
+def test_a_table_loaded_from_another_on_its_device_is_its_own(device):
+    bags = [te.EmbeddingBag(10, 3, device=device) for _ in range(2)]
+    bags[1].load_state_dict(bags[0].state_dict())
+    start = host(bags[0].weight)
+    for rate, bag in enumerate(bags, 1):
+        bag(torch.tensor([[4]])).sum().backward()
+        te.optim.SGD(bag.parameters(), rate).step()
+    assert_close(
+        torch.stack([start[4] - host(bag.weight)[4] for bag in bags]), torch.tensor([[1.0] * 3, [2] * 3])
+    )

@@ -7,7 +7,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
-from torchtpuemb import _torch
+from torchtpuemb import _torch, _xla
 from torchtpuemb.engines.exchange import exchange_over
 from torchtpuemb.engines.stack import TableView, exchange_of
 from torchtpuemb.nn import storage
@@ -115,3 +115,5 @@ def _restore_storage(module: TableModule, _keys: Any) -> None:
             None if module._exchange.local_shards[1:] else weights[0].device, module._exchange
         )
         storage.move(module._holders(), dtype, device, module._exchange)
+    elif weights[0].device.type == "xla":
+        _xla.sync()  # until then, a table that was copied on XLA shares its source's buffer

@@ -84,7 +84,7 @@ class CpuPooling(Pooling):
 
     def gradient(self, blocks: Sequence[Tensor]) -> Rows:
         # Autograd may also have made them a dense layer's `grad`, which is changed in place before `step()`.
-        copies = [self._copy(block.reshape(-1, block.shape[-1])) for block in blocks]
+        copies = [self._copy(_as_matrix(block)) for block in blocks]
         return BagGradients(self._engine, [_Pending(self._plan, copies)])
 
     def _copy(self, matrix: Tensor) -> Tensor:
@@ -93,9 +93,13 @@ class CpuPooling(Pooling):
         return self._engine.memory.empty(matrix.shape, self._engine.dtype).copy_(matrix)
 
     def spread(self, blocks: Sequence[Tensor], size: int) -> Tensor:
-        matrices = [block.reshape(-1, block.shape[-1]) for block in blocks]
-        matrices = [matrix if matrix.stride(1) == 1 else self._copy(matrix) for matrix in matrices]
-        return self._engine.spread(self._plan, matrices, size)
+        matrices = map(_as_matrix, blocks)
+        by_row = [matrix if matrix.stride(1) == 1 else self._copy(matrix) for matrix in matrices]
+        return self._engine.spread(self._plan, by_row, size)
+
+
+def _as_matrix(block: Tensor) -> Tensor:
+    return block if block.dim() == 2 else block.reshape(-1, block.shape[-1])
 
 
 class CpuEngine(Engine):
