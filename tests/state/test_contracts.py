@@ -11,7 +11,7 @@ import torch
 from google.protobuf import text_format
 from sharding.launch import Cluster, run, run_here
 from state.test_tensorflow_bundle import checksum, entry, varint, write_index
-from state.training import build, flat, reshard, save_and_die, session
+from state.training import build, flat, reshard, save_and_die, stint
 from support import GOLDEN, assert_close, assert_same_bits
 from torch import nn
 
@@ -50,16 +50,16 @@ def test_a_refused_load_changes_nothing(arguments, momenta, message):
 def test_five_div_shards_load_as_three_mod_shards(cluster):
     for moved, trained in run(*cluster, reshard):
         assert_same_bits(*moved)
-        assert_close(trained, run_here(session, None, range(4), None))
+        assert_close(trained, run_here(stint, None, range(4), None))
 
 
 def test_a_kill_keeps_the_last_checkpoint(tmp_path):
-    saved, cluster = run_here(session, None, range(2), tmp_path), Cluster("ranks", 1)
+    saved, cluster = run_here(stint, None, range(2), tmp_path), Cluster("ranks", 1)
     cluster.start(save_and_die, tmp_path)
     cluster.processes[0].join(60)
     assert cluster.processes[0].exitcode == -signal.SIGKILL
     cluster.close()
-    assert_same_bits(run_here(session, tmp_path, (), tmp_path), saved)
+    assert_same_bits(run_here(stint, tmp_path, (), tmp_path), saved)
     assert len(os.listdir(tmp_path)) == 2
 
 

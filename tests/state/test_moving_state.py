@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 from sharding.launch import run, run_here
-from state.training import build, flat, session, train
+from state.training import build, flat, stint, train
 from support import GOLDEN, assert_close, assert_same_bits, golden_cases, host, random_bags
 
 import torchtpuemb as te
@@ -16,9 +16,9 @@ from torchtpuemb.optim._generated import CLASSES
 
 @pytest.mark.parametrize("rule", CLASSES)
 def test_training_resumes_bit_for_bit_in_a_new_process(rule, tmp_path):
-    run_here(session, None, range(10), tmp_path, rule)
-    (resumed,) = run("ranks", 1, session, tmp_path, range(10, 20), None, rule)
-    assert_same_bits(resumed, run_here(session, None, range(20), None, rule))
+    run_here(stint, None, range(10), tmp_path, rule)
+    (resumed,) = run("ranks", 1, stint, tmp_path, range(10, 20), None, rule)
+    assert_same_bits(resumed, run_here(stint, None, range(20), None, rule))
 
 
 @pytest.mark.parametrize(
@@ -26,11 +26,11 @@ def test_training_resumes_bit_for_bit_in_a_new_process(rule, tmp_path):
     [(("ranks", 3), ("ranks", 2)), pytest.param(("mesh", 4), ("mesh", 8), marks=pytest.mark.xla)],
 )
 def test_a_checkpoint_resumes_on_any_shards(saver, loader, tmp_path):
-    saved = run(*saver, session, None, range(4), tmp_path)[0]
-    assert_same_bits(run_here(session, tmp_path, (), None), saved)
+    saved = run(*saver, stint, None, range(4), tmp_path)[0]
+    assert_same_bits(run_here(stint, tmp_path, (), None), saved)
     for cluster in (loader, ("ranks", 3)):
-        for resumed in run(*cluster, session, tmp_path, range(4, 6), None):
-            assert_close(resumed, run_here(session, None, range(6), None))
+        for resumed in run(*cluster, stint, tmp_path, range(4, 6), None):
+            assert_close(resumed, run_here(stint, None, range(6), None))
 
 
 def flip(path):
@@ -51,7 +51,7 @@ def flip(path):
     ],
 )
 def test_a_bad_checkpoint_changes_nothing(suffix, damage, rule, message, tmp_path):
-    run_here(session, None, range(2), tmp_path)
+    run_here(stint, None, range(2), tmp_path)
     damage(next(tmp_path.glob(f"*.{suffix}")))
     model, optimizer, extra = build(rule)
     before = flat(model, optimizer)
@@ -65,17 +65,17 @@ def test_a_full_disk_keeps_the_last_checkpoint_and_other_files(tmp_path, monkeyp
         raise OSError(28, "No space left on device")
 
     (tmp_path / "mine.safetensors").write_text("mine")
-    saved, files = run_here(session, None, range(2), tmp_path), set(tmp_path.iterdir())
+    saved, files = run_here(stint, None, range(2), tmp_path), set(tmp_path.iterdir())
     monkeypatch.setattr("os.fsync", fail)
     with pytest.raises(OSError, match="No space"):
-        run_here(session, None, range(3), tmp_path)
+        run_here(stint, None, range(3), tmp_path)
     assert set(tmp_path.iterdir()) == files and (tmp_path / "mine.safetensors").exists()
-    assert_same_bits(run_here(session, tmp_path, (), None), saved)
+    assert_same_bits(run_here(stint, tmp_path, (), None), saved)
 
 
 def test_the_first_format_still_opens():
-    expected = run_here(session, None, range(4), None)
-    assert_close(run_here(session, GOLDEN / "version_1", range(2, 4), None), expected)
+    expected = run_here(stint, None, range(4), None)
+    assert_close(run_here(stint, GOLDEN / "version_1", range(2, 4), None), expected)
 
 
 def test_shards_hold_tensorflows_rows():

@@ -30,7 +30,7 @@ def flat(model, optimizer):
     return torch.cat([tensor.flatten() for state in states for tensor in state.values()])
 
 
-def session(place, load_from, steps, save_to, rule="adam"):
+def stint(place, load_from, steps, save_to, rule="adam"):
     model, optimizer, extra = build(rule, device=place.device, shard_over=place.shard_over)
     if load_from:
         te.checkpoint.load(load_from, model, optimizer, extra=extra)
@@ -43,7 +43,7 @@ def session(place, load_from, steps, save_to, rule="adam"):
 def save_and_die(place, directory):
     """Be killed when the data is written and the manifest is not."""
     os.fsync = lambda descriptor: os.kill(os.getpid(), signal.SIGKILL)
-    session(place, None, range(3), directory)
+    stint(place, None, range(3), directory)
 
 
 def reshard(place):
