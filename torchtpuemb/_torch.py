@@ -1,7 +1,10 @@
-"""Every private API of torch that this library uses."""
+"""Every private API of torch and Lightning that this library uses. tests/test_private_apis.py checks each."""
 
+import contextlib
 import functools
-from collections.abc import Callable
+import operator
+from collections import OrderedDict
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, TypeVar
 
 import torch
@@ -20,6 +23,10 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 without_subclasses: Any = torch._C.DisableTorchFunctionSubclass
 unscale_: Any = torch._amp_foreach_non_finite_check_and_unscale_
 wrapper: Any = Tensor._make_wrapper_subclass
+assert_in_program: Any = torch._assert_async
+own_parameters: Callable[[torch.nn.Module], dict[str, Any]] = operator.attrgetter("_parameters")
+
+EXTRA_STATE = "_extra_state"  # the key of `get_extra_state()` in a `state_dict`
 
 _stock_only: list[Any] = []
 
@@ -60,6 +67,51 @@ def version(tensor: Tensor) -> int:
 
 def is_view_of(tensor: Tensor, base: Tensor) -> bool:
     return tensor is base or tensor._base is (base if base._base is None else base._base)
+
+
+def sparse_parts(tensor: Tensor) -> tuple[Tensor, Tensor]:
+    """Indices and values as they are stored. Coalescing them would change how later sums round."""
+    return tensor._indices(), tensor._values()
+
+
+def compiled_child(module: torch.nn.Module) -> str | None:
+    """The attribute that holds the original, if `module` came from `torch.compile`."""
+    return "_orig_mod" if "_orig_mod" in module._modules else None
+
+
+def with_versions_of(state_dict: Mapping[str, Any], entries: Mapping[str, Any]) -> dict[str, Any]:
+    """`entries`, which `load_state_dict` would otherwise convert from each module's oldest format."""
+    result: Any = OrderedDict(entries)
+    result._metadata = getattr(state_dict, "_metadata", None)
+    return result
+
+
+@contextlib.contextmanager
+def parameter_hidden(module: torch.nn.Module, name: str) -> Iterator[None]:
+    """Inside, `to()` and its relatives pass by the parameter `name`, if the module has one."""
+    hidden = {key: value for key, value in module._parameters.items() if key == name}
+    module._parameters.update(dict.fromkeys(hidden))
+    try:
+        yield
+    finally:
+        module._parameters.update(hidden)
+
+
+def tracing_any_size() -> contextlib.AbstractContextManager[None]:
+    """Inside, `torch.export` does not assume that an open size is above 1."""
+    from torch.fx.experimental import _config
+
+    return _config.patch(backed_size_oblivious=True)  # type: ignore[attr-defined]
+
+
+def is_accumulating(trainer: Any) -> bool:
+    """Whether a Lightning `Trainer` takes no optimizer step for the current batch."""
+    return trainer.fit_loop._should_accumulate()
+
+
+def ddp_options(strategy: Any) -> dict[str, Any]:
+    """What a Lightning `DDPStrategy` would give to `DistributedDataParallel` in its `_setup_model`."""
+    return strategy._ddp_kwargs
 
 
 def keep_from_ddp(model: torch.nn.Module, names: list[str]) -> None:

@@ -30,23 +30,24 @@ class Hosts:
         if "gloo" not in dist.get_backend_config(group):
             ranks = dist.get_process_group_ranks(group)
             group = dist.new_group(ranks, backend="gloo", use_local_synchronization=True)
-        self._group, self._local_shards = group, list(local_shards)
-        self._shards_of: list[list[int]] = self._gather(self._local_shards)
+        self.group, self._local_shards = group, list(local_shards)
+        self._shards_of: list[list[int]] = self.gather(self._local_shards)
 
-    def _gather(self, value: Any) -> list[Any]:
-        values = [None] * self._group.size()
-        dist.all_gather_object(values, value, self._group)
+    def gather(self, value: Any) -> list[Any]:
+        """The `value` of each process, by rank."""
+        values = [None] * self.group.size()
+        dist.all_gather_object(values, value, self.group)
         return values
 
     def in_shard_order(self, value: Any) -> list[Any]:
-        """The `value` of each process."""
-        pairs = sorted(zip(self._shards_of, self._gather(value), strict=True), key=lambda pair: pair[0])
+        """The `value` of each process, by its first shard."""
+        pairs = sorted(zip(self._shards_of, self.gather(value), strict=True), key=lambda pair: pair[0])
         return [own for _, own in pairs]
 
     def agree(self, sizes: Sequence[int]) -> list[int]:
         """The largest of each size over all processes."""
         largest = torch.tensor(sizes, device="cpu")
-        dist.all_reduce(largest, dist.ReduceOp.MAX, self._group)
+        dist.all_reduce(largest, dist.ReduceOp.MAX, self.group)
         return largest.tolist()
 
     def swap(self, requests: Requests, tag: Tag) -> Requests:
@@ -83,24 +84,23 @@ class Hosts:
     ) -> tuple[Tag | None, list[int]]:
         sent = torch.tensor([[size, status, *tag] for size in sizes], device="cpu")
         received = torch.empty_like(sent)
-        dist.all_to_all_single(received, sent, group=self._group)
+        dist.all_to_all_single(received, sent, group=self.group)
         headers = received.tolist()
         if failed := [rank for rank, header in enumerate(headers) if header[1] == _FAILED]:
-            kind, message = self._gather((type(error), str(error)))[failed[0]]
+            kind, message = self.gather((type(error), str(error)))[failed[0]]
             raise error or kind(f"on rank {failed[0]}, {message}")
         tags = {Tag(*header[2:]) for header in headers if header[1] == _ASKING}
         if len(tags) > 1:
             raise RuntimeError(
                 "the ranks are looking up different features or tables; each must build the same modules and "
-                "make the same calls "
-                "in the same order, with an empty batch if it has no examples"
+                "make the same calls in the same order, with an empty batch if it has no examples"
             )
         return next(iter(tags), None), [header[0] for header in headers]
 
     def _deliver(self, messages: list[np.ndarray], sizes: list[int]) -> list[np.ndarray]:
         received = torch.empty(sum(sizes), dtype=torch.int64, device="cpu")
         sent = torch.from_numpy(np.concatenate(messages))
-        dist.all_to_all_single(received, sent, sizes, [len(message) for message in messages], self._group)
+        dist.all_to_all_single(received, sent, sizes, [len(message) for message in messages], self.group)
         return [part.numpy() for part in received.split(sizes)]
 
     def _requests(self, messages: list[np.ndarray]) -> Requests:

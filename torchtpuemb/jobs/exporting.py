@@ -8,9 +8,9 @@ import torch
 from google.protobuf import text_format
 from torch import Tensor, nn
 from torch.export import Dim
-from torch.fx.experimental import _config as tracing_config
 
 import torchtpuemb as te
+from torchtpuemb import _torch
 from torchtpuemb.jobs import inference, placement, spec
 from torchtpuemb.jobs.run import JOB, Run
 from torchtpuemb.proto.job_pb2 import Job
@@ -40,7 +40,7 @@ def export(run: Run, job: Job, out: Path) -> None:
         open_sizes[feature.name] = ({0: Dim.DYNAMIC}, {0: rows + 1}) if feature.block.bags else {0: rows}
     predictor = _Predictor(te.export(model) if ids else model.eval().requires_grad_(False), job.label)
     # Otherwise tracing assumes more than one bag, and the program refuses a single row.
-    with tracing_config.patch(backed_size_oblivious=True):  # type: ignore[attr-defined]
+    with _torch.tracing_any_size():
         program = torch.export.export(predictor, (numeric, ids), dynamic_shapes=({0: rows}, open_sizes))
     torch.export.save(program, out, extra_files={JOB: text_format.MessageToString(job)})
 

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from torchtpuemb import _xla
+from torchtpuemb import _torch, _xla
 from torchtpuemb.engines import choice
 from torchtpuemb.engines.exchange import Exchange, MeshExchange
 from torchtpuemb.engines.memory import check_room
@@ -28,7 +28,7 @@ class Weighted(nn.Module):
 
     def table(self) -> Tensor:
         """`weight`, found faster."""
-        weight = self._parameters.get("weight")
+        weight = _torch.own_parameters(self).get("weight")
         return self.weight if weight is None else weight
 
     def register_parameter(self, name: str, param: nn.Parameter | None) -> None:
@@ -46,20 +46,15 @@ class Weighted(nn.Module):
         self._attach_traits()
 
     def _attach_traits(self) -> None:
-        if (weight := self._parameters.get("weight")) is not None:
+        if (weight := _torch.own_parameters(self).get("weight")) is not None:
             own = traits_of(weight)  # a tied weight has them already
             self._traits = own if own and not own.is_stale else self._traits
             attach(weight, self._traits)
 
     def _apply(self, fn: Any, recurse: bool = True) -> Any:
         # The weight is left out: `TableModule` moves it, together with those that it is stacked with.
-        parameters = self._parameters
-        self._parameters = {name: None if name == "weight" else value for name, value in parameters.items()}
-        try:
+        with _torch.parameter_hidden(self, "weight"):
             return super()._apply(fn, recurse)
-        finally:
-            parameters.update({name: value for name, value in self._parameters.items() if name != "weight"})
-            self._parameters = parameters
 
 
 def resolve_device(device: Any, exchange: Exchange) -> torch.device:

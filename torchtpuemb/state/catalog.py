@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
+from torchtpuemb import _torch
 from torchtpuemb.engines.traits import keys_of, traits_of
 from torchtpuemb.nn.collection import EmbeddingCollection
 from torchtpuemb.nn.module import TableModule
@@ -22,9 +23,7 @@ WEIGHTS = "parameters"  # as TensorFlow's ops call them
 
 def wrapped_child(module: nn.Module) -> str | None:
     """The attribute under which DDP or `torch.compile` keeps the user's module."""
-    if isinstance(module, DistributedDataParallel):
-        return "module"
-    return "_orig_mod" if "_orig_mod" in module._modules else None
+    return "module" if isinstance(module, DistributedDataParallel) else _torch.compiled_child(module)
 
 
 def unwrapped_names(model: nn.Module) -> Callable[[str], str]:

@@ -4,7 +4,6 @@ import contextlib
 import copy
 import itertools
 import os
-from collections import OrderedDict
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -14,6 +13,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
+from torchtpuemb import _torch
 from torchtpuemb.engines.stack import exchange_of
 from torchtpuemb.engines.traits import traits_of
 from torchtpuemb.keys.map import KeyMap
@@ -123,7 +123,7 @@ class _Module:
         tied: dict[int, tuple[str, str]] = {}
         for key, value in current.items():
             # What `get_extra_state` returns is the module's own affair, and may change in shape.
-            if (name := tree.tensor_name(self._saved[key])) and key.rpartition(".")[2] != "_extra_state":
+            if (name := tree.tensor_name(self._saved[key])) and key.rpartition(".")[2] != _torch.EXTRA_STATE:
                 _check_fit(key, reader.tensors[name], value)
                 first_key, first_name = tied.setdefault(id(value), (key, name))
                 if first_name != name:
@@ -133,18 +133,19 @@ class _Module:
 
     def restore(self, undo: contextlib.ExitStack) -> Fills:
         current, unwrapped = self._module.state_dict(keep_vars=True), catalog.unwrapped_names(self._module)
-        state: Any = OrderedDict(
-            (key, tree.decode(self._saved[unwrapped(key)], self._reader.read))
+        state = {
+            key: tree.decode(self._saved[unwrapped(key)], self._reader.read)
             for key in current
             if unwrapped(key) not in self._tables
-        )
+        }
         for path, table in self._module.named_modules(remove_duplicate=False):
             if isinstance(table, StoredKeyedTable):  # its keys change only once its rows have
-                self._maps.append((table, table.parse_map(state.pop(f"{path}._extra_state".lstrip(".")))))
-        before: Any = OrderedDict((key, _snapshot(current[key])) for key in state)
-        state._metadata = before._metadata = getattr(current, "_metadata", None)
+                self._maps.append(
+                    (table, table.parse_map(state.pop(f"{path}.{_torch.EXTRA_STATE}".lstrip("."))))
+                )
+        before = _torch.with_versions_of(current, {key: _snapshot(current[key]) for key in state})
         undo.callback(self._module.load_state_dict, before, strict=False)
-        self._module.load_state_dict(state, strict=False)
+        self._module.load_state_dict(_torch.with_versions_of(current, state), strict=False)
         return list({id(table): (table, stored) for table, stored in self._tables.values()}.values())
 
     def finish(self) -> None:

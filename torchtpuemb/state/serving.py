@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from torchtpuemb import _torch
 from torchtpuemb.config import Feature
 
 
@@ -62,7 +63,7 @@ def _sequences(feature: Feature, ids: Tensor, is_real: Tensor, offsets: Tensor) 
     first, last = seen[offsets[:-1], None], seen[offsets[1:], None]
     if feature.keep is None:
         message = f"feature {feature.name!r}: a sequence is longer than max_sequence_length, {length}"
-        torch._assert_async((last - first <= length).all(), message)
+        _torch.assert_in_program((last - first <= length).all(), message)
     start = torch.maximum(first, last - length) if feature.keep == "last" else first
     wanted = start + torch.arange(length, device=ids.device)
     return functional.pad(ids, (0, 1))[torch.searchsorted(seen, wanted, right=True) - 1], wanted < last

@@ -18,25 +18,22 @@ class Team:
         exchanges = {exchange for exchange in map(exchange_of, tables) if exchange.spans_processes}
         if len(exchanges) > 1:
             raise ValueError("the tables are sharded over different groups of processes; use one for all")
-        self._group: Any = exchanges.pop().hosts._group if exchanges else None
-        self.rank: int = self._group.rank() if self._group else 0
-        self.size: int = self._group.size() if self._group else 1
+        self._hosts = exchanges.pop().hosts if exchanges else None
+        self.rank: int = self._hosts.group.rank() if self._hosts else 0
+        self.size: int = self._hosts.group.size() if self._hosts else 1
 
     def gather(self, value: Any) -> list[Any]:
-        values = [value] * self.size
-        if self._group:
-            dist.all_gather_object(values, value, self._group)
-        return values
+        return self._hosts.gather(value) if self._hosts else [value]
 
     def broadcast(self, block: Tensor, source: int) -> Tensor:
-        if self._group:
-            dist.broadcast(block, group=self._group, group_src=source)
+        if self._hosts:
+            dist.broadcast(block, group=self._hosts.group, group_src=source)
         return block
 
     def merge(self, block: Tensor) -> Tensor:
         """Fill in the rows that are 0 because others hold them. Added as integers, no bit changes."""
-        if self._group:
-            dist.all_reduce(block.view(torch.int32), group=self._group)
+        if self._hosts:
+            dist.all_reduce(block.view(torch.int32), group=self._hosts.group)
         return block
 
     @contextlib.contextmanager

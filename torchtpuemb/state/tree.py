@@ -12,6 +12,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from torchtpuemb import _torch
+
 _MAPPINGS: dict[str, Any] = {"counter": Counter, "ordered_dict": OrderedDict, "dict": Mapping}
 _COLLECTIONS: dict[str, Any] = {"tuple": tuple, "set": set}
 
@@ -33,7 +35,7 @@ class Encoder:
         if isinstance(value, Tensor):
             if not value.is_sparse:
                 return {"tensor": self.name(value, path)}
-            return {"sparse": self.encode([value._indices(), value._values(), list(value.shape)], path)}
+            return {"sparse": self.encode([*_torch.sparse_parts(value), list(value.shape)], path)}
         if isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "biufc":
             kind = "array" if isinstance(value, np.ndarray) else "scalar"
             return {kind: self.encode(torch.from_numpy(np.array(value)), path)}
