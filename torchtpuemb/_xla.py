@@ -49,6 +49,13 @@ def _torch_xla() -> Any:
         )
     if not has_tpu():
         os.environ.setdefault("PJRT_DEVICE", "CPU")
+    elif not ({"PJRT_DEVICE", "TPU_LIBRARY_PATH"} & set(os.environ) or importlib.util.find_spec("libtpu")):
+        # torch_xla would log a line and leave the TPU idle.
+        raise ModuleNotFoundError(
+            "this machine has a TPU, but not its runtime: pip install 'torchtpuemb[tpu]', "
+            "or set PJRT_DEVICE=CPU for XLA's CPU device",
+            name="libtpu",
+        )
     import torch_xla
     import torch_xla.debug.metrics
     import torch_xla.distributed.spmd
@@ -61,9 +68,37 @@ def device() -> torch.device:
     return _torch_xla().device()
 
 
-def sync(wait: bool = False) -> None:
+def is_tpu() -> bool:
+    """Whether XLA runs on a TPU. It may run on its CPU device although a chip is attached."""
+    return _torch_xla().runtime.device_type() == "TPU"
+
+
+def check_can_hold_tables(wanted: torch.device) -> None:
+    if wanted != device():
+        raise ValueError(
+            f"the steps of a table on {wanted} would pile up, since torch_xla.sync() runs only {device()}; "
+            f"call torch_xla.device({wanted.index}) first, or use all devices with shard_over=te.xla_mesh()"
+        )
+    for name in ("XLA_USE_BF16", "XLA_DOWNCAST_BF16"):
+        if os.environ.get(name, "") not in ("", "0", "false"):
+            raise RuntimeError(
+                f"{name} stores float32 tables as bfloat16, which loses small updates; unset it and use "
+                "torch.autocast, or in Lightning precision='bf16-mixed'"
+            )
+
+
+def tpu_memory() -> tuple[int, int] | None:
+    """The bytes in use on the TPU, and all that it has. Under SPMD torch_xla refuses to say."""
+    xla = _torch_xla()
+    if xla.runtime.is_spmd():
+        return None
+    found = xla.core.xla_model.get_memory_info(device())
+    return found["bytes_used"], found["bytes_limit"]
+
+
+def sync() -> None:
     """Launch everything that has been traced."""
-    _torch_xla().sync(wait=wait)
+    _torch_xla().sync()
 
 
 def wait() -> None:
@@ -90,7 +125,7 @@ def replicas() -> int:
 
 def mesh(shards: int | None = None) -> Any:
     """Turn on SPMD and return a mesh of all devices. Without a TPU, `shards` virtual ones are made."""
-    if shards is not None and not has_tpu():
+    if shards is not None:
         os.environ.setdefault("CPU_NUM_DEVICES", str(shards))
     xla = _torch_xla()
     if not xla.runtime.is_spmd():
@@ -99,7 +134,14 @@ def mesh(shards: int | None = None) -> Any:
     if shards not in (None, found):
         raise ValueError(f"{shards} shards were asked for, but a mesh spans all of XLA's {found} devices")
     device()
-    return xla.distributed.spmd.Mesh(np.arange(found), (found,), ("shards",))
+    in_order = xla.distributed.spmd.Mesh(np.arange(found), (found,), ("shards",))
+    if xla.runtime.process_count() == 1:
+        return in_order
+    # A slice may number its chips by position, so that one host has 0, 1, 4 and 5. Each says whose it is.
+    spmd = Spmd(in_order)
+    own = [torch.tensor([xla.runtime.process_index()], device="cpu").int() for _ in spmd.local_shards]
+    by_host = np.argsort(spmd.from_host(own).cpu().numpy(), kind="stable")
+    return xla.distributed.spmd.Mesh(by_host, (found,), ("shards",))
 
 
 def is_mesh(candidate: object) -> bool:

@@ -15,6 +15,7 @@ from torch import Tensor
 
 from torchtpuemb import _xla
 from torchtpuemb.engines.hosts import Hosts, Requests, Tag
+from torchtpuemb.engines.memory import check_room
 
 
 class Exchange:
@@ -67,6 +68,7 @@ class Exchange:
 
     def empty(self, rows: int, dim: int, dtype: torch.dtype, device: torch.device) -> Tensor:
         """A whole tensor of which each shard has `rows`."""
+        check_room(rows * dim * dtype.itemsize, device)
         return torch.empty(rows, dim, dtype=dtype, device=device)
 
     def to_shard(self, whole: Tensor) -> Tensor:
@@ -107,14 +109,16 @@ class MeshExchange(Exchange):
         self.spans_processes = self._spmd.hosts > 1
         if self.local_shards[-1] - self.local_shards[0] >= len(self.local_shards):
             raise ValueError(
-                "each host gives one run of the batch, so its devices must be adjacent in the mesh"
+                "each host gives one run of the batch, so its devices must be adjacent in the mesh; "
+                "te.xla_mesh() orders them so"
             )
 
     def _host_group(self) -> Any:
-        if not dist.is_initialized():
+        # A group that was made before SPMD was on holds this host alone.
+        if not dist.is_initialized() or dist.get_world_size() != self._spmd.hosts:
             raise RuntimeError(
-                "the hosts of a TPU slice exchange their ids through torch.distributed; first call "
-                "torch.distributed.init_process_group('gloo', init_method='xla://')"
+                f"the {self._spmd.hosts} hosts of this mesh need a process group with one rank each; after "
+                "te.xla_mesh(), call torch.distributed.init_process_group('gloo', init_method='xla://')"
             )
         return dist.group.WORLD
 

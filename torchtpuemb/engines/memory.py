@@ -1,17 +1,23 @@
-"""Host memory for tables and for large outputs."""
+"""Host memory for tables and for large outputs, and whether a device has room for more."""
 
+import functools
 import math
 import os
+import sys
 import threading
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from pathlib import Path
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from torchtpuemb import _xla
+
+_PROCESS, _CGROUPS = Path("/proc/self"), Path("/sys/fs/cgroup")
 _CACHE_LINE = 64
-_WORTH_REUSING = 1 << 20  # bytes; the C allocator keeps smaller blocks itself
+_LARGE = 1 << 20  # bytes; the C allocator keeps smaller blocks itself, and they are not worth a check
 _MOST_KEPT = 8
 
 
@@ -26,16 +32,49 @@ def _as_array(memory: np.ndarray, shape: tuple[int, ...], dtype: torch.dtype) ->
     return np.ndarray(shape, f"f{dtype.itemsize}", memory)
 
 
-def check_room(size: int) -> None:
+def _cgroup_limits() -> Iterator[int]:
+    """Those of this process's group and of each above it. A container may see its own as the root."""
+    for line in (_PROCESS / "cgroup").read_text().splitlines():
+        _, controllers, path = line.split(":", 2)
+        if controllers in ("", "memory"):  # version 2 and version 1
+            group, name = Path(path.lstrip("/")), "memory.limit_in_bytes" if controllers else "memory.max"
+            files = [_CGROUPS / controllers / folder / name for folder in (group, *group.parents)]
+            limits = [file.read_text().strip() for file in files if os.access(file, os.R_OK)]
+            yield from (int(limit) for limit in limits if limit != "max")
+
+
+@functools.cache
+def _host_limit() -> int:
+    installed = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    return min([installed, *_cgroup_limits()]) if (_PROCESS / "cgroup").exists() else installed
+
+
+def _memory_of(device: torch.device) -> tuple[int, int] | None:
+    """The bytes that this process is known to hold there, and the most that it can. None if unknown."""
+    if device.type == "cuda":  # torch's allocator refuses at once what does not fit beside the rest
+        return 0, torch.cuda.get_device_properties(device).total_memory
+    if device.type == "xla" and _xla.is_tpu():
+        return _xla.tpu_memory()
+    if device.type not in ("cpu", "xla") or sys.platform != "linux":
+        return None
+    _, resident, of_files = map(int, (_PROCESS / "statm").read_text().split()[:3])  # pages
+    return (resident - of_files) * os.sysconf("SC_PAGE_SIZE"), _host_limit()
+
+
+def check_room(size: int, device: torch.device) -> None:
     """Memory is handed out before it is there, so tables that cannot fit would be killed while they fill."""
-    if hasattr(os, "sysconf") and size > (memory := os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")):
-        raise MemoryError(
-            f"the tables need {size:,} bytes, and this machine has {memory:,}; shard them with shard_over=, "
-            "or build them on device='meta' and call describe() to plan"
-        )
+    if size >= _LARGE and (memory := _memory_of(device)):
+        used, limit = memory
+        if used + size > limit:
+            raise MemoryError(
+                f"the new tables or slots need {size:,} bytes, but at most {max(limit - used, 0):,} of the "
+                f"{limit:,} on {device} are left; shard the tables with shard_over=, "
+                "or build them on device='meta' and call describe() to plan"
+            )
 
 
 def empty_table(rows: int, dim: int, dtype: torch.dtype) -> Tensor:
+    check_room(rows * dim * dtype.itemsize, torch.device("cpu"))
     return torch.from_numpy(_as_array(_aligned_bytes(rows * dim * dtype.itemsize), (rows, dim), dtype))
 
 
@@ -48,7 +87,7 @@ class Recycler:
 
     def empty(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         size = math.prod(shape) * dtype.itemsize
-        if size < _WORTH_REUSING:
+        if size < _LARGE:
             return torch.empty(shape, dtype=dtype, device="cpu")
         with self._lock:
             free = [

@@ -65,6 +65,8 @@ def resolve_device(device: Any, exchange: Exchange) -> torch.device:
     if str(device).startswith("xla"):
         _xla.device()
     device = torch.empty(0, device=device).device
+    if device.type == "xla":
+        _xla.check_can_hold_tables(device)
     if exchange.is_sharded and device.type != "meta" and on_mesh != (device.type == "xla"):
         raise ValueError(
             f"tables on XLA are sharded over a Mesh, and others over a ProcessGroup; these are on {device}"
@@ -83,8 +85,8 @@ def empty_tables(
     shapes: Sequence[Sequence[int]], dtype: torch.dtype, device: torch.device, exchange: Exchange
 ) -> list[Tensor]:
     """Tables of one width are stacked on an accelerator, where each tensor costs its own operations."""
-    if device.type == "cpu":
-        check_room(sum(rows * dim for rows, dim in shapes) * dtype.itemsize // exchange.shards)
+    size = sum(rows * dim for rows, dim in shapes) * dtype.itemsize
+    check_room(size * len(exchange.local_shards) // exchange.shards, device)
     by_width = defaultdict(list)
     for table, (_, dim) in enumerate(shapes):
         by_width[dim].append(table)

@@ -16,6 +16,7 @@ from torchtpuemb.state import catalog, contents, tensor_file
 from torchtpuemb.state import directory as files
 from torchtpuemb.state.contents import Stateful
 from torchtpuemb.state.progress import progress_bar
+from torchtpuemb.state.team import Team
 from torchtpuemb.state.tensor_file import Stream
 from torchtpuemb.state.tree import Encoder
 
@@ -42,7 +43,7 @@ def save(
         with team.together():
             encoder = Encoder()
             manifest = _describe(encoder, model, optimizer, extra)
-            manifest["tensors"], streams = _streams(encoder.tensors, with_replicated=team.rank == 0)
+            manifest["tensors"], streams = _streams(encoder.tensors, team)
             if team.rank == 0:
                 held.enter_context(files.writing(path))
         token = team.gather(files.new_token())[0]
@@ -91,9 +92,7 @@ def _describe(
     return manifest
 
 
-def _streams(
-    tensors: Mapping[str, Tensor], with_replicated: bool
-) -> tuple[dict[str, Any], dict[str, Stream]]:
+def _streams(tensors: Mapping[str, Tensor], team: Team) -> tuple[dict[str, Any], dict[str, Stream]]:
     """What the manifest says of each tensor, and what this process writes."""
     described: dict[str, Any] = {}
     streams: dict[str, Stream] = {}
@@ -110,8 +109,12 @@ def _streams(
                 count = sum(map(len, local_ids(tensor)))
                 streams[ids] = Stream(torch.int64, (count,), map(torch.from_numpy, local_ids(tensor)))
             streams[name] = Stream(tensor.dtype, (*streams[ids].shape, shape[1]), _blocks(tensor))
-        elif with_replicated:
-            streams[name] = Stream(tensor.dtype, shape, _blocks(tensor))
+        else:
+            blocks = _blocks(tensor)
+            if tensor.is_xla and team.size > 1:  # a read may run a program, which needs every host
+                blocks = iter(list(blocks))
+            if team.rank == 0:
+                streams[name] = Stream(tensor.dtype, shape, blocks)
     return described, streams
 
 
