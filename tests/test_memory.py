@@ -1,5 +1,6 @@
 """What cannot fit in memory is refused before it is filled, with the bytes needed."""
 
+import gc
 import sys
 from types import SimpleNamespace
 
@@ -19,6 +20,7 @@ UNLIMITED = 2**63 - 4096  # as cgroups of version 1 write it
 
 def leave(patch, room):
     """Make the machine so small that `room` bytes are left."""
+    gc.collect()
     limit = memory._memory_of(CPU)[0] + room
     patch.setattr(memory, "_host_limit", lambda: limit)
 
@@ -79,6 +81,17 @@ def step_without_room(place):
 
 def test_slots_that_do_not_fit_are_refused_before_anything_changes():
     launch.run_here(step_without_room)
+
+
+def test_a_load_without_room_for_every_slot_changes_no_table(monkeypatch):
+    model = te.EmbeddingCollection([te.Table("small", 4, 2), te.Table("large", 2**18, 64)])
+    states = te.retrieve_all(model, te.optim.Adagrad(model.parameters()))
+    before = model.tables["small"].weight.detach().clone()
+    states["small"]["parameters"] += 1
+    leave(monkeypatch, 16 * MIB)
+    with pytest.raises(MemoryError):
+        te.load_all(model, te.optim.Adagrad(model.parameters()), states)
+    assert torch.equal(model.tables["small"].weight, before)
 
 
 @pytest.mark.xla

@@ -71,6 +71,17 @@ def tables_of(model: nn.Module) -> list[NamedTable]:
     ] + lone
 
 
+def tables_to_move(model: nn.Module) -> list[NamedTable]:
+    if not (tables := tables_of(model)):
+        raise ValueError("the model has no tables of this library; te.convert(model) converts torch's")
+    return tables
+
+
+def dtype_name(dtype: object) -> str:
+    """The same for torch's types as for NumPy's, such as "float32"."""
+    return str(dtype).removeprefix("torch.")
+
+
 def find_table(tables: list[NamedTable], name: str) -> NamedTable:
     for table in tables:
         if table.name == name:

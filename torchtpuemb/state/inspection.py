@@ -5,14 +5,12 @@ from collections import defaultdict
 from pathlib import Path
 from typing import NamedTuple
 
-import numpy as np
-
 from torchtpuemb import proto
 from torchtpuemb.nn.report import as_text, readable_size
 from torchtpuemb.proto.checks import table_names
 from torchtpuemb.rules import protos
 from torchtpuemb.state import directory, tensorflow_names
-from torchtpuemb.state.catalog import WEIGHTS
+from torchtpuemb.state.catalog import WEIGHTS, dtype_name
 from torchtpuemb.state.reader import Reader
 from torchtpuemb.state.shards import strategy_of
 from torchtpuemb.state.tensorflow_bundle import Bundle, Variable
@@ -84,7 +82,7 @@ def _checkpoint(path: Path, verify: bool) -> tuple[str, list[Listed]]:
     for table in manifest["tables"]:
         weights, *_ = tensors = [reader.tensors[name] for name in table["tensors"].values()]
         size = sum(math.prod(tensor.shape) * tensor.dtype.itemsize for tensor in tensors)
-        dtype = str(weights.dtype).removeprefix("torch.")
+        dtype = dtype_name(weights.dtype)
         tables.append(Listed(table["name"], weights.shape, dtype, list(table["tensors"])[1:], size))
     stored = sum(file["bytes"] for file in manifest["files"].values())
     trained = manifest["optimizer"]["parameters"] if manifest["optimizer"] else []
@@ -108,7 +106,7 @@ def _tensorflow(bundle: Bundle, verify: bool) -> tuple[str, list[Listed]]:
     tables = []
     for name, variables in states.items():
         weights = variables.get(WEIGHTS) or next(iter(variables.values()))
-        size = sum(math.prod(v.shape) * np.dtype(v.dtype).itemsize for v in variables.values())
+        size = sum(variable.nbytes for variable in variables.values())
         tables.append(
             Listed(name, weights.shape, weights.dtype, [s for s in variables if s != WEIGHTS], size)
         )

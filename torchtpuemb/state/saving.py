@@ -101,7 +101,7 @@ def _streams(tensors: Mapping[str, Tensor], team: Team) -> tuple[dict[str, Any],
     for name, tensor in tensors.items():
         catalog.check_has_values(name, tensor)
         shape = tuple(tensor.shape)
-        described[name] = {"dtype": str(tensor.dtype).removeprefix("torch."), "shape": list(shape)}
+        described[name] = {"dtype": catalog.dtype_name(tensor.dtype), "shape": list(shape)}
         if exchange_of(tensor).spans_processes:
             # The ids are written out, so that the format does not depend on how rows are dealt.
             ids = described[name]["ids"] = f"ids/{shape[0]}"

@@ -60,11 +60,9 @@ def import_tensorflow(
         names: TensorFlow's name for each table that has another one here.
         step: As for `te.load`. TensorFlow keeps no count with the slots.
     """
-    tables = catalog.tables_of(model)
+    tables = catalog.tables_to_move(model)
     team = Team(table.weight for table in tables)
     with team.together():
-        if not tables:
-            raise ValueError("the model has no tables of this library; te.convert(model) converts torch's")
         bundle, given = Bundle(prefix), catalog.parse_config(config)
         for table in tables:
             catalog.check_has_ids(table)
@@ -193,7 +191,7 @@ def _stacked_source(state: TableState, layouts: Mapping[str, SparseCoreTableLayo
 
 
 def _check_variables(bundle: Bundle, state: TableState, source: _Source) -> None:
-    dtype = str(state.weight.dtype).removeprefix("torch.")
+    dtype = catalog.dtype_name(state.weight.dtype)
     for name, key in source.keys.items():
         if (variable := bundle.variables.get(key)) is None:
             raise ValueError(
@@ -208,15 +206,11 @@ def _check_variables(bundle: Bundle, state: TableState, source: _Source) -> None
             )
 
 
-def _bytes(bundle: Bundle, key: str) -> int:
-    return math.prod(bundle.variables[key].shape) * np.dtype(bundle.variables[key].dtype).itemsize
-
-
 def _verify(bundle: Bundle, keys: list[str], rank: int) -> None:
-    with progress_bar("Verifying", sum(_bytes(bundle, key) for key in keys), rank) as bar:
+    with progress_bar("Verifying", sum(bundle.variables[key].nbytes for key in keys), rank) as bar:
         for key in keys:
             bundle.verify(key)
-            bar.update(_bytes(bundle, key))
+            bar.update(bundle.variables[key].nbytes)
 
 
 def _copy(bundle: Bundle, states: list[TableState], sources: list[_Source], rank: int) -> None:
@@ -224,7 +218,7 @@ def _copy(bundle: Bundle, states: list[TableState], sources: list[_Source], rank
     for state, source in zip(states, sources, strict=True):
         for name, tensor in state.tensors().items():
             targets[source.keys[name]].append((tensor, source.ids_at))
-    with progress_bar("Importing", sum(_bytes(bundle, key) for key in targets), rank) as bar:
+    with progress_bar("Importing", sum(bundle.variables[key].nbytes for key in targets), rank) as bar:
         for key, tensors in targets.items():
             for first, block in bundle.blocks(key):
                 for tensor, ids_at in tensors:

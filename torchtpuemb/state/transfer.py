@@ -34,10 +34,10 @@ class Part(NamedTuple):
 
     def check(self, name: str, given: Array, width: int, keys: np.ndarray | None = None) -> None:
         rows, needer = (self.rows, self.shard) if keys is None else (len(keys), "its keys")
-        table, dtype = self.state.table, str(self.state.weight.dtype).removeprefix("torch.")
+        table, dtype = self.state.table, catalog.dtype_name(self.state.weight.dtype)
         if not isinstance(given, Array):
             raise TypeError(f"{table}: {name} must be a tensor or a NumPy array, not {type(given).__name__}")
-        if (found := str(given.dtype).removeprefix("torch.")) != dtype:
+        if (found := catalog.dtype_name(given.dtype)) != dtype:
             raise TypeError(f"{table}: {name} must be {dtype}, not {found}; nothing is cast")
         if tuple(given.shape) != (rows, width):
             raise ValueError(
@@ -72,9 +72,7 @@ class Transfer:
     """One call. Its arguments are checked inside `team.together()`, so that no rank is left waiting."""
 
     def __init__(self, model: nn.Module, optimizer: Optimizer | None) -> None:
-        self._tables, self._optimizer = catalog.tables_of(model), optimizer
-        if not self._tables:
-            raise ValueError("the model has no tables of this library; te.convert(model) converts torch's")
+        self._tables, self._optimizer = catalog.tables_to_move(model), optimizer
         self.team = Team(table.weight for table in self._tables)
 
     def all_parts(
@@ -155,10 +153,12 @@ class Transfer:
     def write(self, parts: list[Part], values: list[dict[str, Array]], step: int | None) -> None:
         calls = list(zip(parts, values, self._shards_of_ranks(parts), strict=True))
         checked_keys = [self._keys_of_shards(*call) for call in calls]
-        for (part, given, shards), keys in zip(calls, checked_keys, strict=True):
+        with self.team.together():  # there may be no room for new slots
+            targets = [part.state.tensors() for part in parts]
+        for (part, given, shards), keys, tensors in zip(calls, checked_keys, targets, strict=True):
             key_map, size = part.state.key_map, len(part.state.weight)
             rows = {s: key_map.insert(keys[s]) if key_map else s.ids(size) for s in dict.fromkeys(shards)}
-            for name, tensor in part.state.tensors().items():
+            for name, tensor in tensors.items():
                 self._write(tensor, given[name], shards, rows)
             part.state.set_step(step)
 
