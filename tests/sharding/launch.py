@@ -32,7 +32,7 @@ class Place(NamedTuple):
 
 
 def _serve(connection, kind, shards, rank, folder, timeout, environment):
-    os.environ.update(environment)
+    os.environ.update(environment, PJRT_DEVICE="CPU")  # a TPU serves only one process
     torch.set_num_threads(1)
     if kind == "mesh":
         os.environ["CPU_NUM_DEVICES"] = str(shards)

@@ -111,7 +111,7 @@ def _streams(tensors: Mapping[str, Tensor], team: Team) -> tuple[dict[str, Any],
             streams[name] = Stream(tensor.dtype, (*streams[ids].shape, shape[1]), _blocks(tensor))
         else:
             blocks = _blocks(tensor)
-            if tensor.is_xla and team.size > 1:  # a read may run a program, which needs every host
+            if tensor.device.type == "xla" and team.size > 1:  # a read may run a program on every host
                 blocks = iter(list(blocks))
             if team.rank == 0:
                 streams[name] = Stream(tensor.dtype, shape, blocks)
