@@ -37,6 +37,8 @@ def test_make_wrapper_subclass_needs_no_memory_and_disabling_subclasses_leaves_o
         assert (hollow.shape, hollow.dtype) == ((2**40, 2**10), torch.float64)
         with pytest.raises(LookupError, match="dispatch of neg"):
             hollow.neg()
+        with _torch.with_subclasses():
+            assert hollow.neg() == "function"
 
 
 def test_pytree_finds_and_maps_tensors_in_nested_arguments():
@@ -100,6 +102,28 @@ def test_version_rises_with_a_write_through_a_view_and_base_is_the_first_tensor(
     assert _torch.version(tensor) > before
     assert _torch.is_view_of(view, tensor) and _torch.is_view_of(view[1:], view)
     assert not _torch.is_view_of(view.clone(), tensor)
+
+
+def test_a_lazy_clone_shares_memory_until_a_write_and_data_address_is_no_write():
+    original = torch.ones(3, 4)[1:, 2:]
+    address = original.data_ptr()
+    copy = _torch.lazy_copy(original)
+    assert _torch.address_to_read(copy) == _torch.address_to_read(original) == address
+    original.zero_()
+    assert copy.tolist() == [[1, 1], [1, 1]]
+
+
+def test_checkpoint_validity_tells_a_plain_backward_and_hooks_are_kept_on_the_tensor():
+    leaf, seen = torch.ones(1, requires_grad=True), []
+    product = leaf * 2
+    product.register_hook(lambda _: seen.append(_torch.fills_every_grad()))
+    product.backward(retain_graph=True), product.backward(inputs=[leaf], retain_graph=True)
+    torch.autograd.grad(product, leaf)
+    assert seen == [True, False, False]
+    for register in (leaf.register_hook, leaf.register_post_accumulate_grad_hook):
+        assert _torch.is_unwatched_leaf(leaf)
+        with register(print):
+            assert not _torch.is_unwatched_leaf(leaf)
 
 
 def test_sparse_indices_and_values_are_not_coalesced():

@@ -21,6 +21,7 @@ __all__ = ["tree_leaves", "tree_map_only"]
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 without_subclasses: Any = torch._C.DisableTorchFunctionSubclass
+with_subclasses: Any = torch._C._EnableTorchFunction
 unscale_: Any = torch._amp_foreach_non_finite_check_and_unscale_
 wrapper: Any = Tensor._make_wrapper_subclass
 assert_in_program: Any = torch._assert_async
@@ -63,6 +64,29 @@ def watched_only_if_needed(step: Function) -> Function:
 def version(tensor: Tensor) -> int:
     """Goes up when the tensor, or a view of it, is changed in place."""
     return 0 if tensor.is_inference() else tensor._version
+
+
+def lazy_copy(tensor: Tensor) -> Tensor | None:
+    """A copy that shares its memory with `tensor` until either is changed. None if others can reach that."""
+    try:
+        # Torch marks memory that NumPy has seen as not resizable.
+        return tensor._lazy_clone() if tensor.untyped_storage().resizable() else None
+    except RuntimeError:  # the memory is shared or pinned
+        return None
+
+
+def address_to_read(tensor: Tensor) -> int:
+    """`data_ptr()` counts as a change, so it would complete a lazy copy."""
+    return torch._C._data_address(tensor) + tensor.storage_offset() * tensor.itemsize  # type: ignore[attr-defined]
+
+
+def fills_every_grad() -> bool:
+    """Whether a plain `backward()` is running: not `autograd.grad`, and without `inputs=`."""
+    return torch.autograd._is_checkpoint_valid()
+
+
+def is_unwatched_leaf(tensor: Tensor) -> bool:
+    return tensor.is_leaf and not tensor._backward_hooks and not tensor._post_accumulate_grad_hooks
 
 
 def is_view_of(tensor: Tensor, base: Tensor) -> bool:

@@ -73,9 +73,8 @@ class RowGradient(Proxy):
 
     @staticmethod
     def __new__(cls: Any, value: Value) -> Any:
-        engine = value.engine
-        shape = (engine.layout.rows[value.table], engine.dim)
-        self = _torch.wrapper(cls, shape, dtype=engine.dtype, device=engine.device)
+        shape, dtype, device = value.engine.forms[value.table]
+        self = _torch.wrapper(cls, shape, dtype=dtype, device=device)
         self.value = value
         return self
 

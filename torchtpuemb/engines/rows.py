@@ -64,8 +64,10 @@ class RowValues(Rows):
         rows: list[np.ndarray],
         values: Tensor,
         repeats: bool = False,
+        sent_rows: Callable[[], Tensor] | None = None,
     ) -> None:
         super().__init__(engine)
+        self.sent_rows = sent_rows  # gives `rows` if they are on the device already, padded out of range
         self.tables, self.rows, self.values, self.repeats = tables, rows, values, repeats
         self._norms: dict[float, Tensor] = {}
 
@@ -82,7 +84,9 @@ class RowValues(Rows):
         return self.engine.merge([self], keep_repeats=False)
 
     def replaced(self, function: Callable[[Tensor], Tensor]) -> "RowValues":
-        return RowValues(self.engine, self.tables, self.rows, function(self.values), self.repeats)
+        return RowValues(
+            self.engine, self.tables, self.rows, function(self.values), self.repeats, self.sent_rows
+        )
 
     def scaled(self, function: Callable[[Tensor], Tensor], key: Any, operand: Any) -> Rows:
         return self._remembered(key, operand, lambda: self.replaced(function))

@@ -1,6 +1,7 @@
 """Tables that share one buffer, and the tensors that present each of them as an ordinary table."""
 
 import itertools
+import operator
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, ClassVar, NamedTuple
@@ -13,7 +14,7 @@ from torchtpuemb import _torch, _xla
 from torchtpuemb.engines.exchange import UNSHARDED, Exchange
 from torchtpuemb.engines.memory import empty_table
 from torchtpuemb.engines.proxy import Proxy
-from torchtpuemb.plan.layout import Layout
+from torchtpuemb.plan.layout import Layout, lone_layout
 
 _BLOCK_BYTES = 1 << 24  # how much of a table passes through the host at a time
 _MAX_SHARD_ROWS = 2**31 - 2**16  # devices index rows with 32 bits
@@ -24,6 +25,8 @@ SPREAD_OVER_PROCESSES = (
     "with te.distributed_data_parallel, save it with te.checkpoint.save, and read or write rows with "
     "te.retrieve and te.load"
 )
+
+form_of = operator.attrgetter("shape", "dtype", "device")
 
 
 class Stack(NamedTuple):
@@ -41,7 +44,7 @@ def place(table: Tensor) -> tuple[Stack, int]:
     """The stack that a table is in, and its number there. A plain tensor is a stack of one."""
     if isinstance(table, TableView):
         return table.stack, table.number
-    return Stack(table, Layout([len(table)]), UNSHARDED), 0
+    return Stack(table, lone_layout(len(table)), UNSHARDED), 0
 
 
 def exchange_of(table: Tensor) -> Exchange:

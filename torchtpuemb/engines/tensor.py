@@ -1,5 +1,7 @@
 """The engine for XLA and CUDA: gathers, segment sums and row scatters, in shapes that rarely change."""
 
+import functools
+import itertools
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -42,6 +44,12 @@ def _put(values: np.ndarray, places: np.ndarray, size: int, filler: Any) -> np.n
     return result
 
 
+def _put_each(
+    parts: Sequence[np.ndarray], places: Sequence[np.ndarray], size: int, filler: Any
+) -> list[np.ndarray]:
+    return [_put(part, where, size, filler) for part, where in zip(parts, places, strict=True)]
+
+
 class TensorPooling(Pooling):
     """All blocks are computed as one `[vectors, dim]` tensor, in which they lie end to end.
 
@@ -52,44 +60,41 @@ class TensorPooling(Pooling):
     def __init__(self, engine: Engine, plans: Sequence[Plan], of_replies: bool, training: bool) -> None:
         self._engine, self._blocks, self._bag_size = engine, plans[0].blocks, plans[0].bag_size
         self._tables = plans[0].tables
-        self._starts = np.cumsum([0, *(block.rows * block.columns for block in self._blocks)])
-        self._vectors = int(self._starts[-1])
+        self._starts = list(itertools.accumulate((b.rows * b.columns for b in self._blocks), initial=0))
+        self._vectors = self._starts[-1]
+        # For each id: the row that it reads, and the row of the gradient that it adds to.
+        by_id = {
+            "reads": [plan.ids if of_replies else plan.stacked_ids(engine.layout.starts) for plan in plans]
+        }
         self._rows: list[np.ndarray] = []
-        if of_replies:
-            keys = [plan.ids for plan in plans]
-        elif training:
-            self._rows, keys = map(
-                list, zip(*(plan.distinct_rows(engine.layout.starts) for plan in plans), strict=True)
-            )
-        else:
-            keys = [plan.stacked_ids(engine.layout.starts) for plan in plans]
+        if training and not of_replies:
+            found = [plan.distinct_rows(engine.layout.starts) for plan in plans]
+            self._rows, by_id["adds"] = [rows for rows, _ in found], [positions for _, positions in found]
 
-        ragged_ids = 0 if self._bag_size else max(map(len, keys))
-        sizes = engine.fit(
-            (of_replies, training, self._bag_size > 0), [ragged_ids, max(map(len, self._rows), default=0)]
-        )
-        size, self._distinct = self._vectors * self._bag_size if self._bag_size else sizes[0], sizes[1]
-        self.padding = size * len(plans) - sum(map(len, keys))
-        self._send(plans, keys, size)
+        counts = [len(plan.ids) for plan in plans]
+        needs = [0 if self._bag_size else max(counts), max(map(len, self._rows), default=0)]
+        size, self._distinct = engine.fit((of_replies, training, self._bag_size > 0), needs)
+        size = self._vectors * self._bag_size if self._bag_size else size
+        self.padding = size * len(plans) - sum(counts)
+        self._send(plans, by_id, size)
 
-    def _send(self, plans: Sequence[Plan], keys: list[np.ndarray], size: int) -> None:
-        engine = self._engine
-        columns = np.array([block.columns for block in self._blocks])
-        places = [
-            _places(plan.offsets, plan.segments, self._starts, columns, self._bag_size) for plan in plans
-        ]
-        gains = [plan.gains for plan in plans]
-        if self._bag_size:
-            keys = [_put(part, where, size, _OUTSIDE) for part, where in zip(keys, places, strict=True)]
-            if plans[0].weighted:
-                gains = [_put(part, where, size, 0.0) for part, where in zip(gains, places, strict=True)]
-
-        arrays = {"keys": (keys, size, _OUTSIDE)}
+    def _send(self, plans: Sequence[Plan], by_id: dict[str, list[np.ndarray]], size: int) -> None:
+        engine, gains = self._engine, [plan.gains for plan in plans]
+        arrays = {}
         if not self._bag_size:
-            arrays["places"] = (places, size, self._vectors)
+            arrays["vectors"] = (self._places(plans), size, self._vectors)
+        elif any(len(plan.segments) != 1 or plan.segments[0, ROW] for plan in plans):
+            places = self._places(plans)
+            by_id = {name: _put_each(parts, places, size, _OUTSIDE) for name, parts in by_id.items()}
+            gains = _put_each(gains, places, size, 0.0) if plans[0].weighted else gains
+        arrays |= {name: (parts, size, _OUTSIDE) for name, parts in by_id.items()}
         if self._rows:
-            arrays["rows"] = (self._rows, self._distinct, 0)
-        self._sizes = {name: size for name, (_, size, _) in arrays.items()}
+            arrays["rows"] = (self._rows, self._distinct, _OUTSIDE)
+
+        sizes = [size for _, size, _ in arrays.values()]
+        self._spans = dict(
+            zip(arrays, zip(itertools.accumulate(sizes, initial=0), sizes, strict=False), strict=True)
+        )
         self._packed, self._gains = engine.pack_indices(*zip(*arrays.values(), strict=True)), None
         if plans[0].weighted:
             padded = np.zeros((len(plans), size, 1), engine.host_dtype)
@@ -97,11 +102,14 @@ class TensorPooling(Pooling):
                 padded[shard, : len(part), 0] = part
             self._gains = engine.send(padded)
 
-    def _indices(self) -> dict[str, Tensor]:
+    def _places(self, plans: Sequence[Plan]) -> list[np.ndarray]:
+        starts, columns = np.array(self._starts), np.array([block.columns for block in self._blocks])
+        return [_places(plan.offsets, plan.segments, starts, columns, self._bag_size) for plan in plans]
+
+    def _index(self, name: str) -> Tensor:
         # Cut afresh each time: a slice that outlived a sync would become an output of the compiled step.
-        return dict(
-            zip(self._sizes, self._engine.unpack(self._packed, list(self._sizes.values())), strict=True)
-        )
+        packed = self._engine.exchange.to_shard(self._packed)
+        return packed if len(self._spans) == 1 else packed.narrow(0, *self._spans[name])
 
     def pool(self, tables: Mapping[int, Tensor]) -> list[Tensor]:
         stack, _ = place(next(iter(tables.values())))
@@ -109,37 +117,39 @@ class TensorPooling(Pooling):
             return self.combine(self._engine.exchange.to_shard(stack.buffer))
 
     def combine(self, replies: Tensor) -> list[Tensor]:
-        dim, indices = self._engine.dim, self._indices()
-        rows = replies.index_select(0, indices["rows"]) if self._rows else replies
-        vectors = self._weighted(rows.index_select(0, indices["keys"]))
+        dim = self._engine.dim
+        vectors = self._weighted(replies.index_select(0, self._index("reads")))
         if not self._bag_size:
-            vectors = self._zeros(self._vectors).index_add_(0, indices["places"], vectors)
+            vectors = self._zeros(self._vectors).index_add_(0, self._index("vectors"), vectors)
         elif self._bag_size > 1:
             vectors = vectors.view(self._vectors, self._bag_size, dim).sum(1)
         parts = (
             [vectors]
             if len(self._blocks) == 1
-            else [vectors[a:b] for a, b in zip(self._starts, self._starts[1:], strict=False)]
+            else [vectors[a:b] for a, b in itertools.pairwise(self._starts)]
         )
+        shapes = [(*block.shape, block.columns * dim) for block in self._blocks]
         # Detached, so that autograd does not take them for views and forbid changing them in place.
         return [
-            part.view(*block.shape, block.columns * dim).detach()
-            for part, block in zip(parts, self._blocks, strict=True)
+            part if part is vectors and part.shape == shape else part.view(shape).detach()
+            for part, shape in zip(parts, shapes, strict=True)
         ]
 
     def spread(self, blocks: Sequence[Tensor], size: int) -> Tensor:
-        dim, indices = self._engine.dim, self._indices()
-        parts = [block.reshape(-1, dim) for block in blocks]
+        dim = self._engine.dim
+        parts = [block if block.shape[1:] == (dim,) else block.reshape(-1, dim) for block in blocks]
         vectors = parts[0] if len(parts) == 1 else torch.cat(parts)
         if not self._bag_size:
-            vectors = vectors.index_select(0, indices["places"])
+            vectors = vectors.index_select(0, self._index("vectors"))
         elif self._bag_size > 1:
             vectors = vectors[:, None].expand(-1, self._bag_size, dim).reshape(-1, dim)
-        return self._zeros(size).index_add_(0, indices["keys"], self._weighted(vectors))
+        index = self._index("adds" if self._rows else "reads")
+        return self._zeros(size).index_add_(0, index, self._weighted(vectors))
 
     def gradient(self, blocks: Sequence[Tensor]) -> Rows:
         values = self._engine.exchange.to_whole(self.spread(blocks, self._distinct))
-        return RowValues(self._engine, self._tables, self._rows, values)
+        sent_rows = functools.partial(self._index, "rows")
+        return RowValues(self._engine, self._tables, self._rows, values, sent_rows=sent_rows)
 
     def _weighted(self, vectors: Tensor) -> Tensor:
         return vectors if self._gains is None else vectors * self._engine.exchange.to_shard(self._gains)
@@ -156,12 +166,15 @@ class TensorEngine(Engine):
         by_buffers: dict[tuple[int, ...], dict[int, Sequence[Tensor]]] = defaultdict(dict)
         for table, tensors in states.items():
             by_buffers[tuple(id(getattr(tensor, "stack", tensor)) for tensor in tensors)][table] = tensors
-        scalars = np.tile(
-            update.scalars.numpy().astype(self.host_dtype), (len(self.exchange.local_shards), 1)
+        count = len(update.scalars)
+        one_by_one = (
+            self.unpack(update.scalars_as(self.dtype, self._to_each_shard), [1] * count) if count else []
         )
-        one_by_one = self.unpack(self.send(scalars), [1] * scalars.shape[1]) if scalars.size else []
         for together in by_buffers.values():
             self._update_stacks(gradient.summed().of_tables(together), together, update, one_by_one)
+
+    def _to_each_shard(self, values: Tensor) -> Tensor:
+        return self.exchange.from_host([values] * len(self.exchange.local_shards), self.device)
 
     def _update_stacks(
         self, gradient: RowValues, states: States, update: Update, scalars: list[Tensor]
@@ -181,6 +194,8 @@ class TensorEngine(Engine):
             for state, tensor in enumerate(tensors):
                 stack, number = place(tensor)
                 shifts[state, table] = stack.layout.starts[number] - self.layout.starts[table]
+        if gradient.sent_rows and not shifts.any():
+            return [gradient.sent_rows().long()] * count
         unlike = {shift.tobytes(): shift for shift in shifts}
         arrays = [
             [rows + shift[self.layout.tables_of(rows)] if shift.any() else rows for rows in gradient.rows]

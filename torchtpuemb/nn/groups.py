@@ -1,5 +1,6 @@
 """The stateful half of a call: requests go through their engines, under one autograd node."""
 
+import operator
 import zlib
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
@@ -11,19 +12,22 @@ from torch import Tensor
 from torchtpuemb import _xla
 from torchtpuemb.config import Feature
 from torchtpuemb.engines import choice
-from torchtpuemb.engines.gradient import RowGradient, Value
+from torchtpuemb.engines.gradient import Value
 from torchtpuemb.engines.hosts import SHARING, Requests, Tag
 from torchtpuemb.engines.lookup import Lookup, ServingLookup, start_lookup
-from torchtpuemb.engines.stack import TableView, place
+from torchtpuemb.engines.stack import TableView, form_of, place
 from torchtpuemb.engines.traits import LookupRules, Traits, keys_of, traits_of
 from torchtpuemb.nn import composed
 from torchtpuemb.nn.keyed import KeyedTables, Member
 from torchtpuemb.nn.requests import GroupSpec, Preparer, Request
+from torchtpuemb.nn.tracking import GradientForm, Tracked, track
 from torchtpuemb.plan.layout import Layout
 from torchtpuemb.plan.packing import ANY_KEY
 from torchtpuemb.plan.plan import Plan
 from torchtpuemb.plan.planner import Source
 from torchtpuemb.rules.renorm import renorm_update
+
+_REQUIRES_GRAD = operator.attrgetter("requires_grad")
 
 
 class Options(NamedTuple):
@@ -54,12 +58,7 @@ def _lookup_rules(weight: Tensor) -> LookupRules:
 
 def fingerprint(weights: Sequence[Tensor]) -> list[Any]:
     """Changes whenever the weights would have to be grouped differently, or checked again."""
-    return [
-        (id(weight), _lookup_rules(weight))
-        if type(weight) is TableView
-        else (id(weight), _lookup_rules(weight), weight.shape, weight.dtype, weight.device)
-        for weight in weights
-    ]
+    return [*map(id, weights), *map(_lookup_rules, weights), *map(form_of, weights)]
 
 
 class Group:
@@ -98,6 +97,16 @@ class Group:
             is_fused=choice.is_fused(engine.device),
             is_static=engine.is_static,
         )
+        self._read_by_all = {source.table: self.tables[source.table] for source in sources}
+        as_coo = options.sparse and not (
+            engine.is_static or self.spec.local_shards or self.rules.keep_repeats
+        )
+        self.gradient_form: GradientForm = None if self.rules.counts_hits else "coo" if as_coo else "rows"
+
+    def tables_read_by(self, request: Request) -> dict[int, Tensor]:
+        if len(request.sources) == len(self.spec.sources):
+            return self._read_by_all
+        return {source.table: self.tables[source.table] for source in request.sources}
 
     def start(self, request: Request, module: int, training: bool) -> Lookup:
         plan = composed.single_ids(self.engine, request) if request.composed else request.plan
@@ -143,41 +152,6 @@ class Group:
             traits.hits.add_rows(Value(self.engine, number, touched))
 
 
-class _Job(NamedTuple):
-    group: Group
-    lookup: Lookup
-    tables: dict[int, Tensor]
-    blocks: list[Tensor]
-
-
-class _Track(torch.autograd.Function):
-    """One node for a whole call, so that a feature that the loss ignores is sent zeros, as in TensorFlow."""
-
-    @staticmethod
-    def forward(context: Any, jobs: list[_Job], *weights: Tensor) -> tuple[Tensor, ...]:
-        context.jobs = [(group, lookup, list(tables), len(blocks)) for group, lookup, tables, blocks in jobs]
-        return tuple(block for job in jobs for block in job.blocks)
-
-    @staticmethod
-    def backward(context: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
-        if torch.is_grad_enabled() and any(gradient.requires_grad for gradient in gradients):
-            raise NotImplementedError("a table's gradient cannot be differentiated again (create_graph=True)")
-        results: list[Tensor | None] = [None]
-        needed, start = context.needs_input_grad, 0
-        for group, lookup, tables, count in context.jobs:
-            rows = None if group.rules.counts_hits else lookup.gradient(gradients[start : start + count])
-            as_coo = group.options.sparse and not (
-                group.engine.is_static or group.spec.local_shards or group.rules.keep_repeats
-            )
-            for number in tables:
-                gradient = (
-                    RowGradient(Value(group.engine, number, rows)) if rows and needed[len(results)] else None
-                )
-                results.append(gradient.to_sparse() if as_coo and gradient is not None else gradient)
-            start += count
-        return tuple(results)
-
-
 class Groups:
     """A module's tables, grouped for as long as their `fingerprint` holds."""
 
@@ -209,30 +183,28 @@ class Groups:
 
     def look_up(self, requests: Sequence[Request], module: int, counting: bool) -> list[list[Tensor]]:
         """The blocks of each request."""
-        blocks, jobs = [], []
+        blocks, tracked = [], []
         is_grad_enabled = torch.is_grad_enabled()
         if self._keyed:
             requests, watch = self._keyed.map(requests, module, training=counting)
         for request in requests:
             group = self.groups[request.group]
-            tables = {source.table: group.tables[source.table] for source in request.sources}
-            training = is_grad_enabled and any(table.requires_grad for table in tables.values())
+            tables = group.tables_read_by(request)
+            training = is_grad_enabled and any(map(_REQUIRES_GRAD, tables.values()))
             lookup = group.start(request, module, training)
             if group.rules.counts_hits and counting:
                 group.count_hits(lookup, tables)
             blocks.append(lookup.pool(tables))
             if training:
-                jobs.append(_Job(group, lookup, tables, blocks[-1]))
+                tracked.append((Tracked(lookup, tables, len(blocks[-1]), group.gradient_form), blocks[-1]))
 
-        if jobs:
-            tracked = iter(_Track.apply(jobs, *[table for job in jobs for table in job.tables.values()]))
-            for job in jobs:
-                job.blocks[:] = [next(tracked) for _ in job.blocks]
+        if tracked:
+            node = track(tracked)
             if self._keyed:
-                watch.follow(jobs[0].blocks[0].grad_fn)
-        for request, own in zip(requests, blocks, strict=True):
+                watch.follow(node)
+        for number, request in enumerate(requests):
             if request.composed:
-                group = self.groups[request.group]
+                group, own = self.groups[request.group], blocks[number]
                 own[0] = composed.compose(
                     request, own[0], group.rules.quantization, group.options.scale_grad_by_freq
                 )

@@ -51,7 +51,8 @@ class TableModule(nn.Module, ABC):
 
     def _groups(self) -> Groups:
         weights = [holder.table() for holder in self._holders()]
-        key = (self._declaration(), fingerprint(weights))
+        with _torch.without_subclasses():  # or a stacked table would answer from Python
+            key = (self._declaration(), fingerprint(weights))
         if self._grouped is None or self._grouped[0] != key:
             if not weights[0].is_meta and any(
                 exchange_of(weight) is not self._exchange for weight in weights

@@ -81,9 +81,10 @@ class Preparer:
             batch = batch.batch  # it was prepared before the module was moved
         if type(batch) is not dict and not isinstance(batch := inputs.by_feature(batch), Mapping):
             raise TypeError(f"expected a dict from feature names to ids, not {type(batch).__name__}")
-        if unknown := [name for name in batch if name not in self._names]:
+        if not batch.keys() <= self._names.keys():
+            unknown = next(name for name in batch if name not in self._names)
             raise KeyError(
-                f"unknown feature {unknown[0]!r}; the features are {', '.join(map(repr, self._names))}"
+                f"unknown feature {unknown!r}; the features are {', '.join(map(repr, self._names))}"
             )
 
         requests = []

@@ -49,7 +49,7 @@ def apply(
     states = [weight, *(slots[name] for name in rule.slots)]
     states = states if inplace else [state.clone() for state in states]
 
-    batch = Batch(rule, settings)
+    batch = Batch(rule, settings, make_update(rule, settings, step or 1))
     if isinstance(gradient, Tensor):
         if (gradient.shape, gradient.dtype, gradient.device) != (weight.shape, weight.dtype, weight.device):
             raise ValueError(
@@ -64,5 +64,5 @@ def apply(
         batch.add_rows(
             gradient_of_ids(matrices[0], *gradient, keep_repeats=not sums_repeats(settings)), matrices
         )
-    batch.run(make_update(rule, settings, step or 1))
+    batch.run()
     return states[0], dict(zip(rule.slots, states[1:], strict=True))

@@ -32,6 +32,8 @@ _TORCH_KEYS = (
     "maximize",
     "lr_decay",
 )
+_CHEAP_TO_COPY = 1 << 20  # bytes whose copy costs a device less than another launch costs the host
+_MAY_CHANGE_IN_PLACE = {list, tuple, Tensor}
 
 
 class RowOptimizer(torch.optim.Optimizer):
@@ -51,14 +53,16 @@ class RowOptimizer(torch.optim.Optimizer):
 
     @_torch.never_compiled
     def _step(self) -> None:
+        with _torch.without_subclasses():
+            on_xla = [p for group in self.param_groups for p in group["params"] if p.is_xla]
+            # XLA may copy a table that one program both looks up and updates.
+            splits_program = on_xla and sum(p.nbytes for p in on_xla if traits_of(p)) > _CHEAP_TO_COPY
+        if splits_program:
+            _xla.sync()
         with torch.no_grad():
-            with _torch.without_subclasses():
-                on_xla = any(parameter.is_xla for group in self.param_groups for parameter in group["params"])
-            if on_xla:
-                _xla.sync()  # XLA copies a table that one program both looks up and updates
             self._update()
-            if on_xla:
-                _xla.sync()
+        if on_xla:
+            _xla.sync()
 
     def _update(self) -> None:
         raise NotImplementedError
@@ -189,9 +193,8 @@ class RuleOptimizer(RowOptimizer):
         return dict(zip(self.rule.slots, self._slots(parameter, self.owner_of(parameter)[1]), strict=True))
 
     def _slots(self, parameter: Tensor, group: Group) -> list[Tensor]:
-        state = self.state[parameter]
         try:
-            return [state[name] for name in self.rule.slots]
+            return [*map(self.state[parameter].__getitem__, self.rule.slots)]
         except KeyError:
             stack = getattr(parameter, "stack", parameter)
         lacking = [
@@ -231,11 +234,10 @@ class RuleOptimizer(RowOptimizer):
                         count = counts[parameter] = int(self.state[parameter].get("step", 0)) + 1
                     if gradient is not None:
                         if (number, count) not in batches:
-                            batches[number, count] = Batch(self.rule, group)
+                            batches[number, count] = Batch(self.rule, group, self._update_for(number, count))
                         batches[number, count].add(gradient, [parameter, *self._slots(parameter, group)])
-        updates = [self._update_for(number, count) for number, count in batches]
-        for batch, update in zip(batches.values(), updates, strict=True):
-            batch.run(update)
+        for batch in batches.values():
+            batch.run()
         for parameter, count in counts.items():
             self.state[parameter]["step"] = count
         for keys in keyed:
@@ -243,15 +245,12 @@ class RuleOptimizer(RowOptimizer):
 
     def _update_for(self, number: int, count: int) -> Update:
         group = self.param_groups[number]
-        key = (
-            count,
-            *[
-                plain(value) if type(value) in (list, tuple, Tensor) else value
-                for value in map(group.get, self.rule.settings)
-            ],
-        )
+        key = (count, *map(group.get, self.rule.settings))
+        if not _MAY_CHANGE_IN_PLACE.isdisjoint(map(type, key)):
+            key = plain(key)
         if number not in self._updates or self._updates[number][0] != key:
-            self._updates[number] = key, make_update(self.rule, self._settings(group), count)
+            with _torch.with_subclasses():  # tracing a rule depends on them
+                self._updates[number] = key, make_update(self.rule, self._settings(group), count)
             self._inform_tables(group)
         return self._updates[number][1]
 

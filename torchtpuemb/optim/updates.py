@@ -19,19 +19,21 @@ from torchtpuemb.engines.gradient import RowGradient, Value
 from torchtpuemb.engines.hosts import Tag
 from torchtpuemb.engines.lookup import start_lookup
 from torchtpuemb.engines.rows import Rows, RowValues
-from torchtpuemb.engines.stack import TableView, exchange_of, local_part
+from torchtpuemb.engines.stack import TableView, exchange_of, form_of, local_part
 from torchtpuemb.engines.traits import traits_of
 from torchtpuemb.optim.slots import slot_dtype, slot_shape
 from torchtpuemb.plan import inputs
-from torchtpuemb.plan.layout import Layout
+from torchtpuemb.plan.layout import lone_layout
 from torchtpuemb.plan.planner import Source, make_plan
 from torchtpuemb.rules.rule import Rule, Settings, is_lazy
 from torchtpuemb.rules.update import Update
 
+_PLAIN_TYPES = (Tensor, torch.nn.Parameter)
+
 
 @functools.lru_cache(maxsize=256)
 def _lone_engine(kind: Any, rows: int, dim: int, dtype: torch.dtype, device: torch.device) -> Engine:
-    return kind(Layout([rows]), dim, dtype, device, UNSHARDED)
+    return kind(lone_layout(rows), dim, dtype, device, UNSHARDED)
 
 
 def _engine_of(table: Tensor) -> Engine:
@@ -67,25 +69,24 @@ def describe(parameter: Tensor) -> str:
 class Batch:
     """Tensors that take the same update. They are gathered first, so that many cost about what one does."""
 
-    def __init__(self, rule: Rule, settings: Settings) -> None:
-        self._slots, self._lazy = list(rule.slots.values()), is_lazy(settings)
+    def __init__(self, rule: Rule, settings: Settings, update: Update) -> None:
+        self._slots, self._lazy, self._update = rule.slots.values(), is_lazy(settings), update
+        self._flat: dict[torch.dtype, list[Sequence[Tensor]]] = defaultdict(list)
         self._by_rows: dict[Rows, dict[int, Sequence[Tensor]]] = defaultdict(dict)
         self._dense: list[Sequence[Tensor]] = []
 
     def _check_fit(self, gradient: Tensor, weight: Tensor, slots: Sequence[Tensor]) -> None:
         """The kernels work by address, so nothing may differ from what they assume."""
-        shape, dtype, device, exchange = weight.shape, weight.dtype, weight.device, exchange_of(weight)
+        shape, dtype, device = form = form_of(weight)
+        exchange = exchange_of(weight)
         if type(gradient) is RowGradient:
-            engine = gradient.value.engine
-            fits = (engine.layout.rows[gradient.value.table], engine.dim) == shape and engine.dtype is dtype
-            fits = fits and engine.device == device and engine.exchange is exchange
+            fits = gradient.value.engine.forms[gradient.value.table] == form
+            fits = fits and gradient.value.engine.exchange is exchange
         else:
             fits, dtype = gradient.shape == shape and gradient.device == device, slot_dtype(weight)
         for tensor, slot in zip(slots, self._slots):  # noqa: B905
-            fits = fits and tensor.shape == (slot_shape(weight, slot) if slot.per_row else shape)
-            fits = (
-                fits and tensor.dtype is dtype and tensor.device == device and exchange_of(tensor) is exchange
-            )
+            wanted = slot_shape(weight, slot) if slot.per_row else shape, dtype, device
+            fits = fits and form_of(tensor) == wanted and exchange_of(tensor) is exchange
         if not fits:
             raise RuntimeError(
                 f"{describe(weight)} no longer has the shape, type, device or sharding of its gradient and "
@@ -95,6 +96,8 @@ class Batch:
     def add(self, gradient: Tensor, states: Sequence[Tensor]) -> None:
         """`states` are a weight and its slots. A table's rows that have no gradient are left alone."""
         weight = states[0]
+        if type(gradient) is Tensor and not traits_of(weight) and self._add_flat((gradient, *states)):
+            return
         self._check_fit(gradient, weight, states[1:])
         if type(gradient) is RowGradient:
             self.add_rows(gradient.value, states)
@@ -111,7 +114,24 @@ class Batch:
             value.dense = gradient.to_dense()
             self.add_rows(value, states)
         else:
-            self._dense.append((gradient.to_dense(), *states))
+            self._add_dense(gradient.to_dense(), states)
+
+    def _add_dense(self, gradient: Tensor, states: Sequence[Tensor]) -> None:
+        job = [gradient, *map(local_part, states)]
+        if not self._add_flat(job):
+            self._dense.append(job)
+
+    def _add_flat(self, job: Sequence[Tensor]) -> bool:
+        """Take a gradient, a weight and its slots, if the CPU kernel can run over their elements."""
+        _, dtype, device = form = form_of(job[0])
+        if not (dtype in choice.TABLE_DTYPES and choice.is_fused(device) and self._update.is_elementwise):
+            return False
+        for tensor in job:
+            is_plain = type(tensor) in _PLAIN_TYPES and tensor.layout is torch.strided
+            if not (is_plain and form_of(tensor) == form and tensor.is_contiguous()):
+                return False
+        self._flat[dtype].append(job)
+        return True
 
     def add_rows(self, gradient: Value, states: Sequence[Tensor]) -> None:
         if self._lazy:
@@ -119,45 +139,37 @@ class Batch:
         elif gradient.engine.exchange.is_sharded:
             rows = _with_every_row(gradient)
         else:
-            return self._dense.append((RowGradient(gradient.copy()).read(), *states))
+            return self._add_dense(RowGradient(gradient.copy()).read(), states)
         if rows is not None:
             if gradient.table in self._by_rows[rows]:  # one gradient was assigned to two parameters
                 rows = rows.summed().replaced(torch.clone)
             self._by_rows[rows][gradient.table] = states
 
-    def run(self, update: Update) -> None:
+    def run(self) -> None:
         for rows, states in self._by_rows.items():
-            rows.engine.update(rows, states, update)
+            rows.engine.update(rows, states, self._update)
+        for jobs in self._flat.values():
+            update_flat(self._update, jobs)
         if self._dense:
-            _update_dense(update, self._dense)
+            _update_dense(self._update, self._dense)
 
 
 def _update_dense(update: Update, jobs: Sequence[Sequence[Tensor]]) -> None:
     """Each job is a gradient, a weight and its slots."""
-    fused, scalars, is_elementwise = defaultdict(list), {}, update.formula.is_elementwise
+    scalars = {}
     for job in jobs:
-        job = [local_part(tensor) for tensor in job]
-        device, dtype = job[0].device, slot_dtype(job[1])
-        if choice.is_fused(device) and is_elementwise and all(_is_flat(tensor, dtype) for tensor in job):
-            fused[dtype].append(job)
-            continue
-        if (device, dtype) not in scalars:
-            sent = update.scalars.to(dtype).to(device)
-            scalars[device, dtype] = [sent[k : k + 1] for k in range(len(sent))]
+        dtype, device = slot_dtype(job[1]), job[0].device
+        if (dtype, device) not in scalars:
+            sent = update.scalars_as(dtype, device)
+            scalars[dtype, device] = [sent[k : k + 1] for k in range(len(sent))]
         values = [tensor.to(dtype) for tensor in job]
-        if not (is_elementwise and job[0].dim()):
+        if not (update.is_elementwise and job[0].dim()):
             values = [as_matrix(value.contiguous()) for value in values]
-        results = update.run(values[0], values[1:], scalars[device, dtype])
+        results = update.run(values[0], values[1:], scalars[dtype, device])
         # A rule may return one of its inputs, which must not be overwritten before it is read.
         results = [new.clone() if any(new is value for value in values) else new for new in results]
         for state, new in zip(job[1:], results, strict=True):
             state.copy_(new if new.shape == state.shape else new.view(state.shape))
-    for flat_jobs in fused.values():
-        update_flat(update, flat_jobs)
-
-
-def _is_flat(tensor: Tensor, dtype: torch.dtype) -> bool:
-    return type(tensor) in (Tensor, torch.nn.Parameter) and tensor.dtype == dtype and tensor.is_contiguous()
 
 
 def _with_every_row(gradient: Value) -> Rows:

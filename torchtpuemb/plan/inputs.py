@@ -37,8 +37,8 @@ def as_bags(given: Any) -> Bags:
 
 
 def read(feature: Feature, given: Any) -> Input:
-    if type(given) is Tensor and not given.is_nested:
-        values, offsets, weights = _integers(feature, "ids", given), None, None
+    if type(given) is Tensor and given.dtype is torch.int64 and given.is_cpu and not given.is_nested:
+        values, offsets, weights = given.contiguous(), None, None
     else:
         bags = as_bags(given)
         values = _integers(feature, "ids", bags.values)

@@ -1,5 +1,6 @@
 """Where each row of a stack of tables lives."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -42,6 +43,11 @@ class Layout:
     def tables_of(self, rows: np.ndarray) -> np.ndarray:
         """The table that each of a shard's `rows` is in."""
         return np.searchsorted(self.starts, rows, side="right") - 1
+
+
+@functools.lru_cache(maxsize=256)
+def lone_layout(rows: int) -> Layout:
+    return Layout([rows])
 
 
 @inline

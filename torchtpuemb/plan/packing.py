@@ -8,7 +8,8 @@ from numba import carray
 from torchtpuemb._jit import inline, kernel, pointer
 
 # What came for a feature: addresses of int64 ids and offsets and of float64 weights (0 for none), and sizes.
-VALUES, OFFSETS, WEIGHTS, ID_COUNT, BAG_COUNT = range(5)
+INPUT_FIELDS = 5
+VALUES, OFFSETS, WEIGHTS, ID_COUNT, BAG_COUNT = range(INPUT_FIELDS)
 # How the feature was declared.
 ROWS, HAS_PADDING, PADDING_ID, COMBINER, SEQUENCE_LENGTH, KEEP = range(6)
 ANY_KEY = 0  # in place of the rows of a keyed table
@@ -19,14 +20,16 @@ FINE, BAD_ID, BAD_START, BAD_END, BAD_ORDER, TOO_LONG = range(6)
 
 
 @kernel
-def pack(inputs: np.ndarray, declared: np.ndarray, bags: int, weighted: bool) -> Any:
-    """Return ids, offsets, gains, and (fault, feature, position, value) for the first thing that is wrong."""
-    ids = np.empty(inputs[:, ID_COUNT].sum(), np.int64)
-    gains = np.empty(len(ids) if weighted else 0, np.float64)
-    offsets = np.zeros(bags + 1, np.int64)
-    first = 0
-    for feature in range(len(inputs)):
-        given, spec = inputs[feature], declared[feature]
+def pack(
+    inputs: np.ndarray, declared: np.ndarray, ids: np.ndarray, offsets: np.ndarray, gains: np.ndarray
+) -> Any:
+    """Fill `offsets`, and `ids` and `gains` as far as the last offset. `gains` may be empty.
+
+    Return (fault, feature, position, value) for the first thing that is wrong.
+    """
+    first = offsets[0] = 0
+    for feature in range(len(declared)):
+        given, spec = inputs[feature * INPUT_FIELDS :], declared[feature]
         start, length = offsets[first], spec[SEQUENCE_LENGTH]
         own_ids, own_gains = ids[start : start + given[ID_COUNT]], gains[start : start + given[ID_COUNT]]
         bounds = np.empty(given[BAG_COUNT] + 1, np.int64)
@@ -39,15 +42,15 @@ def pack(inputs: np.ndarray, declared: np.ndarray, bags: int, weighted: bool) ->
         if fault == FINE and length:
             fault, position, value = _place_sequences(spec, own_ids, bounds, offsets[first:])
         if fault != FINE:
-            return ids, offsets, gains, (fault, feature, position, value)
+            return fault, feature, position, value
 
         if not length:
             for bag in range(len(bounds)):
                 offsets[first + bag] = start + bounds[bag]
-            if weighted and spec[COMBINER] != SUM:
+            if len(gains) and spec[COMBINER] != SUM:
                 _normalize(spec[COMBINER], own_gains, bounds)
         first += given[BAG_COUNT] * max(length, 1)
-    return ids[: offsets[bags]], offsets, gains[: offsets[bags]], (FINE, 0, 0, 0)
+    return FINE, 0, 0, 0
 
 
 @inline

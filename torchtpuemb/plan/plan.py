@@ -54,6 +54,10 @@ class Plan:
         return cls(ids, np.arange(len(ids) + 1), NO_GAINS, segments, (Block((len(ids),)),), bag_size=1)
 
     @property
+    def arrays(self) -> tuple[np.ndarray, ...]:
+        return self.ids, self.offsets, self.gains, self.segments
+
+    @property
     def bags(self) -> int:
         return len(self.offsets) - 1
 
@@ -69,7 +73,9 @@ class Plan:
         """The ids as rows of a stack whose tables begin at `starts`."""
         if len(starts) == 2:
             return self.ids
-        return self.ids + np.repeat(starts[self.segments[:, TABLE]], self.ids_in_segments())
+        if (key := starts.tobytes()) not in self.cache:
+            self.cache[key] = self.ids + np.repeat(starts[self.segments[:, TABLE]], self.ids_in_segments())
+        return self.cache[key]
 
     def distinct_rows(self, starts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The distinct `stacked_ids`, and the position of each id among them."""
@@ -96,7 +102,7 @@ class Plan:
             return [self]
         blocks = tuple(Block((-(-block.rows // parts),), block.columns) for block in self.blocks)
         share = -(-self.segments[:, BAGS] // parts)
-        cuts = (_cut(self.ids, self.offsets, self.gains, self.segments, share, part) for part in range(parts))
+        cuts = (_cut(*self.arrays, share, part) for part in range(parts))
         return [
             Plan(ids, offsets, gains, segments, blocks, self.weighted, self.bag_size)
             for ids, offsets, gains, segments in cuts

@@ -11,7 +11,7 @@ import torch
 from torchtpuemb.config import Feature
 from torchtpuemb.plan import packing
 from torchtpuemb.plan.inputs import Input
-from torchtpuemb.plan.plan import SEGMENT_FIELDS, Block, Plan
+from torchtpuemb.plan.plan import NO_GAINS, SEGMENT_FIELDS, Block, Plan
 
 MAX_IDS = 2**31 - 2
 
@@ -58,15 +58,18 @@ def make_plan(sources: Sequence[Source], inputs: Sequence[Input]) -> Plan:
             math.prod(shape),
         )
         forms.append((shape, bag_size, weights is not None))
-    if (count := sum(described[packing.ID_COUNT :: 5])) > MAX_IDS:
+    if (count := sum(described[packing.ID_COUNT :: packing.INPUT_FIELDS])) > MAX_IDS:
         raise ValueError(f"{count:,} ids in one call, for tables of one width; the limit is {MAX_IDS:,}")
 
     declared, segments, blocks, bags, weighted, bag_size = _arrange(tuple(sources), tuple(forms))
-    ids, offsets_, gains, fault = packing.pack(np.array(described).reshape(-1, 5), declared, bags, weighted)
-    if fault[0] != packing.FINE:
-        kind, feature, position, value = fault
-        raise _error(kind, sources[feature], inputs[feature], position, value)
-    return Plan(ids, offsets_, gains, segments, blocks, weighted, bag_size)
+    ids, bounds = np.empty(count, np.int64), np.empty(bags + 1, np.int64)
+    gains = np.empty(count) if weighted else NO_GAINS
+    fault, feature, position, value = packing.pack(np.array(described), declared, ids, bounds, gains)
+    if fault != packing.FINE:
+        raise _error(fault, sources[feature], inputs[feature], position, value)
+    if (kept := bounds.item(-1)) < count:
+        ids, gains = ids[:kept], gains[:kept]
+    return Plan(ids, bounds, gains, segments, blocks, weighted, bag_size)
 
 
 @functools.lru_cache(maxsize=1024)

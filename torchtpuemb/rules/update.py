@@ -1,7 +1,7 @@
 """One step of a rule, with clipping and decay around it, in the form that the engines run."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -20,16 +20,24 @@ class Formula(NamedTuple):
     program: Program
     per_row: tuple[bool, ...]  # for the weight and each slot
 
-    @property
+
+class Update:
+    def __init__(self, formula: Formula, scalars: Tensor) -> None:
+        self.formula = formula
+        self.scalars = scalars  # float64, on the host
+        self._sent: dict[Any, Tensor] = {}
+
+    @functools.cached_property
     def is_elementwise(self) -> bool:
-        return not any(self.per_row) and all(
-            name not in ROW_REDUCTIONS for name, _ in self.program.instructions
-        )
+        program, per_row = self.formula
+        return not any(per_row) and all(name not in ROW_REDUCTIONS for name, _ in program.instructions)
 
-
-class Update(NamedTuple):
-    formula: Formula
-    scalars: Tensor  # float64, on the host
+    def scalars_as(self, dtype: torch.dtype, send: Callable[[Tensor], Tensor] | torch.device) -> Tensor:
+        """`scalars` on a device, or where `send` puts them. They make the trip once."""
+        if (dtype, send) not in self._sent:
+            scalars = self.scalars.to(dtype)
+            self._sent[dtype, send] = send(scalars) if callable(send) else scalars.to(send)
+        return self._sent[dtype, send]
 
     def run(self, gradient: Tensor, states: Sequence[Tensor], scalars: Sequence[Tensor]) -> list[Tensor]:
         """The new `states` (the weight, then the slots), given `scalars` on their device."""

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from torchtpuemb import _torch
 from torchtpuemb.engines.cpu import kernels
 from torchtpuemb.engines.cpu.inner_loop import ASSIGN, inner_loop
 from torchtpuemb.engines.cpu.threads import threads_for
@@ -16,7 +17,7 @@ from torchtpuemb.engines.memory import Recycler
 from torchtpuemb.engines.rows import Rows, RowValues
 from torchtpuemb.engines.stack import local_part
 from torchtpuemb.plan.plan import Plan, concatenate
-from torchtpuemb.rules.update import Update
+from torchtpuemb.rules.update import Formula, Update
 
 _MOST_PENDING = 8  # lookups whose gradients wait as they are; more are summed, to bound the memory
 
@@ -56,54 +57,49 @@ class CpuPooling(Pooling):
         self._engine, self._plan = engine, plan
 
     def pool(self, tables: Mapping[int, Tensor]) -> list[Tensor]:
-        engine = self._engine
-        held = {number: local_part(table).contiguous() for number, table in tables.items()}
-        addresses = [0, engine.row_bytes] * len(engine.layout.rows)
-        for number, table in held.items():
-            addresses[2 * number] = table.data_ptr()
+        addresses, held = [0] * len(self._engine.layout.rows), []
+        for number, table in tables.items():
+            held.append(local_part(table).contiguous())
+            addresses[number] = held[-1].data_ptr()
         return self._pool(addresses)
 
     def combine(self, replies: Tensor) -> list[Tensor]:
-        return self._pool([replies.data_ptr(), self._engine.row_bytes])
+        return self._pool([replies.data_ptr()])
 
     def _pool(self, tables: list[int]) -> list[Tensor]:
         engine, plan = self._engine, self._plan
-        blocks, addresses = [], []
+        blocks: list[Tensor] = []
+        addresses: list[int] = []
         for shape, columns in plan.blocks:
             blocks.append(engine.memory.empty((*shape, columns * engine.dim), engine.dtype))
-            addresses.append((blocks[-1].data_ptr(), columns * engine.row_bytes))
+            addresses += blocks[-1].data_ptr(), columns * engine.row_bytes
         kernels.pool(
             threads_for((len(plan.ids) + plan.bags) * engine.dim),
-            engine.assign,
-            (plan.ids, plan.offsets, plan.gains, plan.segments),
-            np.array(tables).reshape(-1, 2),
-            np.array(addresses),
-            engine.row_bytes,
+            (engine.assign, *plan.arrays, np.array(addresses), engine.row_bytes, np.array(tables)),
         )
         return blocks
 
     def gradient(self, blocks: Sequence[Tensor]) -> Rows:
-        # Autograd may also have made them a dense layer's `grad`, which is changed in place before `step()`.
-        copies = [self._copy(_as_matrix(block)) for block in blocks]
-        return BagGradients(self._engine, [_Pending(self._plan, copies)])
+        # Their owner may change them before `step()`: autograd can make one a dense layer's `grad` as well.
+        kept = [self._as_rows(block, may_share=False) for block in blocks]
+        return BagGradients(self._engine, [_Pending(self._plan, kept)])
 
-    def _copy(self, matrix: Tensor) -> Tensor:
-        if matrix.stride(0) == 0:  # the gradient of a sum or a mean: one row is enough
+    def _as_rows(self, block: Tensor, may_share: bool) -> Tensor:
+        """`block` as a matrix with contiguous rows."""
+        matrix = block if block.dim() == 2 else block.reshape(-1, block.shape[-1])
+        between_rows, within_row = matrix.stride()
+        if within_row == 1 and (kept := matrix if may_share else _torch.lazy_copy(matrix)) is not None:
+            return kept
+        if between_rows == 0:  # the gradient of a sum or a mean: one row is enough
             return matrix[:1].clone(memory_format=torch.contiguous_format).expand(matrix.shape)
         return self._engine.memory.empty(matrix.shape, self._engine.dtype).copy_(matrix)
 
     def spread(self, blocks: Sequence[Tensor], size: int) -> Tensor:
-        matrices = map(_as_matrix, blocks)
-        by_row = [matrix if matrix.stride(1) == 1 else self._copy(matrix) for matrix in matrices]
-        return self._engine.spread(self._plan, by_row, size)
-
-
-def _as_matrix(block: Tensor) -> Tensor:
-    return block if block.dim() == 2 else block.reshape(-1, block.shape[-1])
+        return self._engine.spread(self._plan, [self._as_rows(b, may_share=True) for b in blocks], size)
 
 
 class CpuEngine(Engine):
-    _latest: tuple[Update, tuple[int, list[int], Tensor]] | None = None
+    _latest: tuple[Formula, tuple[int, list[int]]] | None = None
 
     @functools.cached_property
     def row_bytes(self) -> int:
@@ -143,7 +139,8 @@ class CpuEngine(Engine):
 
     def _update_once(self, gradient: Rows, states: States, update: Update) -> None:
         plan, blocks = self._as_bags(gradient).joined()
-        loop, strides, scalars = self._prepared(update)
+        loop, strides = self._loop_and_strides(update.formula)
+        scalars = update.scalars_as(self.dtype, self.device)
         addresses = [[0, 0] * len(strides)] * len(self.layout.rows)
         copies = []
         for table, tensors in states.items():
@@ -159,39 +156,31 @@ class CpuEngine(Engine):
             original.copy_(copy)
         torch.autograd.graph.increment_version([tensors[0] for tensors in states.values()])
 
-    def _prepared(self, update: Update) -> tuple[int, list[int], Tensor]:
-        if self._latest is None or self._latest[0] is not update:
+    def _loop_and_strides(self, formula: Formula) -> tuple[int, list[int]]:
+        if self._latest is None or self._latest[0] is not formula:  # hashing a formula is slow
             itemsize = self.dtype.itemsize
-            strides = [itemsize if per_row else self.row_bytes for per_row in update.formula.per_row]
-            self._latest = (
-                update,
-                (inner_loop(self.dim, itemsize, update.formula), strides, update.scalars.to(self.dtype)),
-            )
+            strides = [itemsize if per_row else self.row_bytes for per_row in formula.per_row]
+            self._latest = formula, (inner_loop(self.dim, itemsize, formula), strides)
         return self._latest[1]
 
     def _run(self, loop: int, plan: Plan, blocks: list[Tensor], states: np.ndarray, scalars: int) -> None:
+        addresses: list[int] = []
+        for block in blocks:
+            addresses += _torch.address_to_read(block), block.stride(0) * self.dtype.itemsize
         kernels.update(
             threads_for(len(plan.ids) * self.dim * states.shape[1] // 2),
-            loop,
-            (plan.ids, plan.offsets, plan.gains, plan.segments),
-            np.array([(block.data_ptr(), block.stride(0) * self.dtype.itemsize) for block in blocks]),
-            self.row_bytes,
-            states,
-            scalars,
+            (loop, *plan.arrays, np.array(addresses), self.row_bytes, states, scalars),
         )
 
 
 def update_flat(update: Update, jobs: Sequence[Sequence[Tensor]]) -> None:
     """Each job is a gradient, a weight and its slots: contiguous CPU tensors of one size and type."""
     dtype = jobs[0][0].dtype
-    sizes = [job[0].numel() for job in jobs]
-    scalars = update.scalars.to(dtype)
+    tensors = [[job[0].numel(), *map(Tensor.data_ptr, job)] for job in jobs]
+    wide, narrow = (inner_loop(width, dtype.itemsize, update.formula) for width in (kernels.DENSE_WIDTH, 1))
+    scalars = update.scalars_as(dtype, jobs[0][0].device)
     kernels.update_dense(
-        threads_for(sum(sizes)),
-        tuple(inner_loop(width, dtype.itemsize, update.formula) for width in (kernels.DENSE_WIDTH, 1)),
-        np.array(sizes),
-        np.array([[tensor.data_ptr() for tensor in job] for job in jobs]),
-        dtype.itemsize,
-        scalars.data_ptr(),
+        threads_for(sum([tensor[0] for tensor in tensors])),
+        (wide, narrow, np.array(tensors), dtype.itemsize, scalars.data_ptr()),
     )
     torch.autograd.graph.increment_version([job[1] for job in jobs])

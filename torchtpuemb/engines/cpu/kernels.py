@@ -1,7 +1,11 @@
 """Kernels that cut a lookup or an update into tasks for the inner loop.
 
 No two tasks write the same row, and each row's terms are added in the order of the input. So the result has
-the same bits however many threads share the tasks. Tensors are given as (address, bytes from row to row).
+the same bits however many threads share the tasks. Tensors are given by address, and if their rows may
+lie apart, as (address, bytes from row to row).
+
+Each kernel takes one flat tuple, which is what Numba can hand to its threads. It has a path for one thread,
+as even an unused `prange` wakes the others.
 """
 
 from typing import Any
@@ -11,7 +15,7 @@ from numba import prange
 
 from torchtpuemb._jit import inline
 from torchtpuemb.engines.cpu.inner_loop import call
-from torchtpuemb.engines.cpu.threads import claim, threaded
+from torchtpuemb.engines.cpu.threads import claim, task_queues, threaded
 from torchtpuemb.plan.distinct import distinct, spread_bits
 from torchtpuemb.plan.plan import BAGS, BLOCK, COLUMN, FIRST_BAG, ROW, TABLE
 
@@ -22,172 +26,79 @@ _COUNTING = np.arange(_CHUNK + 1)
 
 
 @threaded
-def pool(threads: int, loop: int, plan: Any, tables: np.ndarray, blocks: np.ndarray, row_bytes: int) -> None:
-    """Sum each bag of `plan`, which is (ids, offsets, gains, segments), into `blocks`."""
-    ids, offsets, gains, segments = plan
-    # Threads share the work even if it is a few long bags.
-    chunk = _CHUNK if threads == 1 else min(_CHUNK, len(offsets) // (4 * threads) + 1)
-    first_tasks = np.zeros(len(segments) + 1, np.int64)
-    for segment in range(len(segments)):
-        first_tasks[segment + 1] = first_tasks[segment] + (segments[segment, BAGS] + chunk - 1) // chunk
-    queue = np.zeros(1, np.int64)
+def pool(threads: int, job: Any) -> None:
+    """Sum each bag of a plan into its place in the blocks."""
+    queues = task_queues(threads)
     if threads == 1:
-        _pool_tasks(queue, first_tasks, chunk, loop, ids, offsets, gains, segments, tables, blocks, row_bytes)
-    else:
-        for _ in prange(threads):
-            _pool_tasks(
-                queue, first_tasks, chunk, loop, ids, offsets, gains, segments, tables, blocks, row_bytes
-            )
+        return _pool_tasks(queues, 0, job)
+    for thread in prange(threads):
+        _pool_tasks(queues, np.int64(thread), job)
 
 
 @inline
-def _pool_tasks(
-    queue: np.ndarray,
-    first_tasks: np.ndarray,
-    chunk: int,
-    loop: int,
-    ids: np.ndarray,
-    offsets: np.ndarray,
-    gains: np.ndarray,
-    segments: np.ndarray,
-    tables: np.ndarray,
-    blocks: np.ndarray,
-    row_bytes: int,
-) -> None:
+def _pool_tasks(queues: np.ndarray, thread: int, job: Any) -> None:
+    loop, ids, offsets, gains, segments, blocks, row_bytes, tables = job
+    # Threads share the work even if it is a few long bags.
+    chunk = _CHUNK if len(queues) == 1 else min(_CHUNK, len(offsets) // (4 * len(queues)) + 1)
+    first_tasks = np.zeros(len(segments) + 1, np.int64)
+    for number in range(len(segments)):
+        first_tasks[number + 1] = first_tasks[number] + (segments[number, BAGS] + chunk - 1) // chunk
     target = np.empty(2, np.int64)
-    number, part = claim(queue, first_tasks)
+    number, part = claim(queues, thread, first_tasks)
     while number >= 0:
         segment, done = segments[number], part * chunk
-        first, count = segment[FIRST_BAG] + done, min(chunk, segment[BAGS] - done)
-        table, block = tables[segment[TABLE]], blocks[segment[BLOCK]]
-        target[0], target[1] = (
-            block[0] + (segment[ROW] + done) * block[1] + segment[COLUMN] * row_bytes,
-            block[1],
-        )
+        target[0], target[1] = _first_bag(segment, blocks, row_bytes)
+        target[0] += done * target[1]
+        bags = min(chunk, segment[BAGS] - done), offsets[segment[FIRST_BAG] + done :]
         last_id = offsets[segment[FIRST_BAG] + segment[BAGS]] - 1
-        call(
-            loop,
-            (
-                count,
-                offsets[first:],
-                ids,
-                last_id,
-                table[0],
-                table[1],
-                gains,
-                len(gains),
-                _COUNTING,
-                target,
-                0,
-            ),
-        )
-        number, part = claim(queue, first_tasks)
+        terms = ids, last_id, tables[segment[TABLE]], row_bytes, gains, len(gains)
+        call(loop, (*bags, *terms, _COUNTING, target, 0))
+        number, part = claim(queues, thread, first_tasks)
+
+
+@inline
+def _first_bag(segment: np.ndarray, blocks: np.ndarray, row_bytes: int) -> tuple[int, int]:
+    """The address of a segment's first vector, and the bytes from one to the next."""
+    address, stride = blocks[2 * segment[BLOCK]], blocks[2 * segment[BLOCK] + 1]
+    return address + segment[ROW] * stride + segment[COLUMN] * row_bytes, stride
 
 
 @threaded
-def update(
-    threads: int, loop: int, plan: Any, blocks: np.ndarray, row_bytes: int, states: np.ndarray, scalars: int
-) -> None:
-    """Update the rows that `plan` reads, from the gradient in `blocks`. Skip tables whose address is 0."""
-    ids, offsets, gains, segments = plan
+def update(threads: int, job: Any) -> None:
+    """Update the rows that a plan reads, from the gradient in the blocks. Skip tables whose address is 0."""
+    queues = task_queues(threads)
+    if threads == 1:
+        return _update_tasks(queues, 0, job)
+    for thread in prange(threads):
+        _update_tasks(queues, np.int64(thread), job)
+
+
+@inline
+def _update_tasks(queues: np.ndarray, thread: int, job: Any) -> None:
+    loop, ids, offsets, gains, segments, _, _, states, scalars = job
     counts = np.zeros(len(states), np.int64)
     for number in range(len(segments)):
         table, first = segments[number, TABLE], segments[number, FIRST_BAG]
         counts[table] += (offsets[first + segments[number, BAGS]] - offsets[first]) * (states[table, 0] != 0)
     first_tasks = np.zeros(len(states) + 1, np.int64)
     for table in range(len(states)):  # a table with many of the ids is split among threads, by id
-        parts = min(threads, (2 * threads * counts[table] + len(ids)) // (len(ids) + 1))
+        parts = min(len(queues), (2 * len(queues) * counts[table] + len(ids)) // (len(ids) + 1))
         first_tasks[table + 1] = first_tasks[table] + parts
-    queue = np.zeros(1, np.int64)
-    if threads == 1:
-        _update_tasks(
-            queue,
-            first_tasks,
-            counts,
-            loop,
-            ids,
-            offsets,
-            gains,
-            segments,
-            blocks,
-            row_bytes,
-            states,
-            scalars,
-        )
-    else:
-        for _ in prange(threads):
-            _update_tasks(
-                queue,
-                first_tasks,
-                counts,
-                loop,
-                ids,
-                offsets,
-                gains,
-                segments,
-                blocks,
-                row_bytes,
-                states,
-                scalars,
-            )
-
-
-@inline
-def _update_tasks(
-    queue: np.ndarray,
-    first_tasks: np.ndarray,
-    counts: np.ndarray,
-    loop: int,
-    ids: np.ndarray,
-    offsets: np.ndarray,
-    gains: np.ndarray,
-    segments: np.ndarray,
-    blocks: np.ndarray,
-    row_bytes: int,
-    states: np.ndarray,
-    scalars: int,
-) -> None:
-    table, part = claim(queue, first_tasks)
+    table, part = claim(queues, thread, first_tasks)
     while table >= 0:
         parts = first_tasks[table + 1] - first_tasks[table]
-        own_ids, sources, own_gains = _collect(
-            table, part, parts, counts[table], ids, offsets, gains, segments, blocks, row_bytes
-        )
+        own_ids, sources, own_gains = _collect(job, table, counts[table], part, parts)
         rows, groups = distinct(own_ids)
         starts, sources, own_gains = _sort_by_group(groups, len(rows), sources, own_gains)
-        call(
-            loop,
-            (
-                len(rows),
-                starts,
-                sources,
-                len(sources) - 1,
-                0,
-                1,
-                own_gains,
-                len(gains),
-                rows,
-                states[table],
-                scalars,
-            ),
-        )
-        table, part = claim(queue, first_tasks)
+        terms = sources, len(sources) - 1, 0, 1, own_gains, len(gains)
+        call(loop, (len(rows), starts, *terms, rows, states[table], scalars))
+        table, part = claim(queues, thread, first_tasks)
 
 
 @inline
-def _collect(
-    table: int,
-    part: int,
-    parts: int,
-    most: int,
-    ids: np.ndarray,
-    offsets: np.ndarray,
-    gains: np.ndarray,
-    segments: np.ndarray,
-    blocks: np.ndarray,
-    row_bytes: int,
-) -> Any:
+def _collect(job: Any, table: int, most: int, part: int, parts: int) -> Any:
     """One part of a table's ids, each with the address of its bag's gradient and its gain."""
+    _, ids, offsets, gains, segments, blocks, row_bytes, _, _ = job
     own_ids, sources = np.empty(most, np.int64), np.empty(most, np.int64)
     own_gains = np.empty(most if len(gains) else 0, np.float64)
     count = np.uint64(0)
@@ -195,19 +106,21 @@ def _collect(
         if segments[number, TABLE] != table:
             continue
         segment = segments[number]
-        stride = blocks[segment[BLOCK], 1]
-        source = blocks[segment[BLOCK], 0] + segment[ROW] * stride + segment[COLUMN] * row_bytes
+        source, stride = _first_bag(segment, blocks, row_bytes)
         for bag in range(segment[FIRST_BAG], segment[FIRST_BAG] + segment[BAGS]):
             for k in range(np.uint64(offsets[bag]), np.uint64(offsets[bag + 1])):
                 own_ids[count], sources[count] = ids[k], source
                 if len(gains):
                     own_gains[count] = gains[k]
-                share = ((spread_bits(ids[k]) >> np.uint64(8)) & np.uint64(0xFFFF)) * np.uint64(
-                    parts
-                ) >> np.uint64(16)
-                count += np.uint64(share == np.uint64(part))
+                count += np.uint64(parts == 1 or _part_of(ids[k], parts) == np.uint64(part))
             source += stride
     return own_ids[:count], sources[:count], own_gains[:count]
+
+
+@inline
+def _part_of(id_: int, parts: int) -> Any:
+    """From other bits of the hash than `distinct` uses, or each part would crowd into a few cells."""
+    return ((spread_bits(id_) >> np.uint64(8)) & np.uint64(0xFFFF)) * np.uint64(parts) >> np.uint64(16)
 
 
 @inline
@@ -229,62 +142,31 @@ def _sort_by_group(groups: np.ndarray, count: int, sources: np.ndarray, gains: n
 
 
 @threaded
-def update_dense(
-    threads: int, loops: Any, sizes: np.ndarray, addresses: np.ndarray, itemsize: int, scalars: int
-) -> None:
-    """Update contiguous tensors. Each row of `addresses` has a gradient, a weight and its slots."""
-    first_tasks = np.zeros(len(sizes) + 1, np.int64)
-    for tensor in range(len(sizes)):
-        first_tasks[tensor + 1] = first_tasks[tensor] + sizes[tensor] // (_CHUNK * DENSE_WIDTH) + 1
-    queue, wide_loop, narrow_loop = np.zeros(1, np.int64), loops[0], loops[1]
+def update_dense(threads: int, job: Any) -> None:
+    """Update contiguous tensors. Each row of `tensors` has a size, a gradient, a weight and its slots."""
+    queues = task_queues(threads)
     if threads == 1:
-        _dense_tasks(queue, first_tasks, wide_loop, narrow_loop, sizes, addresses, itemsize, scalars)
-    else:
-        for _ in prange(threads):
-            _dense_tasks(queue, first_tasks, wide_loop, narrow_loop, sizes, addresses, itemsize, scalars)
+        return _dense_tasks(queues, 0, job)
+    for thread in prange(threads):
+        _dense_tasks(queues, np.int64(thread), job)
 
 
 @inline
-def _dense_tasks(
-    queue: np.ndarray,
-    first_tasks: np.ndarray,
-    wide_loop: int,
-    narrow_loop: int,
-    sizes: np.ndarray,
-    addresses: np.ndarray,
-    itemsize: int,
-    scalars: int,
-) -> None:
-    targets, no_gains = np.empty((addresses.shape[1] - 1, 2), np.int64), np.empty(0, np.float64)
-    tensor, part = claim(queue, first_tasks)
-    while tensor >= 0:
+def _dense_tasks(queues: np.ndarray, thread: int, job: Any) -> None:
+    wide_loop, narrow_loop, tensors, itemsize, scalars = job
+    first_tasks = np.zeros(len(tensors) + 1, np.int64)
+    for number in range(len(tensors)):
+        first_tasks[number + 1] = first_tasks[number] + tensors[number, 0] // (_CHUNK * DENSE_WIDTH) + 1
+    targets, no_gains = np.empty((tensors.shape[1] - 2, 2), np.int64), np.empty(0, np.float64)
+    number, part = claim(queues, thread, first_tasks)
+    while number >= 0:
         done = part * _CHUNK * DENSE_WIDTH
-        size = min(_CHUNK * DENSE_WIDTH, sizes[tensor] - done)
-        for loop, width, count in (
-            (wide_loop, DENSE_WIDTH, size // DENSE_WIDTH),
-            (narrow_loop, 1, size % DENSE_WIDTH),
-        ):
+        stop = min(done + _CHUNK * DENSE_WIDTH, tensors[number, 0])
+        for loop, width in ((wide_loop, DENSE_WIDTH), (narrow_loop, 1)):
+            count, start, stride = (stop - done) // width, done * itemsize, width * itemsize
             for state in range(len(targets)):
-                targets[state, 0], targets[state, 1] = (
-                    addresses[tensor, state + 1] + done * itemsize,
-                    width * itemsize,
-                )
-            gradient = addresses[tensor, 0] + done * itemsize
-            call(
-                loop,
-                (
-                    count,
-                    _COUNTING,
-                    _COUNTING,
-                    count - 1,
-                    gradient,
-                    width * itemsize,
-                    no_gains,
-                    0,
-                    _COUNTING,
-                    targets,
-                    scalars,
-                ),
-            )
+                targets[state, 0], targets[state, 1] = tensors[number, state + 2] + start, stride
+            terms = _COUNTING, count - 1, tensors[number, 1] + start, stride, no_gains, 0
+            call(loop, (count, _COUNTING, *terms, _COUNTING, targets, scalars))
             done += count * width
-        tensor, part = claim(queue, first_tasks)
+        number, part = claim(queues, thread, first_tasks)

@@ -66,14 +66,26 @@ def _next_task(_typing: Any, counter: Any) -> Any:
 
 
 @inline
-def claim(queue: np.ndarray, first_tasks: np.ndarray) -> tuple[int, int]:
-    """The next task that no thread has taken, as (item, part of the item). The item is -1 if none is left.
+def task_queues(threads: int) -> np.ndarray:
+    """How many of each thread's tasks are taken. The counts lie on separate cache lines."""
+    return np.zeros((threads, 16), np.int64)
 
-    Item `i` has the tasks `first_tasks[i]:first_tasks[i + 1]`, and `queue[0]` starts at 0.
+
+@inline
+def claim(queues: np.ndarray, thread: int, first_tasks: np.ndarray) -> tuple[int, int]:
+    """A task that no thread has taken, as (item, part of the item). The item is -1 if none is left.
+
+    Item `i` has the tasks `first_tasks[i]:first_tasks[i + 1]`. Each thread does its own run of them before
+    it helps the others, so that rows are mostly updated by the core whose cache they were looked up into.
     """
-    task = _next_task(queue)
-    low, high = 0, len(first_tasks)
-    while high - low > 1:
-        middle = (low + high) // 2
-        low, high = (middle, high) if first_tasks[middle] <= task else (low, middle)
-    return low if task < first_tasks[-1] else -1, task - first_tasks[low]
+    threads, tasks = len(queues), first_tasks[-1]
+    for turn in range(threads):
+        owner = (np.int64(thread) + turn) % threads
+        task = tasks * owner // threads + _next_task(queues[owner])
+        if task < tasks * (owner + 1) // threads:
+            low, high = 0, len(first_tasks)
+            while high - low > 1:
+                middle = (low + high) // 2
+                low, high = (middle, high) if first_tasks[middle] <= task else (low, middle)
+            return low, task - first_tasks[low]
+    return -1, 0

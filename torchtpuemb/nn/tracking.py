@@ -1,0 +1,76 @@
+"""The autograd node of a call, which gives each table its gradient."""
+
+import threading
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal, NamedTuple
+
+import torch
+from torch import Tensor
+
+from torchtpuemb import _torch
+from torchtpuemb.engines.gradient import RowGradient, Value
+from torchtpuemb.engines.lookup import Lookup
+
+GradientForm = Literal["rows", "coo"] | None
+
+_setting_grads = threading.Lock()  # backward passes may run side by side
+
+
+class Tracked(NamedTuple):
+    lookup: Lookup
+    tables: Mapping[int, Tensor]
+    block_count: int
+    form: GradientForm
+
+
+def track(lookups: Sequence[tuple[Tracked, list[Tensor]]]) -> Any:
+    """Make each lookup's blocks depend on its tables, and return the node.
+
+    It is one node for a whole call, so that a feature that the loss ignores is sent zeros, as in TensorFlow.
+    """
+    tables: list[Tensor] = []
+    for tracked, _ in lookups:
+        tables += tracked.tables.values()
+    outputs, start = _Track.apply(lookups, *tables), 0
+    for tracked, blocks in lookups:
+        blocks[:] = outputs[start : (start := start + tracked.block_count)]
+    return outputs[0].grad_fn
+
+
+class _Track(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, lookups: Sequence[tuple[Tracked, list[Tensor]]], *tables: Tensor) -> Any:
+        context.tables, context.lookups, outputs = tables, [], []
+        for tracked, blocks in lookups:
+            context.lookups.append(tracked)
+            outputs += blocks
+        return tuple(outputs)
+
+    @staticmethod
+    def backward(context: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
+        if torch.is_grad_enabled() and any(gradient.requires_grad for gradient in gradients):
+            raise NotImplementedError("a table's gradient cannot be differentiated again (create_graph=True)")
+        results: list[Tensor | None] = [None]
+        needed, start = context.needs_input_grad, 0
+        for lookup, tables, count, form in context.lookups:
+            rows = form and lookup.gradient(gradients[start : start + count])
+            start += count
+            for number in tables:
+                is_wanted = rows and needed[len(results)]
+                gradient = RowGradient(Value(lookup.engine, number, rows)) if is_wanted else None
+                results.append(gradient.to_sparse() if form == "coo" and gradient is not None else gradient)
+        if _torch.fills_every_grad():
+            _hand_over(context.tables, results)
+        return tuple(results)
+
+
+def _hand_over(tables: Sequence[Tensor], results: list[Tensor | None]) -> None:
+    """Set `grad` here where that is all that autograd would do, since it takes five times as long."""
+    with _torch.without_subclasses(), _setting_grads:
+        for position, table in enumerate(tables, 1):
+            if (
+                type(results[position]) is RowGradient
+                and _torch.is_unwatched_leaf(table)
+                and table.grad is None
+            ):
+                table.grad, results[position] = results[position], None
