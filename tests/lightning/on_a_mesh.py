@@ -10,6 +10,7 @@ import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
 from user_module import EPOCHS, Regression, by_hand, fit_and_predict, make_trainer
 
+import torchtpuemb as te
 from torchtpuemb.engines.stack import TableView, exchange_of
 from torchtpuemb.lightning import OneDeviceStrategy, XLAMeshStrategy
 
@@ -31,6 +32,11 @@ with tempfile.TemporaryDirectory() as folder, no_whole_tables:
         weight = module.embeddings.tables["item"].weight
         assert exchange_of(trainer.optimizers[0].slots(weight)["accumulators"]).shards == 4
 
+    trainer.save_checkpoint(one_file)  # a folder in place of the file
+    assert {path.name for path in Path(folder).glob("unsharded*") if path.is_dir()} == {one_file.name}
+    te.checkpoint.load(one_file, on_one := Regression())
+    torch.testing.assert_close(torch.cat(list(map(on_one.predict_step, on_one.loader()))), by_hand()[0])
+
     on_the_cpu = make_trainer(strategy=OneDeviceStrategy("cpu"), accelerator="cpu")
     resumed = fit_and_predict(on_the_cpu, Regression(), ckpt_path=saver.best_model_path)
     torch.testing.assert_close(resumed, by_hand())
@@ -44,3 +50,11 @@ torch.testing.assert_close(predictions.float(), by_hand()[0], atol=0.02, rtol=0)
 
 with pytest.raises(ValueError, match=r"use torchtpuemb\.lightning\.XLAMeshStrategy"):
     make_trainer(accelerator="cpu").fit(module, module.loader())
+
+with (
+    mock.patch("torch_xla.runtime.process_count", return_value=2),
+    mock.patch("torchtpuemb._xla.mesh") as mesh,
+):
+    mesh.return_value = trainer.strategy.mesh
+    with pytest.raises(ValueError, match="one host, but these are on 2"):
+        XLAMeshStrategy()

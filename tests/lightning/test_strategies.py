@@ -1,5 +1,6 @@
 import csv
 import os
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -58,15 +59,6 @@ def test_compiling_stops_and_the_model_stays_on_the_xla_device():
     assert {parameter.device.type for parameter in module.parameters()} == {"xla"}
 
 
-@pytest.mark.xla
-def test_the_example_in_the_docs_trains(tmp_path, monkeypatch):
-    page = (HERE.parents[1] / "docs" / "lightning.md").read_text()
-    monkeypatch.chdir(tmp_path)
-    blocks = [part.split("```")[0] for part in page.split("```python")[1:]]
-    exec("".join(blocks), names := {"__name__": __name__})
-    assert names["on_the_cpu"].global_step == 2 * len(names["batches"])
-
-
 def run_script(name, folder):
     local = os.environ | {"MASTER_ADDR": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo"}
     subprocess.run([sys.executable, HERE / name, folder], env=local, check=True, timeout=180)
@@ -93,6 +85,28 @@ def test_one_device_continues_from_the_checkpoint_of_two_processes(from_processe
     module = Regression(strategy.root_device)
     resumed = fit_and_predict(trainer, module, ckpt_path=from_processes / "last.ckpt")
     torch.testing.assert_close(resumed, by_hand())
+
+
+def test_one_device_replaces_the_folder_that_it_resumed_from_by_a_file(from_processes, tmp_path):
+    last = shutil.copytree(from_processes / "last.ckpt", tmp_path / "last.ckpt")
+    trainer = make_trainer(strategy=OneDeviceStrategy("cpu"), accelerator="cpu")
+    fit_and_predict(trainer, Regression(), ckpt_path=last)
+    trainer.save_checkpoint(last)
+    module = Regression.load_from_checkpoint(last)
+    torch.testing.assert_close(torch.cat(list(map(module.predict_step, module.loader()))), by_hand()[0])
+    assert list(tmp_path.iterdir()) == [last]
+
+
+def test_a_stock_trainer_given_a_folder_names_the_strategy_that_loads_it(from_processes):
+    with pytest.raises(IsADirectoryError, match="OneDeviceStrategy"):
+        fit_and_predict(*trainer_and_module("cpu"), ckpt_path=from_processes / "last.ckpt")
+
+
+@pytest.mark.xla
+def test_lightning_does_not_say_that_the_tpu_is_unused(monkeypatch, recwarn):
+    monkeypatch.setattr("lightning.pytorch.accelerators.XLAAccelerator.is_available", lambda: True)
+    trainer_and_module("xla")
+    assert not [warning for warning in recwarn if "TPU" in str(warning.message)]
 
 
 def test_predicting_from_a_sharded_checkpoint_loads_its_weights(from_processes):

@@ -9,7 +9,9 @@ import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
 from user_module import BATCHES, EPOCHS, Regression, by_hand, make_trainer
 
-from torchtpuemb.lightning import ProcessGroupStrategy
+from torchtpuemb.lightning import PlanAhead, ProcessGroupStrategy
+
+IDS, TARGETS = BATCHES[0]
 
 
 class Sharded(Regression):
@@ -39,6 +41,13 @@ saver = ModelCheckpoint(folder, save_last=True)
 trainer(1, callbacks=[saver], enable_checkpointing=True).fit(Sharded())
 trainer().fit(module := Sharded(), ckpt_path=saver.best_model_path)
 torch.testing.assert_close(predictions(module), by_hand()[0])
+
+# A DataLoader is split between the ranks although PlanAhead hides it.
+module, seen = Sharded(), []
+rows = torch.utils.data.DataLoader(range(4), batch_size=None)
+trainer(1).fit(module, PlanAhead(rows, lambda row: seen.append(row) or ({"item": IDS, "user": IDS}, TARGETS)))
+torch.distributed.all_gather_object(both := [None, None], set(seen))
+assert sorted([*both[0], *both[1]]) == [0, 1, 2, 3]
 
 trainer(precision="bf16-mixed").fit(module := Sharded())
 torch.testing.assert_close(predictions(module), by_hand()[0], atol=0.02, rtol=0)

@@ -5,8 +5,10 @@ from typing import Any
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.utilities.model_helpers import is_overridden
 
+from torchtpuemb import _torch
 from torchtpuemb.engines.exchange import GroupExchange, MeshExchange
 from torchtpuemb.engines.stack import exchange_of
+from torchtpuemb.lightning._checkpoints import is_checkpoint_folder
 from torchtpuemb.lightning._process_group import ProcessGroupStrategy
 from torchtpuemb.lightning._xla_strategies import XLAMeshStrategy
 from torchtpuemb.nn.module import TableModule
@@ -32,6 +34,13 @@ class ShardGuard(Callback):
 
             strategy.setup = checked_setup  # type: ignore[method-assign]
 
+    def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
+        if isinstance(exception, IsADirectoryError) and is_checkpoint_folder(trainer.ckpt_path):
+            exception.add_note(
+                f"This is the checkpoint of a sharded run, which {type(trainer.strategy).__name__} cannot "
+                "load; on one CPU or GPU, use strategy=torchtpuemb.lightning.OneDeviceStrategy(device)"
+            )
+
     def _check(self, trainer: Trainer, pl_module: LightningModule) -> None:
         for name, parameter in pl_module.named_parameters():
             needed = _STRATEGY_FOR.get(type(exchange_of(parameter)))
@@ -49,7 +58,7 @@ class TableMonitor(Callback):
 
     def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *_: Any) -> None:
         interval = trainer.log_every_n_steps  # type: ignore[attr-defined]
-        if not interval or trainer.global_step % interval or trainer.fit_loop._should_accumulate():
+        if not interval or trainer.global_step % interval or _torch.is_accumulating(trainer):
             return
         figures: dict[str, float] = {}
         for path, module in pl_module.named_modules():

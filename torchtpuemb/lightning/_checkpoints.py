@@ -44,6 +44,10 @@ def has_sharded_tables(module: nn.Module) -> bool:
     return any(exchange_of(parameter).is_sharded for parameter in module.parameters())
 
 
+def is_checkpoint_folder(path: Any) -> bool:
+    return path is not None and Path(path, directory.MANIFEST).exists()
+
+
 def on_host(checkpoint: dict[str, Any]) -> dict[str, Any]:
     """Copy the tensors one by one. torch_xla's batched copy does not know stacked tables."""
     return apply_to_collection(checkpoint, Tensor, lambda tensor: tensor.cpu(), allow_frozen=True)
@@ -60,6 +64,19 @@ class ShardedCheckpoints(Strategy):
         return state
 
     def save_checkpoint(self, checkpoint: dict[str, Any], filepath: Any, storage_options: Any = None) -> None:
+        path = Path(filepath)
+        if not (path.is_file() if has_sharded_tables(self.lightning_module) else is_checkpoint_folder(path)):
+            return self._save(checkpoint, filepath, storage_options)
+        # A run that resumed on other shards replaces a file by a folder, or a folder by a file.
+        new, old = (path.with_name(f"{path.name}.{age}") for age in ("new", "old"))
+        self._save(checkpoint, new, storage_options)
+        self.barrier()
+        if self.is_global_zero:
+            path.rename(old)
+            new.rename(path)
+            self.remove_checkpoint(old)
+
+    def _save(self, checkpoint: dict[str, Any], filepath: Any, storage_options: Any) -> None:
         if not has_sharded_tables(self.lightning_module):
             return super().save_checkpoint(checkpoint, filepath, storage_options)
         if storage_options is not None or "://" in str(filepath):

@@ -3,11 +3,13 @@
 from typing import Any
 
 from lightning.pytorch.strategies import DDPStrategy
+from lightning.pytorch.trainer.connectors.data_connector import _process_dataloader
 from torch import nn
 
 from torchtpuemb import _torch
 from torchtpuemb.engines.stack import exchange_of
 from torchtpuemb.lightning._checkpoints import ShardedCheckpoints
+from torchtpuemb.lightning._plan_ahead import PlanAhead
 from torchtpuemb.nn.distributed import distributed_data_parallel
 
 
@@ -26,9 +28,17 @@ class ProcessGroupStrategy(ShardedCheckpoints, DDPStrategy):
             parameters = self.model.named_parameters(remove_duplicate=False)
             _torch.keep_from_ddp(self.model, [name for name, p in parameters if exchange_of(p).is_sharded])
 
+    def process_dataloader(self, dataloader: object) -> object:
+        if not isinstance(dataloader, PlanAhead):
+            return dataloader
+        # Lightning gives a `DistributedSampler` only to a bare `DataLoader`, so all ranks would read alike.
+        trainer = self.lightning_module.trainer
+        batches: Any = _process_dataloader(trainer, trainer.state.fn, trainer.state.stage, dataloader.batches)
+        return PlanAhead(batches, dataloader.prepare, dataloader.depth)
+
     def _setup_model(self, model: nn.Module) -> Any:
         return distributed_data_parallel(
-            model, device_ids=self.determine_ddp_device_ids(), **self._ddp_kwargs
+            model, device_ids=self.determine_ddp_device_ids(), **_torch.ddp_options(self)
         )
 
     def teardown(self) -> None:

@@ -1,5 +1,6 @@
 """Lightning on one XLA device or on an SPMD mesh, with or without a TPU."""
 
+import warnings
 from typing import Any
 
 import torch
@@ -62,6 +63,8 @@ class XLADeviceStrategy(OneDeviceStrategy):
     strategy_name = "torchtpuemb_xla_device"
 
     def __init__(self) -> None:
+        # Lightning says this of every accelerator but its own, and its advice would be an error here.
+        warnings.filterwarnings("ignore", "TPU available but not used")
         super().__init__(_xla.device(), XLAAccelerator(), _HostCheckpointIO())
 
     def setup(self, trainer: Trainer) -> None:
@@ -116,6 +119,12 @@ class XLAMeshStrategy(XLADeviceStrategy):
     def __init__(self, shards: int | None = None) -> None:
         self.mesh = _xla.mesh(shards)
         self._spmd = _xla.Spmd(self.mesh)
+        if self._spmd.hosts > 1:
+            # Each host would take itself for the only one, and its own batch for the global one.
+            raise ValueError(
+                f"XLAMeshStrategy drives the devices of one host, but these are on {self._spmd.hosts}; "
+                "use a training loop of your own, with shard_over=te.xla_mesh()"
+            )
         super().__init__()
 
     def batch_to_device(self, *args: Any, **kwargs: Any) -> Any:
