@@ -18,6 +18,8 @@ from torchtpuemb.proto.job_pb2 import Job
 
 _BLOCK_BYTES = 2 << 20
 _PARQUET_CHUNK_ROWS = 16384
+_QUOTED_AFTER_SPACE = r'^\s+"(.*)"\s*$'
+_UNREADABLE = (".zip", ".xz", ".7z", ".tar", ".tgz", ".xls", ".xlsx")
 
 
 @dataclass(frozen=True)
@@ -64,6 +66,18 @@ def is_parquet(path: Path) -> bool:
     return path.suffix.lower() in (".parquet", ".pq")
 
 
+def clean(values: pa.Array, missing: Sequence[str]) -> pa.Array:
+    """Values of any type, with nulls where the same values in a text file would have them."""
+    if pa.types.is_dictionary(values.type):
+        values = values.dictionary_decode()
+    if values.type in (pa.string(), pa.large_string(), pa.string_view(), pa.null()):
+        return clean_text(values.cast(pa.string()), missing)
+    if missing and (pa.types.is_integer(values.type) or pa.types.is_floating(values.type)):
+        texts = pa.array([text.removesuffix(".0") for text in missing])  # Arrow prints -1.0 as -1
+        return pc.if_else(pc.is_in(values.cast(pa.string()), texts), None, values)
+    return values
+
+
 def clean_text(values: pa.Array, missing: Sequence[str]) -> pa.Array:
     """Strip the spaces around each text, and make the empty and the `missing` ones null."""
     return _without(pc.utf8_trim_whitespace(values), ["", *missing])
@@ -73,7 +87,20 @@ def _without(values: pa.Array, texts: Sequence[str]) -> pa.Array:
     return pc.if_else(pc.is_in(values, pa.array(list(texts), values.type)), None, values)
 
 
+def _unquoted(values: pa.Array) -> pa.Array:
+    """To a CSV parser, a quote that follows a space is an ordinary character."""
+    is_quoted = pc.match_substring_regex(values, _QUOTED_AFTER_SPACE)
+    if not pc.any(is_quoted).as_py():
+        return values
+    inside = pc.replace_substring_regex(values, _QUOTED_AFTER_SPACE, r"\1")
+    return pc.if_else(is_quoted, pc.replace_substring(inside, '""', '"'), values)
+
+
 def _open(path: Path, layout: Job.Input, unused_label: str | None = None) -> "_ParquetFile | _TextFile":
+    if path.is_dir():
+        raise JobError(f"{path}: this is a folder; name the files in it, as in {path / '*.parquet'}")
+    if path.suffix.lower() in _UNREADABLE:
+        raise JobError(f"{path}: {path.suffix} files cannot be read; unpack it, or save it as CSV or Parquet")
     if not path.is_file():
         raise JobError(f"{path}: {'this is not a regular file' if path.exists() else 'no such file'}")
     return _ParquetFile(path, layout) if is_parquet(path) else _TextFile(path, layout, unused_label)
@@ -85,7 +112,7 @@ def _explained(path: Path) -> Iterator[None]:
         yield
     except (UnicodeError, pa.ArrowException, csv.Error, OSError) as error:
         is_encoding = isinstance(error, UnicodeError) or "UTF8" in str(error)
-        advice = '; name its encoding in the job, as in input { encoding: "latin-1" }' if is_encoding else ""
+        advice = "; name its encoding, such as latin-1, in input.encoding (--encoding)" if is_encoding else ""
         raise JobError(f"{path}: cannot be read: {error}{advice}") from error
 
 
@@ -116,16 +143,9 @@ class _ParquetFile:
         stored = {column: self.names[_find_column(self.path, self.names, column)] for column in columns}
         first = 1
         for batch in self.file.iter_batches(_PARQUET_CHUNK_ROWS, columns=sorted(set(stored.values()))):
-            values = {column: self._clean(batch[name]) for column, name in stored.items()}
+            values = {column: clean(batch[name], self.layout.missing) for column, name in stored.items()}
             yield Chunk(self.path, np.arange(first, first + len(batch)), values)
             first += len(batch)
-
-    def _clean(self, values: pa.Array) -> pa.Array:
-        if pa.types.is_dictionary(values.type):
-            values = values.dictionary_decode()
-        if values.type in (pa.string(), pa.large_string(), pa.string_view(), pa.null()):
-            return clean_text(values.cast(pa.string()), self.layout.missing)
-        return values
 
 
 class _TextFile:
@@ -150,13 +170,15 @@ class _TextFile:
         for number, row in self._numbered_rows():
             if self._is_not_data(number, self.separator.join(row)):
                 continue
-            names = [name.strip() for name in row]
+            cells = _unquoted(pa.array(row)).to_pylist() if self.quoted else row
+            names = [name.strip() for name in cells]
             if self.unused_label and len(names) == len(declared) - 1:
                 del declared[_find_column(self.path, declared, self.unused_label)]
             if not declared or list(map(str.casefold, names)) == list(map(str.casefold, declared)):
                 return declared or names, number
             return declared, self.layout.skip_rows
-        raise JobError(f"{self.path}: the file is empty")
+        skipped = " but for the rows that are skipped" if self.layout.skip_rows or self.layout.comment else ""
+        raise JobError(f"{self.path}: the file is empty{skipped}")
 
     def _is_not_data(self, number: int, text: str) -> bool:
         is_comment = bool(self.layout.comment) and text.lstrip().startswith(self.layout.comment)
@@ -174,7 +196,7 @@ class _TextFile:
             " (input.columns)"
             if self.layout.columns
             else f" (row {self.rows_above_data}); if that is not the header split at its separators, "
-            "set separator, skip_rows or columns in the job's input"
+            "set separator, skip_rows or columns in the job's input (--separator, --skip-rows, --columns)"
         )
         positions = {column: _find_column(self.path, self.names, column, advice) for column in columns}
         next_row = 1
@@ -264,7 +286,7 @@ class _TextFile:
                 raise Chunk(self.path, numbers, {}).error(
                     index,
                     name,
-                    "a quote is not closed on its line; close it, or set input.quotes to MULTILINE "
-                    "(values hold line breaks) or LITERAL (quotes are ordinary characters)",
+                    "a quote is not closed on its line; close it, or set input.quotes (--quotes) to "
+                    "MULTILINE (values hold line breaks) or LITERAL (quotes are ordinary characters)",
                 )
-        return clean_text(values, self.layout.missing)
+        return clean_text(_unquoted(values) if self.quoted else values, self.layout.missing)

@@ -9,7 +9,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from torchtpuemb.jobs.errors import JobError
-from torchtpuemb.jobs.files import Chunk, clean_text
+from torchtpuemb.jobs.files import Chunk, clean, clean_text
 from torchtpuemb.jobs.spec import MISSING_ID
 from torchtpuemb.proto.job_pb2 import Job
 
@@ -23,7 +23,7 @@ def numbers(chunk: Chunk, column: str) -> np.ndarray:
     """The column as float64, with NaN where a value is missing."""
     if column in chunk.parsed:  # it is both a number and a bucket
         return chunk.parsed[column]
-    advice = "is not a number such as 1234.5; if it means that there is no value, add it to input.missing"
+    advice = "is not a number such as 1234.5; if it means no value, add it to input.missing (--missing)"
     values = _cast(chunk, column, pa.float64(), advice).to_numpy(zero_copy_only=False)
     _refuse(chunk, column, np.abs(values) > _LARGEST, "is too large for a float32")
     chunk.parsed[column] = values
@@ -60,9 +60,7 @@ def bags(chunk: Chunk, column: str, layout: Job.Input) -> tuple[Chunk, np.ndarra
     if not is_list(lists):
         lists = pc.split_pattern(hashable(chunk, column).cast(pa.string()), layout.bag_separator or "|")
     owners = np.repeat(np.arange(len(chunk)), pc.list_value_length(lists).fill_null(0).to_numpy())
-    items = lists.flatten()
-    if items.type in (pa.string(), pa.large_string()):
-        items = clean_text(items, layout.missing)
+    items = clean(lists.flatten(), layout.missing)
     present = ~items.is_null(nan_is_null=True).to_numpy(zero_copy_only=False)
     owners = owners[present]
     flat = replace(chunk, row_numbers=chunk.row_numbers[owners], columns={column: items.filter(present)})
@@ -80,17 +78,17 @@ def labels(chunk: Chunk, label: Job.Label) -> np.ndarray:
     spellings |= {alias: spellings[name] for alias, name in label.aliases.items()}
     given, known = texts(chunk, column), _without_zero_fractions(pa.array(spellings))
     found = pc.coalesce(pc.index_in(given, known), pc.index_in(pc.utf8_lower(given), pc.utf8_lower(known)))
-    expected = _list(label.classes or ["0", "1"])
+    expected = listed(label.classes or ["0", "1"])
     advice = f"is not one of the labels {expected}; mend it, or set label.classes, aliases or regression"
     _refuse(chunk, column, found.is_null(), advice)
     return np.array(list(spellings.values()), np.float32)[found.to_numpy()]
 
 
 def is_list(values: pa.Array) -> bool:
-    return isinstance(values, pa.ListArray | pa.LargeListArray | pa.FixedSizeListArray)
+    return isinstance(values.type, pa.ListType | pa.LargeListType | pa.FixedSizeListType)
 
 
-def _list(names: Sequence[str]) -> str:
+def listed(names: Sequence[str]) -> str:
     return ", ".join(map(repr, names[:10])) + (", ..." if len(names) > 10 else "")
 
 
