@@ -99,3 +99,56 @@ def test_a_create_message_that_cannot_be_honoured_is_refused(flowers, tmp_path, 
     assert init(flowers, "--label", "kind", "--from-cmd", tmp_path / "create.pb") == 2
     assert message in capsys.readouterr().err
     assert not (tmp_path / "job.pbtxt").exists()
+
+
+def drafted(tmp_path, columns, *arguments):
+    """The job that `init` drafts for these columns, with the label y, and the notes at its top."""
+    pyarrow.csv.write_csv(pa.table(columns), tmp_path / "log.csv")
+    assert init(tmp_path / "log.csv", "--label", "y", "--overwrite", *arguments) == 0
+    return spec.read_job(tmp_path / "job.pbtxt"), (tmp_path / "job.pbtxt").read_text()
+
+
+def test_a_draft_does_not_learn_the_rare_ids_of_a_small_file_by_heart(tmp_path, train):
+    random = np.random.default_rng(0)
+    x = random.normal(size=1500)
+    noise = {f"{number}_id": random.integers(1500, size=1500) for number in range(6)}
+    drafted(tmp_path, {"y": random.random(1500) < 1 / (1 + np.exp(-1.5 * x)), "x": x, **noise})
+    assert train(tmp_path / "job.pbtxt", "--data", tmp_path / "log.csv")["log_loss"] < 0.65  # a coin has 0.69
+
+
+def test_integers_that_repeat_are_ids_too_and_row_numbers_are_left_out(tmp_path):
+    rows = np.arange(100)
+    job, _ = drafted(tmp_path, {"y": rows % 2, "n": rows, "Unnamed: 0": rows * 3, "user": rows % 40})
+    assert spec.input_columns(job) == ["user"]
+    assert [feature.name for feature in spec.features(job)] == ["user"]
+
+
+@pytest.mark.parametrize("stray", ["#DIV/0!", "1,234.5", "$5"])
+def test_a_stray_text_among_numbers_is_pointed_out(tmp_path, capsys, stray):
+    numbers = ["1.5", "2.5", stray, "1.5", "4"]
+    job, notes = drafted(tmp_path, {"y": [0, 1, 0, 1, 0], "price": numbers})
+    assert f"row 4, column 'price': {stray!r} is not a number" in notes
+    job, _ = drafted(tmp_path, {"y": [0, 1, 0, 1, 0], "price": numbers}, "--missing", stray)
+    assert (spec.numeric_columns(job), spec.features(job)) == (["price"], [])
+    assert init(tmp_path / "log.csv", "--label", "price", "--overwrite") == 2
+    assert f"row 4, column 'price': {stray!r} is not a number" in capsys.readouterr().err
+
+
+def test_labels_that_differ_in_letter_case_are_one_class(tmp_path):
+    job, notes = drafted(tmp_path, {"y": ["Yes", "no", "yes", "NO"], "x": [0.5, 1, 2, 3]})
+    assert job.label.classes == ["no", "Yes"]
+    assert "the probability of 'Yes'" in notes
+
+
+def test_every_layout_that_an_error_advises_can_be_given_to_init(tmp_path):
+    (file := tmp_path / "log.csv").write_text('Title\ny;x;size\n# note\n0;0.5;"5\n1;2;"5\n1;2;6\n')
+    layout = "--skip-rows", 1, "--comment", "#", "--quotes", "literal", "--separator", ";"
+    assert init(file, "--label", "y", *layout) == 0
+    assert spec.input_columns(spec.read_job(tmp_path / "job.pbtxt")) == ["x", "size"]
+
+
+def test_a_parquet_map_is_left_out(tmp_path):
+    pairs = pa.array([[("a", 1)], []], pa.map_(pa.string(), pa.int64()))
+    pyarrow.parquet.write_table(pa.table({"y": [0, 1], "x": [0.5, 1], "m": pairs}), tmp_path / "a.parquet")
+    assert init(tmp_path / "a.parquet", "--label", "y") == 0
+    assert spec.input_columns(spec.read_job(tmp_path / "job.pbtxt")) == ["x"]

@@ -16,7 +16,10 @@ HOLDOUT = 0.1
 _SAMPLE_ROWS = 100_000
 _MOST_CLASSES = 1000
 _DIM = 16
+_STEPS = 300  # about what a small network needs
 _ID_NAME = re.compile(r"(^|[^A-Za-z])(?i:id)$|[a-z]I[dD]$")
+_INDEX_NAME = re.compile(r"|Unnamed: \d+|__index_level_\d+__")  # the row numbers that pandas writes
+_LIKE_A_NUMBER = r"^\PL*\pN\PL*$"  # digits and no letters, as in $1,200
 
 
 class Sample:
@@ -24,9 +27,10 @@ class Sample:
 
     def __init__(self, path: Path, layout: Job.Input, label: str) -> None:
         self.layout, self.label = layout, label
+        self.not_numbers: dict[str, JobError] = {}  # why, for each column that `numbers` refused
         names = files.column_names(path, layout)
-        # A column without a name is the row numbers that pandas writes.
-        self.inputs = [name for name in names if name and name.strip().casefold() != label.casefold()]
+        others = [name for name in names if name.strip().casefold() != label.casefold()]
+        self.inputs = [name for name in others if not _INDEX_NAME.fullmatch(name)]
         chunks, self.rows = [], 0
         for chunk in files.read_chunks(path, layout, [label, *self.inputs]):
             chunks.append(chunk)
@@ -43,28 +47,43 @@ class Sample:
         """The column's values without the missing ones, or None if they are not all numbers."""
         try:
             numbers = values.numbers(self.chunk, column)
-        except JobError:
+        except JobError as error:
+            self.not_numbers[column] = error
             return None
         return numbers[~np.isnan(numbers)]
 
+    def is_mostly_numbers(self, column: str) -> bool:
+        """Whether most of a column of text looks like numbers, even if not all of it can be read so."""
+        raw = self.chunk.columns[column]
+        if raw.type != pa.string():
+            return False
+        return (pc.mean(pc.match_substring_regex(raw, _LIKE_A_NUMBER)).as_py() or 0) > 0.5
+
     def labels(self) -> list[str]:
-        """The different labels: numbers by size, texts in alphabetical order."""
-        texts = pc.unique(values.texts(self.chunk, self.label)).drop_null().to_pylist()
-        return sorted(texts, key=float if all(re.fullmatch(r"-?\d+", text) for text in texts) else str)
+        """The different labels, whatever their letter case: numbers by size, texts in alphabetical order."""
+        spellings = pc.unique(values.texts(self.chunk, self.label)).drop_null().to_pylist()
+        texts = {text.lower(): text for text in reversed(spellings)}
+        are_integers = all(re.fullmatch(r"-?\d+", text) for text in texts)
+        return [texts[text] for text in sorted(texts, key=float if are_integers else str)]
 
 
 def draft_job(sample: Sample, as_classes: bool) -> tuple[Job, list[str]]:
     """A job for the file, and notes on the guesses that its user should know about."""
-    # Small batches give a small file enough steps: more epochs would overfit its rare ids.
-    batch_size = int(np.clip(2 ** np.floor(np.log2(sample.file_rows / 300)), 32, 2048))
+    # Small batches give a small file enough steps, where more epochs would overfit it.
+    batch_size = int(np.clip(2 ** np.floor(np.log2(sample.file_rows / _STEPS)), 16, 2048))
     job = Job(label=draft_label(sample, as_classes), holdout=HOLDOUT, batch_size=batch_size)
     job.input.CopyFrom(sample.layout)
-    job.epochs = int(np.clip(300 * batch_size // sample.file_rows, 1, 20))
     notes = [note for column in sample.inputs if (note := _add_column(job, sample, column))]
+    # From the second epoch on, tables let the model recognise a row by its ids and recall its label.
+    job.epochs = 1 if job.embedding else int(np.clip(_STEPS * batch_size // sample.file_rows, 1, 3))
     if job.label.regression:
         notes.append(
             f"{sample.label!r} is taken for a quantity. If it holds classes, draft again with --classes."
         )
+    elif len(classes := job.label.classes) == 2:
+        notes.append(f"Predictions are the probability of {classes[1]!r}, against {classes[0]!r}.")
+    elif classes:
+        notes.append(f"{sample.label!r} has the {len(classes)} classes {values.listed(classes)}.")
     network = job.dcn_v2 if job.embedding else job.perceptron
     network.layers.extend([Job.Layer(size=128), Job.Layer(size=64)])
     job.dense_optimizer.learning_rate = 0.003
@@ -75,8 +94,9 @@ def draft_label(sample: Sample, as_classes: bool) -> Job.Label:
     label = Job.Label(column=sample.label)
     found = sample.labels()
     if not {text.lower() for text in found} <= values.BINARY_CLASSES.keys():
-        if len(found) > 2 and not as_classes and sample.numbers(sample.label) is not None:
-            label.regression = True
+        are_numbers = sample.is_mostly_numbers(sample.label) or sample.numbers(sample.label) is not None
+        if len(found) > 2 and are_numbers and not as_classes:
+            label.regression = True  # so a stray text among them is an error below, and not one more class
         elif 2 <= len(found) <= _MOST_CLASSES:
             label.classes.extend(found)
         else:
@@ -84,7 +104,12 @@ def draft_label(sample: Sample, as_classes: bool) -> Job.Label:
                 f"{sample.chunk.path}: the label {sample.label!r} has {len(found)} different values in the "
                 f"first {sample.rows} rows, and a draft needs quantities or 2 to {_MOST_CLASSES} classes"
             )
-    values.labels(sample.chunk, label)
+    try:
+        values.labels(sample.chunk, label)
+    except JobError as error:
+        if not label.regression:
+            raise
+        raise JobError(f"{error}. If the labels are classes, pass --classes") from error
     return label
 
 
@@ -115,18 +140,25 @@ def _add_column(job: Job, sample: Sample, column: str) -> str | None:
     distinct = len(pc.unique(hashable))
     if distinct < 2 and not is_bag:
         return f"{column!r} is left out: it has one value."
+    if numbers is not None and len(numbers) > 2 and (np.diff(numbers) == 1).all():
+        return f"{column!r} is left out: it only counts the rows."
     is_quantity = (
         numbers is not None and not _ID_NAME.search(column) and np.abs(numbers).max(initial=0) < 2**32
     )
+    doubt = ""
+    if column in sample.not_numbers and sample.is_mostly_numbers(column):
+        doubt = f" It looks like numbers, but see {sample.not_numbers[column]}."
     if numbers is not None and is_quantity:
         job.numeric.append(draft_numeric(column, numbers))
-        if distinct > sample.rows / 10:
+        if distinct > sample.rows / 2:
             return None
     elif distinct == sample.rows and not is_bag:
-        return f"{column!r} is left out: no value repeats, so there is nothing to learn from it."
+        return f"{column!r} is left out: no value repeats, so there is nothing to learn from it.{doubt}"
     _add_embedding(job, sample, column, hashable, bool(is_bag))
     if is_quantity:
         return f"{column!r} holds integers, and is used both as a number and as an id."
+    if doubt:
+        return f"{column!r} is taken for ids.{doubt}"
     return f"{column!r} is taken for lists of ids." if is_bag else None
 
 

@@ -42,7 +42,7 @@ def run(arguments: Namespace) -> None:
 def _draft(arguments: Namespace) -> tuple[Job, list[str]]:
     from torchtpuemb.jobs import deep_water, drafting
 
-    sample = drafting.Sample(arguments.file, options.layout(arguments), arguments.label)
+    sample = drafting.Sample(arguments.file, options.lay_out(Job.Input(), arguments), arguments.label)
     notes: list[str] = []
     if arguments.from_cmd:
         with blame(arguments.from_cmd):

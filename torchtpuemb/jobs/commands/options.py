@@ -9,10 +9,11 @@ from pathlib import Path
 from typing import Any
 
 from torchtpuemb.jobs import spec
-from torchtpuemb.jobs.errors import JobError
+from torchtpuemb.jobs.errors import JobError, blame
 from torchtpuemb.proto.job_pb2 import Job
 
 FILES: dict[str, Any] = {"type": Path, "nargs": "+", "action": "extend", "metavar": "FILE", "default": []}
+_LAYOUT = ("separator", "encoding", "columns", "missing", "skip_rows", "comment", "quotes")
 
 
 def add_run(parser: ArgumentParser) -> None:
@@ -39,17 +40,27 @@ def add_layout(parser: ArgumentParser, title: str) -> None:
     text.add_argument("--encoding", help="default: UTF-8")
     text.add_argument("--columns", nargs="+", metavar="NAME", help="all names, for a file with no header")
     text.add_argument("--missing", nargs="+", metavar="TEXT", help="texts that mean that there is no value")
-
-
-def layout(arguments: Namespace) -> Job.Input:
-    given = Job.Input(
-        separator="\t" if arguments.separator == r"\t" else arguments.separator,
-        encoding=arguments.encoding,
-        columns=arguments.columns,
-        missing=arguments.missing,
+    text.add_argument("--skip-rows", type=int, metavar="N", help="rows above the header, such as a title")
+    text.add_argument("--comment", metavar="TEXT", help="rows that start with this are not data")
+    text.add_argument(
+        "--quotes",
+        type=str.upper,
+        choices=Job.Input.Quotes.keys(),
+        help="quoted values stay on one line (the default), may span lines, or quotes are not special",
     )
-    spec.check_input(given)
-    return given
+
+
+def lay_out(layout: Job.Input, arguments: Namespace) -> Job.Input:
+    """Change `layout` as the arguments say, and return it. Missing texts are added to those that it has."""
+    given = {name: value for name in _LAYOUT if (value := getattr(arguments, name)) is not None}
+    if given.get("separator") == r"\t":
+        given["separator"] = "\t"
+    for name in given.keys() - {"missing"}:
+        layout.ClearField(name)
+    with blame("the options for text files"):
+        layout.MergeFrom(Job.Input(**given))
+        spec.check_input(layout)
+    return layout
 
 
 def add_inference(parser: ArgumentParser, data_help: str) -> None:
@@ -64,9 +75,7 @@ def inference_job(trained: Job, arguments: Namespace) -> Job:
     trained.ClearField("device")
     trained.ClearField("shards")
     trained.MergeFrom(placement(arguments))
-    if arguments.columns:
-        trained.input.ClearField("columns")
-    trained.input.MergeFrom(layout(arguments))
+    lay_out(trained.input, arguments)
     trained.batch_size += -trained.batch_size % (arguments.shards or 1)
     return spec.completed(trained)
 
