@@ -1,6 +1,7 @@
 """The `torchtpuemb` command line. To add a command, write its module and list it in `_COMMANDS`."""
 
 import argparse
+import os
 import signal
 import sys
 from collections.abc import Sequence
@@ -36,6 +37,10 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         with handling_signals(stop_at_once):
             _COMMANDS[arguments.command].run(arguments)
+            sys.stdout.flush()
+    except BrokenPipeError:  # the reader has seen enough, as `head` has
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Python flushes again as it exits
+        return 128 + signal.SIGPIPE
     except JobError as error:
         return _fail(str(error))
     except OSError as error:

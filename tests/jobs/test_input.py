@@ -72,6 +72,7 @@ SAME_ROWS = {
     "spaces.csv": (CLEAN.replace(",", ", ").replace("|", " | "), ""),
     "capitals.csv": (HEADER.upper() + "".join(ROWS), ""),
     "quoted.csv": ("".join('"' + row.replace(",", '","') + '"\n' for row in CLEAN.splitlines()), ""),
+    "spaced_quotes.csv": ("".join('"' + row.replace(",", '", "') + '"\n' for row in CLEAN.splitlines()), ""),
     "other_columns.csv": ("".join(f"x,{row}" for row in [HEADER, *ROWS]), ""),
     "words.csv": (CLEAN.replace("\n1,", "\nTRUE,").replace("\n0,,", "\n0.0,NA,"), ""),
     "pandas.csv": (CLEAN.replace(",7,", ",7.0,").replace("|2", "|2.0"), ""),
@@ -86,6 +87,7 @@ SAME_ROWS = {
     "notes.csv": ("".join(f'"a\nb",{row}' for row in [HEADER, *ROWS]), "quotes: MULTILINE"),
     "inches.csv": ("".join(f'"5,{row}' for row in [HEADER, *ROWS]), "quotes: LITERAL"),
     "typed.parquet": (TYPED, ""),
+    "missing.parquet": (TYPED | {"price": [3, -99, -0.5], "tags": [[1, 2], [-99], [9]]}, 'missing: "-99"'),
     "text_bags.parquet": (TYPED | {"tags": ["1|2", "", "9"]}, ""),
 }
 
@@ -142,6 +144,7 @@ WRONG = {
     "late_latin.csv": ((HEADER + ROWS[1] * 9000 + ROWS[0]).encode("latin-1"), "9002.*name its encoding"),
     "empty.csv": ("\n", "the file is empty"),
     "cut.csv.gz": (gzip.compress(CLEAN.encode())[:-12], "cannot be read"),
+    "packed.zip": (CLEAN, "unpack it"),
     "text.parquet": (CLEAN, "cannot be read"),
     "label.parquet": (TYPED | {"Click": [0, 1, 2]}, "row 3, column 'click': 2 is not one of the labels"),
     "rounded.parquet": (TYPED | {"user": [1.0, 1e19, 2.0]}, "row 2, column 'user': 1e.19 is a float"),
@@ -255,6 +258,9 @@ def test_the_estimate_of_the_rows_is_close(tmp_path, name):
     [
         ('input { separator: "::" }', "one ASCII character"),
         ('input { encoding: "klingon" }', "'klingon' is unknown"),
+        ('input { encoding: "hex" }', "'hex' is unknown"),
+        ("dense_optimizer { solver: 9 }", "dense_optimizer.solver must be one of ADAM, SGD"),
+        ("perceptron { layers { size: 1 dropout: nan } }", "perceptron.layers.dropout must be a number"),
         ('label { column: "User" }', "also an input"),
         ('label { classes: "yes" }', "two or more"),
         ('label { aliases { key: "y" value: "yes" } }', "which is no class"),

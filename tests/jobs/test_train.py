@@ -10,7 +10,8 @@ from small_job import JOB, ROWS, TAGS, TYPES, X, Y
 import torchtpuemb as te
 from torchtpuemb import _xla, proto
 from torchtpuemb.cli import main
-from torchtpuemb.jobs import building, spec, training
+from torchtpuemb.jobs import building, placement, spec, training
+from torchtpuemb.jobs.run import Run
 from torchtpuemb.proto.job_pb2 import Job
 
 
@@ -103,6 +104,21 @@ def test_a_run_is_overwritten_only_when_asked(train, job, data, tmp_path, capsys
     assert (run / "notes.txt").read_text() == "mine"
 
 
+def test_a_folder_that_is_being_trained_into_is_refused(job, data, tmp_path, capsys):
+    with Run(tmp_path / "run").claimed():
+        assert main(["train", str(job), "--data", str(data), "--out", str(tmp_path / "run")]) == 2
+    assert "another command is training into" in capsys.readouterr().err
+
+
+def test_output_that_nobody_reads_any_more_is_no_error(data, tmp_path, monkeypatch, capsys):
+    reading, writing = os.pipe()
+    os.close(reading)
+    with open(writing, "w") as pipe, monkeypatch.context() as patch:
+        patch.setattr(sys, "stdout", pipe)
+        assert main(["init", str(data), "--label", "y", "--out", str(tmp_path / "draft.pbtxt")]) == 141
+    assert capsys.readouterr().err == ""
+
+
 @pytest.mark.parametrize(
     ("old", "new", "arguments", "message"),
     [
@@ -117,6 +133,7 @@ def test_a_run_is_overwritten_only_when_asked(train, job, data, tmp_path, capsys
         ("bags: true", 'bags: true combiner: "most"', [], "most"),
         ("constant: 0.5", "dynamic {}", [], r"tags \[0\], but dynamic_rate has \[\]"),
         ("learning_rate { constant: 0.5 }", "", [], "needs learning_rate"),
+        ("rows: 20", "rows: 1000000000000", [], r"need 16,000,0[\d,]+ bytes.*use fewer rows"),
         ("constant: 0.5", "constant: -1", [], "-1"),
         ("learning_rate: 0.2", "learning_rate: 1e38", [], "the loss became"),
     ],
@@ -178,3 +195,12 @@ def test_nothing_asks_the_network_about_a_tpu_that_is_not_there():
 def test_help_and_the_library_load_none_of_the_heavy_imports():
     code = "import sys, torchtpuemb.cli; print(*{'lightning', 'pyarrow', 'torch_xla'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == ""
+
+
+@pytest.mark.xla
+def test_a_run_on_xlas_cpu_device_says_so_although_a_tpu_is_attached(monkeypatch):
+    device = _xla.device()
+    monkeypatch.setattr(_xla, "has_tpu", lambda: True)
+    assert placement.describe(device, 1) == (
+        "TPU" if os.environ["PJRT_DEVICE"] == "TPU" else "XLA's CPU device"
+    )

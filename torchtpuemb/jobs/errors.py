@@ -15,3 +15,10 @@ def blame(source: object) -> Iterator[None]:
         yield
     except ValueError as error:
         raise JobError(str(error) if str(error).startswith(f"{source}:") else f"{source}: {error}") from error
+    except MemoryError as error:
+        raise too_large(error) from error
+
+
+def too_large(error: MemoryError) -> JobError:
+    need = str(error).partition(";")[0]  # the advice after it is for those who write Python
+    return JobError(f"out of memory: {need}; use fewer rows, a smaller dim or more devices")

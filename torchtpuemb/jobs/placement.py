@@ -75,8 +75,9 @@ def on_one_device(kind: str) -> Place:
 
 
 def describe(device: torch.device, shards: int) -> str:
-    names = {"cpu": "the CPU", "cuda": "CUDA", "xla": "TPU" if _xla.has_tpu() else "XLA's CPU device"}
-    return names[device.type] + (f", {shards} shards" if shards > 1 else "")
+    names = {"cpu": "the CPU", "cuda": "CUDA", "xla": "XLA's CPU device"}
+    name = "TPU" if device.type == "xla" and _xla.is_tpu() else names[device.type]
+    return name + (f", {shards} shards" if shards > 1 else "")
 
 
 def _device_kind(job: Job) -> str:
@@ -95,7 +96,7 @@ def _device_kind(job: Job) -> str:
 def _on_xla(shards: int) -> Place:
     try:
         strategy = XLAMeshStrategy(shards) if shards > 1 else XLADeviceStrategy()
-    except (ModuleNotFoundError, ValueError) as error:
+    except (ImportError, ValueError) as error:
         raise JobError(str(error)) from error
     return Place(strategy, strategy.root_device, getattr(strategy, "mesh", None))
 

@@ -1,6 +1,10 @@
 """A run's folder, and the checkpoint in it from which the run is continued, scored or exported."""
 
+import fcntl
 import json
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -25,6 +29,24 @@ _MAY_CHANGE = ("device", "shards", "epochs", "checkpoint_minutes")
 @dataclass(frozen=True)
 class Run:
     folder: Path
+
+    @contextmanager
+    def claimed(self) -> Iterator[None]:
+        """Make the folder and keep other commands from training into it: it is empty until the first save."""
+        self.folder.mkdir(parents=True, exist_ok=True)
+        if not os.access(self.folder, os.W_OK):
+            raise JobError(f"{self.folder} cannot be written to; choose another --out")
+        descriptor = os.open(self.folder, os.O_RDONLY)
+        try:
+            try:
+                fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                raise JobError(
+                    f"another command is training into {self.folder}; choose another --out"
+                ) from None
+            yield
+        finally:
+            os.close(descriptor)
 
     def check_is_new(self) -> None:
         marks = (METRICS, JOB, CURVES, f"{CHECKPOINT}/{MANIFEST}")  # a save that was cut short is no run

@@ -1,12 +1,13 @@
 """Check a job, fill in its defaults, and list the tables and features that it declares."""
 
-import codecs
 import itertools
 import math
+from collections.abc import MutableSequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from google.protobuf import text_format
+from google.protobuf.message import Message
 
 from torchtpuemb import proto
 from torchtpuemb.jobs.errors import JobError, blame
@@ -61,6 +62,7 @@ def completed(job: Job) -> Job:
     """A checked copy of `job` with its defaults filled in."""
     result = text_format.Parse(_DEFAULTS, Job())
     result.MergeFrom(job)
+    _check_values(result)
     check_input(result.input)
     _check_label(result.label)
     _check_features(result)
@@ -111,13 +113,27 @@ def _require(condition: object, problem: str) -> None:
         raise JobError(problem)
 
 
+def _check_values(message: Message, path: str = "") -> None:
+    """Protobuf takes NaN for any number, and any number for an enum."""
+    for field, found in message.ListFields():
+        for value in found if isinstance(found, MutableSequence) else [found]:
+            if isinstance(value, Message):
+                _check_values(value, f"{path}{field.name}.")
+            elif field.enum_type:
+                choices = ", ".join(field.enum_type.values_by_name)
+                is_known = value in field.enum_type.values_by_number
+                _require(is_known, f"{path}{field.name} must be one of {choices}; got {value}")
+            elif isinstance(value, float):
+                _require(not math.isnan(value), f"{path}{field.name} must be a number; got nan")
+
+
 def check_input(layout: Job.Input) -> None:
     _require(
         len(layout.separator.encode()) <= 1 and layout.separator not in ("\r", "\n", '"'),
         f'input.separator must be one ASCII character, such as ";" or "\\t"; got {layout.separator!r}',
     )
     try:
-        codecs.lookup(layout.encoding or "utf-8")
+        "".encode(layout.encoding or "utf-8")
     except LookupError:
         raise JobError(f"input.encoding {layout.encoding!r} is unknown; try latin-1 or utf-16") from None
 

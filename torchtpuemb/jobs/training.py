@@ -14,7 +14,7 @@ from lightning.pytorch.utilities.warnings import PossibleUserWarning
 
 from torchtpuemb.jobs import placement
 from torchtpuemb.jobs.dataset import Dataset
-from torchtpuemb.jobs.errors import JobError
+from torchtpuemb.jobs.errors import JobError, too_large
 from torchtpuemb.jobs.module import TrainingModule
 from torchtpuemb.jobs.monitor import Monitor
 from torchtpuemb.jobs.placement import Place
@@ -39,8 +39,8 @@ def train(
     training, scoring, scored_on = _datasets(job, data, test)
     if resume:
         run.check_continues(training, scoring)
-    out.mkdir(parents=True, exist_ok=True)
-    return placement.run_placed(job, partial(_train, run, training, scoring, scored_on, resume))
+    with run.claimed():
+        return placement.run_placed(job, partial(_train, run, training, scoring, scored_on, resume))
 
 
 def _datasets(job: Job, data: Sequence[Path], test: Sequence[Path]) -> tuple[Dataset, Dataset, str]:
@@ -112,5 +112,7 @@ def _fit(module: TrainingModule, monitor: Monitor) -> None:
             trainer.fit(module)
         except TableFull as error:
             raise JobError(f"{error} (in a job, the capacity is the embedding's rows)") from error
+        except MemoryError as error:  # slots are made at the first step
+            raise too_large(error) from error
         except SystemExit:  # what Lightning makes of the second Ctrl-C
             raise Stopped(signal.SIGINT, "the latest steps were not saved") from None
