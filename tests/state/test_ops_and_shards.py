@@ -113,3 +113,10 @@ def test_lookups_from_before_a_load_are_not_counted_after_it(tmp_path):
     te.checkpoint.load(tmp_path, table, optimizer)
     optimizer.step()
     assert table.weight.tolist() == [[9]] * 3
+
+
+def test_a_shard_can_be_loaded_from_the_tables_own_rows():
+    table = te.Embedding.from_pretrained(torch.arange(6.0)[:, None])
+    state = {"parameters": table.weight.detach()[2:5]}
+    te.load(table, None, state, table_id=0, num_shards=2, shard_id=1)
+    assert table.weight.flatten().tolist() == [0, 1, 2, 2, 3, 4]

@@ -8,7 +8,8 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from torchtpuemb.engines.stack import block_rows, exchange_of, read_rows, write_rows
+from torchtpuemb.engines.memory import empty_table
+from torchtpuemb.engines.stack import block_rows, exchange_of, local_part, read_rows, write_rows
 from torchtpuemb.keys.loading import KEYS, as_keys, check_fit
 from torchtpuemb.proto import TPUEmbeddingConfiguration
 from torchtpuemb.proto.checks import table_names
@@ -142,7 +143,9 @@ class Transfer:
 
     def _read(self, table: Tensor, rows: int, own: Shard, shards: tuple[Shard, ...]) -> Tensor:
         is_spread = exchange_of(table).spans_processes
-        result = torch.empty(len(own.ids(rows)), table.shape[1], dtype=table.dtype, device="cpu")
+        result = empty_table(len(own.ids(rows)), table.shape[1], table.dtype)
+        if (view := _view(table, own.ids(rows))) is not None:
+            return result.copy_(view)
         for shard in dict.fromkeys(shards) if is_spread else [own]:
             for positions, ids in _blocks(table, shard.ids(rows)):
                 block = self.team.merge(read_rows(table, ids)) if is_spread else read_rows(table, ids)
@@ -181,6 +184,10 @@ class Transfer:
         self, table: Tensor, values: Array, shards: tuple[Shard, ...], distinct: Mapping[Shard, Ids]
     ) -> None:
         for shard, rows in distinct.items():
+            if len(distinct) == 1 and isinstance(values, Tensor) and (view := _view(table, rows)) is not None:
+                may_overlap = view.is_cpu and np.may_share_memory(view.numpy(), values.numpy())
+                view.copy_(values.clone() if may_overlap else values)
+                continue
             for positions, ids in _blocks(table, rows):
                 block = torch.empty(len(ids), table.shape[1], dtype=table.dtype, device="cpu")
                 if shard == shards[self.team.rank]:
@@ -196,6 +203,13 @@ def _numbered(tables: list[NamedTable]) -> dict[int, str]:
 
 def _as_array(ids: Ids) -> np.ndarray:
     return np.arange(ids.start, ids.stop, ids.step) if isinstance(ids, range) else ids
+
+
+def _view(table: Tensor, ids: Ids) -> Tensor | None:
+    """The rows as a slice, if one copy can move them. On XLA, writing to a slice copies the whole table."""
+    if exchange_of(table).is_sharded or table.is_xla or not isinstance(ids, range):
+        return None
+    return local_part(table).detach()[ids.start : ids.stop : ids.step]
 
 
 def _blocks(table: Tensor, ids: Ids) -> Iterator[tuple[slice, np.ndarray]]:
