@@ -16,7 +16,7 @@ demo: .venv/ready
 	.venv/bin/torchtpuemb demo --device xla $(if $(HAS_TPU),,--shards 4)
 
 test: .venv/ready
-	.venv/bin/pytest --require-xla
+	PJRT_DEVICE=CPU .venv/bin/pytest --require-xla
 
 # The newest torch that we support, without torch_xla.
 test-latest: .venv-latest/ready
@@ -41,7 +41,8 @@ bench: .venv/ready
 	.venv/bin/pip install --quiet --editable '.[bench]'
 	.venv/bin/pip install --quiet --no-deps torchrec==1.4.0
 	.venv/bin/python benchmarks/accelerator_step.py --device $(DEVICE)
-	for name in cpu_step cpu_survey sharded_step keyed checkpoint train_command; do \
+	.venv/bin/python benchmarks/shapes.py --device $(DEVICE)
+	for name in cpu_step shapes cpu_survey interfaces sharded_step keyed checkpoint train_command; do \
 		.venv/bin/python benchmarks/$$name.py || exit; \
 	done
 

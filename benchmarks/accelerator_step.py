@@ -4,29 +4,15 @@ import argparse
 
 import numpy as np
 import torch
-from harness import Workload, check_equal, heading, race, show, verdict
+from harness import Workload, check_equal, device_named, heading, race, show, training, verdict
 from torch import nn
 
 import torchtpuemb as te
-from torchtpuemb import _xla
 from torchtpuemb.plan.distinct import distinct
 
 DIM, BATCH_SIZE, BAG_SIZE = 64, 2048, 20
 SETTINGS = {"lr": 0.01, "initial_accumulator_value": 0.1}
 TARGETS = {1_000: 0.8, 1_000_000: 25, 4_000_000: 75}
-
-
-def training(forward, optimizer, device):
-    """The step waits for the device, so that all of its work is counted."""
-    finish = _xla.wait if device.type == "xla" else torch.cuda.synchronize
-
-    def step(batch):
-        forward(batch).square().sum().backward()
-        optimizer.step()
-        optimizer.zero_grad()
-        finish()
-
-    return step
 
 
 def id_batches(rows, count):
@@ -35,7 +21,7 @@ def id_batches(rows, count):
 
 def our_step(rows, device, shard_over=None):
     bag = te.EmbeddingBag(rows, DIM, mode="sum", device=device, shard_over=shard_over)
-    return bag, training(bag, te.optim.Adagrad(bag.parameters(), **SETTINGS), device)
+    return bag, training(bag, te.optim.Adagrad(bag.parameters(), **SETTINGS))
 
 
 def against_torch(rows, device):
@@ -48,11 +34,8 @@ def against_torch(rows, device):
         "embedding": training(
             lambda ids: table(ids.to(device)).sum(1),
             torch.optim.Adagrad(table.parameters(), **SETTINGS),
-            device,
         ),
-        "bag": training(
-            lambda ids: bag(ids.to(device)), torch.optim.Adagrad(bag.parameters(), **SETTINGS), device
-        ),
+        "bag": training(lambda ids: bag(ids.to(device)), torch.optim.Adagrad(bag.parameters(), **SETTINGS)),
     }
     times = race(steps, id_batches(rows, 15 if rows > 10_000 else 50), turn=5)
     check_equal(ours.weight, table.weight)
@@ -68,7 +51,7 @@ def host_time(device):
         )
         batch = {name: torch.randint(1000, (26 * 128 // count,)) for name in embeddings.features}
         optimizer = te.optim.Adagrad(embeddings.parameters())
-        steps[count] = training(lambda _, e=embeddings, b=batch: e(b).concat(), optimizer, device)
+        steps[count] = training(lambda _, e=embeddings, b=batch: e(b).concat(), optimizer)
     return race(steps, range(200))
 
 
@@ -77,7 +60,7 @@ def main():
     parser.add_argument("--device", choices=["xla", "cuda"], default="xla")
     parser.add_argument("--rows", nargs="*", type=int, default=[1_000, 100_000, 1_000_000, 4_000_000])
     arguments = parser.parse_args()
-    device = te.xla_device() if arguments.device == "xla" else torch.device("cuda")
+    device = device_named(arguments.device)
 
     heading(
         f"{device.type} step (ms)", "rows", "ours", "nn.Embedding + sum", "nn.EmbeddingBag", "vs the faster"

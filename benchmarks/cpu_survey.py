@@ -1,4 +1,4 @@
-"""The CPU engine away from the headline workloads: every optimizer, odd shapes, dense layers and start-up."""
+"""The CPU engine away from the headline workloads: every optimizer, dense layers, memory and start-up."""
 
 import argparse
 import os
@@ -10,23 +10,11 @@ import time
 from pathlib import Path
 
 import torch
-from harness import WORKLOADS, Workload, check_equal, heading, race, show, verdict
+from harness import WORKLOADS, heading, race, show, training, verdict
 from torch import nn
 
 import torchtpuemb as te
 from torchtpuemb.optim._generated import CLASSES
-
-
-def training(forward, optimizer, parameters, accumulate=1, clip=False):
-    def step(batch):
-        for _ in range(accumulate):
-            forward(batch).square().sum().backward()
-        if clip:
-            nn.utils.clip_grad_value_(parameters, 1.0)
-        optimizer.step()
-        optimizer.zero_grad()
-
-    return step
 
 
 def optimizers():
@@ -41,7 +29,7 @@ def optimizers():
 
     def contender(kind):
         bag = te.EmbeddingBag(workload.rows[0], workload.dim, mode="sum")
-        return training(bag, kind(bag.parameters(), lr=1e-6), None)
+        return training(bag, kind(bag.parameters(), lr=1e-6))
 
     adagrad, ratios = contender(te.optim.Adagrad), []
     for kind in CLASSES.values():
@@ -53,85 +41,6 @@ def optimizers():
             ratios.append((own / rows_touched) / (base / 2))
             show(kind.__name__, own, ratios[-1])
     verdict("the worst", max(ratios), at_most=1.3)
-
-
-# Widths, then (rows, batch size, bag size), then options.
-SHAPES = {
-    **{f"width {dim}": ([dim], (100_000, 1024, 10), {}) for dim in (1, 3, 17, 100, 1024)},
-    **{f"batch of {size:,}": ([32], (1_000_000, size, 4), {}) for size in (1, 64, 65_536)},
-    "500 tables of 5 widths": ([4, 8, 16, 24, 32] * 100, (2_000, 256, 2), {}),
-    "mean": ([32], (100_000, 1024, 10), {"combiner": "mean"}),
-    "uneven bags": ([32], (100_000, 1024, 10), {"uneven": True}),
-    "weights": ([32], (100_000, 1024, 10), {"weights": "fixed"}),
-    "learned weights": ([32], (100_000, 1024, 10), {"weights": "learned"}),
-    "sequences": ([32], (100_000, 1024, 10), {"sequence": True}),
-    "4 micro-batches": ([32], (100_000, 1024, 10), {"accumulate": 4}),
-    "clipping": ([32], (100_000, 1024, 10), {"clip": True}),
-    "1 thread": ([32], (100_000, 1024, 10), {"threads": 1}),
-}
-
-
-def shape(widths, sizes, combiner="sum", uneven=False, weights=None, sequence=False, threads=None, **options):
-    rows, batch_size, bag_size = sizes
-    names, length = [str(number) for number in range(len(widths))], bag_size if sequence else None
-    ours = te.EmbeddingCollection(
-        [te.Table(name, rows, dim, combiner) for name, dim in zip(names, widths, strict=True)],
-        [te.Feature(name, name, max_sequence_length=length) for name in names],
-    )
-    # Torch cannot clip a sparse gradient.
-    arguments = {"freeze": False, "sparse": not options.get("clip")} | (
-        {} if sequence else {"mode": combiner, "include_last_offset": True}
-    )
-    kind = nn.Embedding if sequence else nn.EmbeddingBag
-    theirs = nn.ModuleList(
-        kind.from_pretrained(weight.detach().clone(), **arguments) for weight in ours.parameters()
-    )
-    spacing = torch.linspace(0, 1, batch_size + 1) ** (30 if uneven else 1)
-    offsets = (spacing * batch_size * bag_size).round().long()
-    gains = weights and torch.rand(batch_size * bag_size, requires_grad=weights == "learned")
-
-    def our_forward(batch):
-        if sequence:
-            return ours({"0": batch[0]})["0"]
-        return ours(
-            {name: te.Bags(ids.view(-1), offsets, gains) for name, ids in zip(names, batch, strict=True)}
-        ).concat()
-
-    def their_forward(batch):
-        if sequence:
-            return theirs[0](batch[0])
-        return torch.cat(
-            [bag(ids.view(-1), offsets, gains) for bag, ids in zip(theirs, batch, strict=True)], 1
-        )
-
-    settings = {"lr": 1e-3, "initial_accumulator_value": 0.1}
-    steps = {
-        "ours": training(
-            our_forward, te.optim.Adagrad(ours.parameters(), **settings), list(ours.parameters()), **options
-        ),
-        "torch": training(
-            their_forward,
-            torch.optim.Adagrad(theirs.parameters(), **settings),
-            list(theirs.parameters()),
-            **options,
-        ),
-    }
-    usual = torch.get_num_threads()
-    torch.set_num_threads(threads or usual)
-    times = race(steps, Workload([rows] * len(widths), 0, batch_size, bag_size).batches(20), turn=4)
-    torch.set_num_threads(usual)
-    check_equal(next(ours.parameters()), theirs[0].weight)
-    return times
-
-
-def shapes():
-    heading("Other shapes, Adagrad (ms)", "shape", "ours", "torch", "ratio")
-    ratios = []
-    for name, (widths, sizes, options) in SHAPES.items():
-        ours, theirs = shape(widths, sizes, **options).values()
-        ratios.append(theirs / ours)
-        show(name, ours, theirs, ratios[-1])
-    verdict("the worst", min(ratios), at_least=1)
 
 
 def dense():
@@ -241,7 +150,7 @@ def start_up():
 
 
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (optimizers, shapes, dense, floor, memory, start_up)}
+    parts = {part.__name__: part for part in (optimizers, dense, floor, memory, start_up)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--parts", nargs="+", choices=parts, default=list(parts))
     for name in parser.parse_args().parts:

@@ -9,6 +9,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from torchtpuemb import _xla
+
 # The number of values of each categorical column of the Criteo Kaggle data.
 CRITEO_ROWS = (
     1460, 583, 10131227, 2202608, 305, 24, 12517, 633, 3, 93145, 5683, 8351593, 3194,
@@ -63,6 +65,32 @@ def race(
                 step(batch)
                 times[name].append(1000 * (time.perf_counter() - start))
     return {name: statistics.median(measured[turn:]) for name, measured in times.items()}
+
+
+def training(
+    forward: Callable[[Any], torch.Tensor],
+    optimizer: torch.optim.Optimizer,
+    accumulate: int = 1,
+    clip: bool = False,
+) -> Callable[[Any], None]:
+    """A whole step. It waits for the device, so that all of its work is counted."""
+    parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
+    finish = {"xla": _xla.wait, "cuda": torch.cuda.synchronize}.get(parameters[0].device.type, lambda: None)
+
+    def step(batch: Any) -> None:
+        for _ in range(accumulate):
+            forward(batch).square().sum().backward()
+        if clip:
+            torch.nn.utils.clip_grad_value_(parameters, 1.0)
+        optimizer.step()
+        optimizer.zero_grad()
+        finish()
+
+    return step
+
+
+def device_named(name: str) -> torch.device:
+    return _xla.device() if name == "xla" else torch.device(name)
 
 
 def peak_bytes() -> int:

@@ -8,8 +8,8 @@ from concurrent.futures import ProcessPoolExecutor
 
 import torch
 import torch.distributed as dist
-from accelerator_step import DIM, SETTINGS, id_batches, our_step, training
-from harness import Workload, check_equal, heading, peak_bytes, race, show, verdict
+from accelerator_step import DIM, SETTINGS, id_batches, our_step
+from harness import Workload, check_equal, heading, peak_bytes, race, show, training, verdict
 from torch import nn
 
 import torchtpuemb as te
@@ -33,7 +33,6 @@ def on_mesh(shards, with_peer):
         steps["peer"] = training(
             lambda ids: table(mark_sharding(ids.to(device), mesh, ("shards", None)).global_tensor).sum(1),
             optimizer,
-            device,
         )
     times = race(steps, id_batches(ROWS, 30), turn=6)
     if with_peer:
