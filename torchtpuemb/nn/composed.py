@@ -68,7 +68,8 @@ def compose(
             divisor = torch.where(total == 0, 1, total)
             result = torch.where(total == 0, 0, result / (divisor if combiner == "mean" else divisor.sqrt()))
     elif combiner == "max":
-        result = sums(torch.where(_is_maximum(rows.detach(), bags, plan.bags), rows, 0))
+        last = column(np.repeat(plan.offsets[1:] - 1, np.diff(plan.offsets)), 0)  # of each id's bag
+        result = sums(torch.where(_is_maximum(rows.detach(), bags, last, plan), rows, 0))
     else:
         result = sums(rows * column(plan.gains, 0) if plan.weighted else rows)
     return result.view(*plan.blocks[0].shape, rows.shape[1])
@@ -79,11 +80,23 @@ def quantized(rows: Tensor, lower: float, upper: float, buckets: int) -> Tensor:
     return lower + step * ((rows.clamp(lower, upper) - lower) / step + 0.5).floor()
 
 
-def _is_maximum(rows: Tensor, bags: Tensor, count: int) -> Tensor:
+def _largest_of_bag(values: Tensor, bags: Tensor, last: Tensor, longest: int) -> Tensor:
+    """For each row, the largest values in its bag, whose rows are adjacent. The reach doubles each round."""
+    rounds = 4 * math.ceil(max(longest - 1, 1).bit_length() / 4)  # few counts, so few compiles
+    for power in range(rounds):
+        shift = 1 << power
+        is_same = bags == bags.roll(shift, 0)
+        values = torch.where(is_same, torch.maximum(values, values.roll(shift, 0)), values)
+    return values.index_select(0, last[:, 0])
+
+
+def _is_maximum(rows: Tensor, bags: Tensor, last: Tensor, plan: Plan) -> Tensor:
     """Marks the largest value of each bag and column: the first of equals, as in `nn.EmbeddingBag`."""
 
     def equals_largest(values: Tensor, lowest: float) -> Tensor:
-        largest = values.new_full((count + 1, values.shape[1]), lowest)
+        if values.is_xla:  # on a TPU `scatter_reduce` compares every id with every bag, and starts from 0
+            return values == _largest_of_bag(values, bags, last, int(np.diff(plan.offsets).max(initial=1)))
+        largest = values.new_full((plan.bags + 1, values.shape[1]), lowest)
         largest = largest.scatter_reduce(0, bags.expand_as(values), values, "amax")
         return values == largest.index_select(0, bags[:, 0])
 
