@@ -1,3 +1,4 @@
+import importlib
 import os
 from pathlib import Path
 
@@ -30,12 +31,16 @@ def pytest_collection_modifyitems(config, items):
     for item in items:
         if item.get_closest_marker("xla") and not _xla.is_installed():
             item.add_marker(pytest.mark.skip(reason="torch_xla is not installed"))
+        elif item.get_closest_marker("xla") and "float64" in item.name and _xla.is_tpu():
+            item.add_marker(pytest.mark.skip(reason="a TPU only emulates float64"))
 
 
 @pytest.fixture(scope="session", autouse=True)
 def _start_xla():
     if _xla.is_installed():
         te.xla_device()  # autograd must see the device before its first backward()
+        if _xla.is_tpu():  # or the dense references would round to bfloat16
+            importlib.import_module("torch_xla.backends").set_mat_mul_precision("highest")
 
 
 @pytest.fixture(autouse=True)

@@ -25,7 +25,7 @@ LAYERS = [
     ["plan"],
     ["engines"],
     ["keys"],
-    ["engines.traits"],
+    ["traits"],
     ["nn", "optim"],
     ["state"],
     ["checkpoint", "ops"],
@@ -63,7 +63,7 @@ def own_imports(tree):
 
 
 def part_of(module):
-    return module if module in LAYER_OF else module.split(".")[0]
+    return module.split(".")[0]
 
 
 def is_private(name):

@@ -13,7 +13,7 @@ from torchtpuemb.rules import protos
 Combiner = Literal["sum", "mean", "sqrtn"]
 
 MAX_ROWS = 2**40
-MAX_DIM = 2**20
+MAX_DIM = 2**16
 MAX_KEYS = 2**31 - 1
 MAX_ADMIT_AFTER = 2**16 - 1
 

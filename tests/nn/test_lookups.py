@@ -17,11 +17,10 @@ def identity_collection(*features, rows=10, device=None, combiner="sum"):
     return embeddings
 
 
-@pytest.mark.parametrize("seed", range(12))
-def test_random_collections_agree_with_dense_pytorch(device, seed):
+@pytest.mark.parametrize(("seed", "dtype"), list(enumerate([torch.float32, torch.float64] * 6)), ids=str)
+def test_random_collections_agree_with_dense_pytorch(device, seed, dtype):
     choose = random.Random(seed)
     torch.manual_seed(seed)
-    dtype = choose.choice([torch.float32, torch.float64])
     widths = choose.sample([1, 3, 16, 17, 100, 160], 2)
     tables = [
         te.Table(

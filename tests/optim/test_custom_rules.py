@@ -69,7 +69,7 @@ def test_a_rule_that_cannot_run_says_why_and_changes_nothing(function, message):
     assert weight.tolist() == [1, 1]
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
 @pytest.mark.parametrize("sparse", [False, True])
 @pytest.mark.parametrize("inplace", [False, True])
 def test_the_functional_rms_prop_is_angels_expression(device, dtype, sparse, inplace):

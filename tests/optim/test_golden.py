@@ -62,7 +62,7 @@ def test_a_float64_table_follows_tensorflow(case, device):
     {case["algorithm"]: case for case in CASES if "no_accumulation" not in case["name"]}.values(),
     ids=lambda case: case["name"],
 )
-@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
 def test_a_dense_parameter_follows_tensorflow_in_the_rows_that_were_looked_up(case, dtype, device):
     arrays = golden_arrays("optimizers", case)
     parameter = torch.nn.Parameter(torch.empty(arrays["init_parameters"].shape, dtype=dtype, device=device))

@@ -127,11 +127,16 @@ def _index(table: Tensor, ids: np.ndarray) -> tuple[Stack, list[np.ndarray], Ten
     return stack, held, stack.exchange.to_shard(stack.exchange.from_host(parts, table.device))
 
 
+def _block_starts(table: Tensor, ids: np.ndarray) -> range:
+    """On a mesh, a host that has none of a block's rows must still run its program with the others."""
+    return range(0, max(len(ids), table.is_xla), block_rows(table))
+
+
 @torch.no_grad()
 def read_rows(table: Tensor, ids: np.ndarray) -> Tensor:
     """A CPU copy of the rows `ids`, which must be in range. Rows that other processes hold read as 0."""
     result = torch.zeros(len(ids), table.shape[1], dtype=table.dtype, device="cpu")
-    for start in range(0, len(ids), block_rows(table)):
+    for start in _block_starts(table, ids):
         (buffer, _, exchange), held, index = _index(table, ids[start : start + block_rows(table)])
         parts = exchange.to_host(exchange.to_whole(exchange.to_shard(buffer).index_select(0, index)))
         for part, positions in zip(parts, held, strict=True):
@@ -142,7 +147,7 @@ def read_rows(table: Tensor, ids: np.ndarray) -> Tensor:
 @torch.no_grad()
 def write_rows(table: Tensor, ids: np.ndarray, values: Tensor) -> None:
     """Set those of the distinct rows `ids` that this process holds, from a CPU tensor."""
-    for start in range(0, len(ids), block_rows(table)):
+    for start in _block_starts(table, ids):
         (buffer, _, exchange), held, index = _index(table, ids[start : start + block_rows(table)])
         parts = [torch.zeros(len(index), table.shape[1], dtype=table.dtype, device="cpu") for _ in held]
         for part, positions in zip(parts, held, strict=True):

@@ -7,8 +7,8 @@ from typing import Any, Self
 import torch
 from torch import nn
 
+from torchtpuemb import _torch
 from torchtpuemb.config import Combiner, Feature, KeyedTable, Table
-from torchtpuemb.engines.traits import Traits
 from torchtpuemb.init import Initializer, Zeros
 from torchtpuemb.keys.map import KeyMap
 from torchtpuemb.keys.state import Keys
@@ -21,6 +21,7 @@ from torchtpuemb.nn.stock_optimizers import watch_stock_optimizers
 from torchtpuemb.nn.storage import Weighted
 from torchtpuemb.proto import TPUEmbeddingConfiguration
 from torchtpuemb.rules import protos
+from torchtpuemb.traits import Traits
 
 
 class StoredTable(Weighted):
@@ -77,13 +78,14 @@ class StoredKeyedTable(StoredTable):
 
     def _load_from_state_dict(self, state_dict: Any, prefix: str, *args: Any) -> None:
         """Both the rows and their keys, or neither."""
-        weight, keys = state_dict.get(f"{prefix}weight"), state_dict.get(f"{prefix}_extra_state")
+        weight, keys = state_dict.get(f"{prefix}weight"), state_dict.get(prefix + _torch.EXTRA_STATE)
         if keys is not None:
             self.parse_map(keys)
         if (weight is None) != (keys is None) or (weight is not None and weight.shape != self.weight.shape):
             raise RuntimeError(
                 f"keyed table {self.config.name!r} needs both {prefix}weight, of shape "
-                f"{list(self.weight.shape)}, and its keys in {prefix}_extra_state; te.load moves rows by key"
+                f"{list(self.weight.shape)}, and its keys in {prefix}{_torch.EXTRA_STATE}; "
+                "te.load moves rows by key"
             )
         super()._load_from_state_dict(state_dict, prefix, *args)
 

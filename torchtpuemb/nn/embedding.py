@@ -11,12 +11,12 @@ from torchtpuemb import init
 from torchtpuemb.bags import Bags
 from torchtpuemb.config import MAX_DIM, MAX_ROWS, Feature, check_choice, check_size
 from torchtpuemb.engines.stack import write_rows
-from torchtpuemb.engines.traits import Traits
 from torchtpuemb.nn import storage
 from torchtpuemb.nn.groups import Binding, Options
 from torchtpuemb.nn.module import TableModule
 from torchtpuemb.nn.storage import Weighted
 from torchtpuemb.plan.inputs import as_bags
+from torchtpuemb.traits import Traits
 
 Model = TypeVar("Model", bound=nn.Module)
 

@@ -16,7 +16,6 @@ from torchtpuemb.engines.gradient import Value
 from torchtpuemb.engines.hosts import SHARING, Requests, Tag
 from torchtpuemb.engines.lookup import Lookup, ServingLookup, start_lookup
 from torchtpuemb.engines.stack import TableView, form_of, place
-from torchtpuemb.engines.traits import LookupRules, Traits, keys_of, traits_of
 from torchtpuemb.nn import composed
 from torchtpuemb.nn.keyed import KeyedTables, Member
 from torchtpuemb.nn.requests import GroupSpec, Preparer, Request
@@ -26,6 +25,7 @@ from torchtpuemb.plan.packing import ANY_KEY
 from torchtpuemb.plan.plan import Plan
 from torchtpuemb.plan.planner import Source
 from torchtpuemb.rules.renorm import renorm_update
+from torchtpuemb.traits import LookupRules, Traits, keys_of, traits_of
 
 _REQUIRES_GRAD = operator.attrgetter("requires_grad")
 

@@ -16,7 +16,6 @@ from torchtpuemb import _torch, _xla
 from torchtpuemb.engines.engine import Engine
 from torchtpuemb.engines.gradient import RowGradient
 from torchtpuemb.engines.hosts import SHARING, Tag
-from torchtpuemb.engines.traits import Traits
 from torchtpuemb.keys.fresh_rows import Admitted, start_rows
 from torchtpuemb.keys.holds import Call, Watch
 from torchtpuemb.keys.index import ABSENT, NOTHING
@@ -24,6 +23,7 @@ from torchtpuemb.keys.map import Decision
 from torchtpuemb.keys.state import Keys
 from torchtpuemb.nn.requests import Request
 from torchtpuemb.plan.plan import BAGS, FIRST_BAG
+from torchtpuemb.traits import Traits
 
 
 class Member(NamedTuple):

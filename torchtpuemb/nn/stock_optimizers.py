@@ -11,7 +11,7 @@ import torch
 
 from torchtpuemb import _torch
 from torchtpuemb.engines.stack import exchange_of
-from torchtpuemb.engines.traits import keys_of, traits_of
+from torchtpuemb.traits import keys_of, traits_of
 
 
 def _check(optimizer: torch.optim.Optimizer, _args: Any, _kwargs: Any) -> None:

@@ -13,9 +13,9 @@ from torchtpuemb.engines import choice
 from torchtpuemb.engines.exchange import Exchange, MeshExchange
 from torchtpuemb.engines.memory import check_room
 from torchtpuemb.engines.stack import TableView, allocate, copy_rows, exchange_of, fill_rows
-from torchtpuemb.engines.traits import Traits, attach, traits_of
 from torchtpuemb.init import Initializer
 from torchtpuemb.nn.stock_optimizers import watch_stock_optimizers
+from torchtpuemb.traits import Traits, attach, traits_of
 
 HALF_DTYPES = (torch.float16, torch.bfloat16)
 

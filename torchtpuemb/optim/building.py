@@ -8,12 +8,12 @@ from google.protobuf import text_format
 from torch import Tensor, nn
 from torch.optim.optimizer import ParamsT
 
-from torchtpuemb.engines.traits import traits_of
 from torchtpuemb.optim._generated import CLASSES
 from torchtpuemb.optim.combined import Combined
 from torchtpuemb.optim.optimizer import RuleOptimizer
 from torchtpuemb.proto import OptimizationParameters
 from torchtpuemb.rules import protos
+from torchtpuemb.traits import traits_of
 
 Factory = Callable[[list[Tensor]], torch.optim.Optimizer]
 

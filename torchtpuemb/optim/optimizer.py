@@ -10,13 +10,13 @@ from torch.optim.optimizer import ParamsT
 
 from torchtpuemb import _torch, _xla
 from torchtpuemb.engines.gradient import RowGradient
-from torchtpuemb.engines.traits import Traits, attach, keys_of, traits_of
 from torchtpuemb.optim.slots import copy_into, fitting_slots, make_slots, slot_dtype, slot_shape
 from torchtpuemb.optim.updates import Batch, describe
 from torchtpuemb.proto import OptimizationParameters, StateVariableSpecification
 from torchtpuemb.rules import protos
 from torchtpuemb.rules.rule import Rule, plain, start_setting
 from torchtpuemb.rules.update import Update, make_update
+from torchtpuemb.traits import Traits, attach, keys_of, traits_of
 
 Group = dict[str, Any]
 

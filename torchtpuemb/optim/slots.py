@@ -8,8 +8,8 @@ from torch import Tensor
 
 from torchtpuemb.engines import choice
 from torchtpuemb.engines.stack import TableView, allocate, copy_rows, exchange_of, place
-from torchtpuemb.engines.traits import traits_of
 from torchtpuemb.rules.rule import Rule, Settings, Slot, start_setting
+from torchtpuemb.traits import traits_of
 
 
 def slot_shape(parameter: Tensor, slot: Slot) -> tuple[int, ...]:

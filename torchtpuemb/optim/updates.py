@@ -20,13 +20,13 @@ from torchtpuemb.engines.hosts import Tag
 from torchtpuemb.engines.lookup import start_lookup
 from torchtpuemb.engines.rows import Rows, RowValues
 from torchtpuemb.engines.stack import TableView, exchange_of, form_of, local_part
-from torchtpuemb.engines.traits import traits_of
 from torchtpuemb.optim.slots import slot_dtype, slot_shape
 from torchtpuemb.plan import inputs
 from torchtpuemb.plan.layout import lone_layout
 from torchtpuemb.plan.planner import Source, make_plan
 from torchtpuemb.rules.rule import Rule, Settings, is_lazy
 from torchtpuemb.rules.update import Update
+from torchtpuemb.traits import traits_of
 
 _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 

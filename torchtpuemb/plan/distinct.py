@@ -19,18 +19,15 @@ def spread_bits(key: Any) -> Any:
 @kernel
 def distinct(keys: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """The distinct keys in order of first appearance, and the position of each key among them."""
-    bits = 4
-    while 1 << bits < 3 * len(keys):
-        bits += 1
-    shift, wrap = np.uint64(64 - bits), np.uint64((1 << bits) - 1)
-    cells = np.zeros(1 << bits, np.uint32)  # 1 + a position in `found`, or 0
+    size = np.uint64(3 * len(keys) + 1)
+    cells = np.zeros(size, np.uint32)  # 1 + a position in `found`, or 0
     found, positions = np.empty(len(keys) + 1, np.int64), np.empty(len(keys), np.int64)
     count = np.uint32(0)
     for k in range(len(keys)):
         key = found[0] = keys[k]  # an empty cell now matches, so that only collisions take a branch
-        cell = spread_bits(key) >> shift
+        cell = ((spread_bits(key) >> np.uint64(33)) * size) >> np.uint64(31)
         while found[cells[cell]] != key:
-            cell = (cell + np.uint64(1)) & wrap
+            cell = (cell if cell else size) - np.uint64(1)
         is_new = cells[cell] == 0
         count = np.uint32(count + is_new)
         position = np.uint32(cells[cell] + count * is_new)

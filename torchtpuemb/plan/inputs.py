@@ -9,6 +9,8 @@ from torch import Tensor
 from torchtpuemb.bags import Bags, tensor_of_ids
 from torchtpuemb.config import Feature
 
+MAX_IDS = 2**31 - 2  # devices count them in 32 bits
+
 
 class Input(NamedTuple):
     values: Tensor  # int64, contiguous, on the host
@@ -37,8 +39,8 @@ def as_bags(given: Any) -> Bags:
 
 
 def read(feature: Feature, given: Any) -> Input:
-    if type(given) is Tensor and given.dtype is torch.int64 and given.is_cpu and not given.is_nested:
-        values, offsets, weights = given.contiguous(), None, None
+    if type(given) is Tensor and not given.is_nested:
+        values, offsets, weights = _integers(feature, "ids", given), None, None
     else:
         bags = as_bags(given)
         values = _integers(feature, "ids", bags.values)
@@ -65,6 +67,10 @@ def read(feature: Feature, given: Any) -> Input:
 def _integers(feature: Feature, role: str, given: Any) -> Tensor:
     if type(given) is not Tensor:
         given = _as_tensor(feature, role, given)
+    if given.numel() > MAX_IDS:
+        raise ValueError(
+            f"feature {feature.name!r}: {given.numel():,} {role} in one call; the limit is {MAX_IDS:,}"
+        )
     if given.dtype is torch.int64 and given.is_cpu:
         return given.contiguous()
     if given.numel() and (given.is_floating_point() or given.is_complex() or given.dtype is torch.bool):

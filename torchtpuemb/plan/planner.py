@@ -10,10 +10,8 @@ import torch
 
 from torchtpuemb.config import Feature
 from torchtpuemb.plan import packing
-from torchtpuemb.plan.inputs import Input
+from torchtpuemb.plan.inputs import MAX_IDS, Input
 from torchtpuemb.plan.plan import NO_GAINS, SEGMENT_FIELDS, Block, Plan
-
-MAX_IDS = 2**31 - 2
 
 _COMBINERS = {"sum": packing.SUM, "mean": packing.MEAN, "sqrtn": packing.SQRTN, "max": packing.SUM}
 _KEEP = {None: packing.KEEP_ALL, "first": packing.KEEP_FIRST, "last": packing.KEEP_LAST}
@@ -58,10 +56,14 @@ def make_plan(sources: Sequence[Source], inputs: Sequence[Input]) -> Plan:
             math.prod(shape),
         )
         forms.append((shape, bag_size, weights is not None))
-    if (count := sum(described[packing.ID_COUNT :: packing.INPUT_FIELDS])) > MAX_IDS:
-        raise ValueError(f"{count:,} ids in one call, for tables of one width; the limit is {MAX_IDS:,}")
 
+    count = sum(described[packing.ID_COUNT :: packing.INPUT_FIELDS])
     declared, segments, blocks, bags, weighted, bag_size = _arrange(tuple(sources), tuple(forms))
+    if count > MAX_IDS or bags > MAX_IDS:
+        raise ValueError(
+            f"{count:,} ids in {bags:,} bags in one call, for tables of one width; "
+            f"the limit is {MAX_IDS:,} of each"
+        )
     ids, bounds = np.empty(count, np.int64), np.empty(bags + 1, np.int64)
     gains = np.empty(count) if weighted else NO_GAINS
     fault, feature, position, value = packing.pack(np.array(described), declared, ids, bounds, gains)

@@ -10,13 +10,13 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
 from torchtpuemb import _torch
-from torchtpuemb.engines.traits import keys_of, traits_of
 from torchtpuemb.nn.collection import EmbeddingCollection
 from torchtpuemb.nn.module import TableModule
 from torchtpuemb.optim.optimizer import RowOptimizer, RuleOptimizer
 from torchtpuemb.optim.slots import slot_shape
 from torchtpuemb.proto import TPUEmbeddingConfiguration
 from torchtpuemb.proto.checks import table_names
+from torchtpuemb.traits import keys_of, traits_of
 
 WEIGHTS = "parameters"  # as TensorFlow's ops call them
 

@@ -7,11 +7,11 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from torchtpuemb.engines.stack import TableView
-from torchtpuemb.engines.traits import traits_of
 from torchtpuemb.optim.combined import Combined
 from torchtpuemb.optim.optimizer import RuleOptimizer
 from torchtpuemb.state.catalog import tables_of, unwrapped_names
 from torchtpuemb.state.team import Team
+from torchtpuemb.traits import traits_of
 
 
 class Stateful(Protocol):

@@ -6,7 +6,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from torchtpuemb.engines.traits import keys_of, traits_of
 from torchtpuemb.nn.collection import EmbeddingCollection
 from torchtpuemb.nn.composed import quantized
 from torchtpuemb.nn.embedding import Embedding, EmbeddingBag
@@ -14,6 +13,7 @@ from torchtpuemb.nn.module import TableModule
 from torchtpuemb.state import catalog
 from torchtpuemb.state.serving import ServingBag, ServingCollection
 from torchtpuemb.state.transfer import retrieve_all
+from torchtpuemb.traits import keys_of, traits_of
 
 
 def export(model: nn.Module) -> nn.Module:

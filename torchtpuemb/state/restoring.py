@@ -15,7 +15,6 @@ from torch.optim.lr_scheduler import LRScheduler
 
 from torchtpuemb import _torch
 from torchtpuemb.engines.stack import exchange_of
-from torchtpuemb.engines.traits import traits_of
 from torchtpuemb.keys.map import KeyMap
 from torchtpuemb.nn.collection import StoredKeyedTable
 from torchtpuemb.optim.optimizer import RowOptimizer
@@ -23,6 +22,7 @@ from torchtpuemb.state import catalog, contents, tree
 from torchtpuemb.state.contents import Stateful
 from torchtpuemb.state.progress import progress_bar
 from torchtpuemb.state.reader import Reader, Stored
+from torchtpuemb.traits import traits_of
 
 Fills = list[tuple[Tensor, Stored]]  # tables and slots, which are streamed into place
 
