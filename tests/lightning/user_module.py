@@ -20,6 +20,7 @@ BATCHES = [
 class Regression(lightning.LightningModule):
     def __init__(self, device="cpu", shard_over=None):
         super().__init__()
+        self.save_hyperparameters(logger=False)  # the mesh among them
         self.build(device, shard_over)
 
     def build(self, device, shard_over):

@@ -13,6 +13,7 @@ from lightning_utilities import apply_to_collection
 from torch import Tensor, nn
 
 import torchtpuemb as te
+from torchtpuemb import _xla
 from torchtpuemb.engines.stack import exchange_of
 from torchtpuemb.state import directory, tree
 
@@ -91,6 +92,9 @@ class ShardedCheckpoints(Strategy):
         rest = {key: value for key, value in checkpoint.items() if key != "state_dict"}
         if "optimizer_states" in rest:
             rest["optimizer_states"] = []  # Lightning looks for the key before it asks to load them
+        if isinstance(settings := rest.get("hyper_parameters"), dict):
+            # The next run has a mesh of its own, and loading would refuse to unpickle this one.
+            rest["hyper_parameters"] = {k: None if _xla.is_mesh(v) else v for k, v in settings.items()}
         torch.save(on_host(rest), pickled := io.BytesIO())
         optimizer, others = self._optimizers_to_store() if "optimizer_states" in rest else (None, {})
         extra = {_TRAINER: Note(pickled.getvalue()), **others}
