@@ -113,6 +113,24 @@ def test_a_lazy_clone_shares_memory_until_a_write_and_data_address_is_no_write()
     assert copy.tolist() == [[1, 1], [1, 1]]
 
 
+def test_the_base_class_applies_a_function_and_transforms_still_get_torchs_advice():
+    class Double(torch.autograd.Function):
+        forward = backward = staticmethod(lambda _, tensor: tensor * 2)
+
+    leaf = torch.ones(1, requires_grad=True)
+    _torch.apply(Double, leaf).backward()
+    assert leaf.grad.item() == 2
+    with pytest.raises(RuntimeError, match="setup_context"):
+        torch.func.vmap(lambda tensor: _torch.apply(Double, tensor))(leaf)
+
+
+def test_set_grad_enabled_is_the_switch_of_no_grad():
+    seen = []
+    with pytest.raises(ZeroDivisionError):
+        _torch.call_without_grad(lambda: (seen.append(torch.is_grad_enabled()), 1 / 0))
+    assert (seen, torch.is_grad_enabled()) == ([False], True)
+
+
 def test_checkpoint_validity_tells_a_plain_backward_and_hooks_are_kept_on_the_tensor():
     leaf, seen = torch.ones(1, requires_grad=True), []
     product = leaf * 2

@@ -37,6 +37,22 @@ def never_compiled(function: Function) -> Function:
     return torch._disable_dynamo(function)  # type: ignore[return-value]
 
 
+def apply(function: Any, *arguments: Any) -> Any:
+    """`function.apply`, skipping its slow Python layer while no `torch.func` transform needs that."""
+    is_transformed = torch._C._are_functorch_transforms_active()
+    return (function if is_transformed else super(torch.autograd.Function, function)).apply(*arguments)
+
+
+def call_without_grad(function: Callable[[], None]) -> None:
+    """`torch.no_grad()` takes several times as long."""
+    was_enabled = torch.is_grad_enabled()
+    torch._C._set_grad_enabled(False)
+    try:
+        function()
+    finally:
+        torch._C._set_grad_enabled(was_enabled)
+
+
 def before_stock_steps(hook: Callable[..., None]) -> None:
     """Register a hook for every optimizer's `step`. It alone does not make ours watched."""
     _stock_only.append(register_optimizer_step_pre_hook(hook))

@@ -63,7 +63,7 @@ class Engine(ABC):
 
     def update(self, gradient: Rows, states: States, update: Update) -> None:
         """Apply `update` to the rows that `gradient` has, of the tables in `states`."""
-        if not (isinstance(gradient, RowValues) and gradient.repeats):
+        if not (type(gradient) is RowValues and gradient.repeats):
             return self._update_once(gradient, states, update)
         for positions in gradient.rounds():
             self._update_once(gradient.take(positions, "round"), states, update)

@@ -19,6 +19,7 @@ _PROCESS, _CGROUPS = Path("/proc/self"), Path("/sys/fs/cgroup")
 _CACHE_LINE = 64
 _LARGE = 1 << 20  # bytes; the C allocator keeps smaller blocks itself, and they are not worth a check
 _MOST_KEPT = 8
+_NUMPY_TYPES = {torch.float32: np.float32, torch.float64: np.float64}
 
 
 def _aligned_bytes(size: int) -> np.ndarray:
@@ -29,7 +30,7 @@ def _aligned_bytes(size: int) -> np.ndarray:
 
 
 def _as_array(memory: np.ndarray, shape: tuple[int, ...], dtype: torch.dtype) -> np.ndarray:
-    return np.ndarray(shape, f"f{dtype.itemsize}", memory)
+    return np.ndarray(shape, _NUMPY_TYPES[dtype], memory)
 
 
 def _cgroup_limits() -> Iterator[int]:
@@ -88,7 +89,7 @@ class Recycler:
     def empty(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         size = math.prod(shape) * dtype.itemsize
         if size < _LARGE:
-            return torch.empty(shape, dtype=dtype, device="cpu")
+            return torch.from_numpy(np.empty(shape, _NUMPY_TYPES[dtype]))  # quicker than `torch.empty`
         with self._lock:
             free = [
                 k

@@ -31,7 +31,7 @@ def track(lookups: Sequence[tuple[Tracked, list[Tensor]]]) -> Any:
     tables: list[Tensor] = []
     for tracked, _ in lookups:
         tables += tracked.tables.values()
-    outputs, start = _Track.apply(lookups, *tables), 0
+    outputs, start = _torch.apply(_Track, lookups, *tables), 0
     for tracked, blocks in lookups:
         blocks[:] = outputs[start : (start := start + tracked.block_count)]
     return outputs[0].grad_fn

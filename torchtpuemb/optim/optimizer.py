@@ -59,8 +59,7 @@ class RowOptimizer(torch.optim.Optimizer):
             splits_program = on_xla and sum(p.nbytes for p in on_xla if traits_of(p)) > _CHEAP_TO_COPY
         if splits_program:
             _xla.sync()
-        with torch.no_grad():
-            self._update()
+        _torch.call_without_grad(self._update)
         if on_xla:
             _xla.sync()
 
@@ -194,7 +193,7 @@ class RuleOptimizer(RowOptimizer):
 
     def _slots(self, parameter: Tensor, group: Group) -> list[Tensor]:
         try:
-            return [*map(self.state[parameter].__getitem__, self.rule.slots)]
+            return [*map(self.state[parameter].__getitem__, self.rule.slots)] if self.rule.slots else []
         except KeyError:
             stack = getattr(parameter, "stack", parameter)
         lacking = [

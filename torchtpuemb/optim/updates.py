@@ -71,22 +71,24 @@ class Batch:
 
     def __init__(self, rule: Rule, settings: Settings, update: Update) -> None:
         self._slots, self._lazy, self._update = rule.slots.values(), is_lazy(settings), update
-        self._flat: dict[torch.dtype, list[Sequence[Tensor]]] = defaultdict(list)
+        self._flat: dict[Any, list[Sequence[Tensor]]] = defaultdict(list)
         self._by_rows: dict[Rows, dict[int, Sequence[Tensor]]] = defaultdict(dict)
         self._dense: list[Sequence[Tensor]] = []
 
-    def _check_fit(self, gradient: Tensor, weight: Tensor, slots: Sequence[Tensor]) -> None:
+    def _check_fit(self, gradient: Tensor, states: Sequence[Tensor]) -> None:
         """The kernels work by address, so nothing may differ from what they assume."""
-        shape, dtype, device = form = form_of(weight)
-        exchange = exchange_of(weight)
+        weight = states[0]
         if type(gradient) is RowGradient:
-            fits = gradient.value.engine.forms[gradient.value.table] == form
-            fits = fits and gradient.value.engine.exchange is exchange
+            engine = gradient.value.engine
+            shape, dtype, device = form = engine.forms[gradient.value.table]
+            exchange = engine.exchange
         else:
-            fits, dtype = gradient.shape == shape and gradient.device == device, slot_dtype(weight)
-        for tensor, slot in zip(slots, self._slots):  # noqa: B905
+            shape, dtype, device = gradient.shape, slot_dtype(weight), gradient.device
+            form, exchange = (shape, weight.dtype, device), exchange_of(weight)
+        fits = form_of(weight) == form and exchange_of(weight) is exchange
+        for position, slot in enumerate(self._slots, 1):
             wanted = slot_shape(weight, slot) if slot.per_row else shape, dtype, device
-            fits = fits and form_of(tensor) == wanted and exchange_of(tensor) is exchange
+            fits = fits and form_of(states[position]) == wanted and exchange_of(states[position]) is exchange
         if not fits:
             raise RuntimeError(
                 f"{describe(weight)} no longer has the shape, type, device or sharding of its gradient and "
@@ -98,7 +100,7 @@ class Batch:
         weight = states[0]
         if type(gradient) is Tensor and not traits_of(weight) and self._add_flat((gradient, *states)):
             return
-        self._check_fit(gradient, weight, states[1:])
+        self._check_fit(gradient, states)
         if type(gradient) is RowGradient:
             self.add_rows(gradient.value, states)
         elif gradient.is_sparse and gradient.sparse_dim() == 1 and weight.dtype in choice.TABLE_DTYPES:
@@ -124,13 +126,15 @@ class Batch:
     def _add_flat(self, job: Sequence[Tensor]) -> bool:
         """Take a gradient, a weight and its slots, if the CPU kernel can run over their elements."""
         _, dtype, device = form = form_of(job[0])
-        if not (dtype in choice.TABLE_DTYPES and choice.is_fused(device) and self._update.is_elementwise):
+        if (kind := (dtype, device)) not in self._flat and not (
+            dtype in choice.TABLE_DTYPES and choice.is_fused(device) and self._update.is_elementwise
+        ):
             return False
         for tensor in job:
             is_plain = type(tensor) in _PLAIN_TYPES and tensor.layout is torch.strided
             if not (is_plain and form_of(tensor) == form and tensor.is_contiguous()):
                 return False
-        self._flat[dtype].append(job)
+        self._flat[kind].append(job)
         return True
 
     def add_rows(self, gradient: Value, states: Sequence[Tensor]) -> None:

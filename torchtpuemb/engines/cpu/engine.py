@@ -99,7 +99,7 @@ class CpuPooling(Pooling):
 
 
 class CpuEngine(Engine):
-    _latest: tuple[Formula, tuple[int, list[int]]] | None = None
+    _latest: tuple[Formula, tuple[int, np.ndarray]] | None = None
 
     @functools.cached_property
     def row_bytes(self) -> int:
@@ -141,25 +141,24 @@ class CpuEngine(Engine):
         plan, blocks = self._as_bags(gradient).joined()
         loop, strides = self._loop_and_strides(update.formula)
         scalars = update.scalars_as(self.dtype, self.device)
-        addresses = [[0, 0] * len(strides)] * len(self.layout.rows)
-        copies = []
+        targets, copies, weights = strides.copy(), [], []
         for table, tensors in states.items():
-            pairs: list[int] = []
-            addresses[table] = pairs
-            for tensor, stride in zip(tensors, strides):  # noqa: B905
-                part = local_part(tensor)
+            weights.append(tensors[0])
+            for state, part in enumerate(map(local_part, tensors)):
                 if not part.is_contiguous():
                     copies.append((part, part := part.contiguous()))
-                pairs += part.data_ptr(), stride
-        self._run(loop, plan, blocks, np.array(addresses), scalars.data_ptr())
+                targets[table, 2 * state] = part.data_ptr()
+        self._run(loop, plan, blocks, targets, scalars.data_ptr())
         for original, copy in copies:
             original.copy_(copy)
-        torch.autograd.graph.increment_version([tensors[0] for tensors in states.values()])
+        torch.autograd.graph.increment_version(weights)
 
-    def _loop_and_strides(self, formula: Formula) -> tuple[int, list[int]]:
+    def _loop_and_strides(self, formula: Formula) -> tuple[int, np.ndarray]:
+        """For each table, the (address, stride) of its weight and of each slot, with the addresses left 0."""
         if self._latest is None or self._latest[0] is not formula:  # hashing a formula is slow
             itemsize = self.dtype.itemsize
-            strides = [itemsize if per_row else self.row_bytes for per_row in formula.per_row]
+            strides = np.zeros((len(self.layout.rows), 2 * len(formula.per_row)), np.int64)
+            strides[:, 1::2] = np.where(formula.per_row, itemsize, self.row_bytes)
             self._latest = formula, (inner_loop(self.dim, itemsize, formula), strides)
         return self._latest[1]
 
