@@ -135,10 +135,7 @@ def test_private_apis_are_used_only_in_torch_py_and_xla_py():
         if module not in ("_torch", "_xla")
         for use in private_uses(tree, ours)
     }
-    assert strays <= {
-        "lightning._callbacks: trainer.fit_loop._should_accumulate",
-        "lightning._process_group: self._ddp_kwargs",
-    }
+    assert strays == set()
 
 
 @pytest.mark.parametrize(

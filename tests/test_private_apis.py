@@ -255,6 +255,15 @@ def test_lightning_should_accumulate_is_false_after_a_batch_that_steps():
     assert seen == [(True, 0), (False, 1), (False, 2)]
 
 
+def test_lightning_process_dataloader_injects_a_distributed_sampler():
+    from lightning.pytorch import Trainer
+    from lightning.pytorch.trainer.states import TrainerFn
+
+    trainer = Trainer(accelerator="cpu", devices=2, strategy="ddp", barebones=True)
+    trainer.state.fn, trainer.validating = TrainerFn.VALIDATING, True
+    assert list(_torch.as_trainer_loads(trainer, torch.utils.data.DataLoader(range(4)))) == [0, 2]
+
+
 def test_lightning_ddp_strategy_wraps_the_model_in_setup_model_with_its_ddp_kwargs():
     from lightning.pytorch import LightningModule
     from lightning.pytorch.plugins.environments import LightningEnvironment

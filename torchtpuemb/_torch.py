@@ -149,6 +149,13 @@ def is_accumulating(trainer: Any) -> bool:
     return trainer.fit_loop._should_accumulate()
 
 
+def as_trainer_loads(trainer: Any, dataloader: Any) -> Any:
+    """`dataloader` with the sampler that a Lightning `Trainer` would give it in its current stage."""
+    from lightning.pytorch.trainer.connectors.data_connector import _process_dataloader
+
+    return _process_dataloader(trainer, trainer.state.fn, trainer.state.stage, dataloader)
+
+
 def ddp_options(strategy: Any) -> dict[str, Any]:
     """What a Lightning `DDPStrategy` would give to `DistributedDataParallel` in its `_setup_model`."""
     return strategy._ddp_kwargs

@@ -12,6 +12,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+_INSTALL = "pip install torch==2.9.0 torch-xla==2.9.0"
+_INSTALL_FOR_TPU = "pip install torch==2.9.0 'torch-xla[tpu]==2.9.0'"
 _PCI_DEVICES = Path("/sys/bus/pci/devices")
 _GOOGLE_VENDOR_ID = "0x1ae0"
 _TPU_DEVICE_IDS = {"0x0027", "0x0056", "0x005e", "0x0062", "0x0063", "0x006f", "0x0076"}
@@ -44,7 +46,7 @@ def stay_offline_without_tpu() -> None:
 def _torch_xla() -> Any:
     if not is_installed():
         raise ModuleNotFoundError(
-            "the XLA device needs torch_xla: pip install 'torchtpuemb[xla]', or [tpu] on a TPU machine",
+            "the XLA device needs torch_xla: " + (_INSTALL_FOR_TPU if has_tpu() else _INSTALL),
             name="torch_xla",
         )
     if not has_tpu():
@@ -52,11 +54,17 @@ def _torch_xla() -> Any:
     elif not ({"PJRT_DEVICE", "TPU_LIBRARY_PATH"} & set(os.environ) or importlib.util.find_spec("libtpu")):
         # torch_xla would log a line and leave the TPU idle.
         raise ModuleNotFoundError(
-            "this machine has a TPU, but not its runtime: pip install 'torchtpuemb[tpu]', "
+            f"this machine has a TPU, but not its runtime: {_INSTALL_FOR_TPU}, "
             "or set PJRT_DEVICE=CPU for XLA's CPU device",
             name="libtpu",
         )
-    import torch_xla
+    try:
+        import torch_xla
+    except ImportError as error:
+        raise ImportError(
+            f"torch_xla is installed but does not load ({error}). It needs the torch of its own version "
+            f"({_INSTALL}), and Python's shared library, libpython, on the loader's path (LD_LIBRARY_PATH)"
+        ) from error
     import torch_xla.debug.metrics
     import torch_xla.distributed.spmd
 

@@ -274,6 +274,15 @@ def test_backward_with_inputs_fills_only_their_grads(device):
     assert_close(twins.weights[1].grad.clone(), twins.plain[1].grad)
 
 
+@pytest.mark.filterwarnings("ignore:Anomaly Detection")
+def test_anomaly_detection_keeps_the_gradient_sparse(device):
+    twins = Twins(device)
+    with torch.autograd.detect_anomaly():
+        twins.backward(), twins.backward()
+    twins.assert_sparse()
+    twins.assert_same_gradients()
+
+
 def test_a_hook_after_accumulation_sees_the_gradient(device):
     twins, seen = Twins(device), []
     twins.weights[0].register_post_accumulate_grad_hook(lambda weight: seen.append(weight.grad.clone()))

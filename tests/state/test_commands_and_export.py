@@ -1,5 +1,6 @@
 """`inspect`, `convert`, and models that are served without the library."""
 
+import shutil
 import subprocess
 import sys
 
@@ -89,7 +90,8 @@ def test_inspect_lists_a_config_and_both_kinds_of_checkpoint_alike(tmp_path, cap
     convert(tmp_path, config_of_the_sharded_checkpoint())
     rows, dim = EXPECTED["video__parameters"].shape
     wanted = [str(rows), str(dim), "float32", "accumulators,", "linears", str(3 * 4 * rows * dim), "B"]
-    for path in (tmp_path / "tpu.pbtxt", tmp_path / "out", SHARDED / "ckpt"):
+    shutil.copytree(tmp_path / "out", tmp_path / "run" / "checkpoint")
+    for path in (tmp_path / "tpu.pbtxt", tmp_path / "out", tmp_path / "run", SHARDED / "ckpt"):
         assert [line[1:] for line in listed(path, capsys) if line and line[0].endswith("video")] == [wanted]
 
 

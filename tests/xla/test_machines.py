@@ -3,6 +3,7 @@
 import importlib.util
 import itertools
 import os
+import sys
 from types import SimpleNamespace
 
 import pytest
@@ -23,11 +24,20 @@ def test_a_tpu_without_its_runtime_is_not_left_idle(monkeypatch):
     monkeypatch.setattr(_xla, "has_tpu", lambda: True)
     monkeypatch.setattr(importlib.util, "find_spec", lambda name: name != "libtpu" and find_spec(name))
     monkeypatch.setattr(os, "environ", {})
-    with pytest.raises(ModuleNotFoundError, match=r"torchtpuemb\[tpu\]"):
+    with pytest.raises(ModuleNotFoundError, match=r"pip install .*torch-xla\[tpu\]"):
         start()
     os.environ["PJRT_DEVICE"] = "CPU"
     start()
     assert not _xla.is_tpu()
+
+
+@pytest.mark.parametrize(("installed", "advice"), [(False, "pip install .*torch-xla=="), (True, "libpython")])
+def test_a_missing_or_broken_torch_xla_comes_with_advice(monkeypatch, installed, advice):
+    monkeypatch.setattr(_xla, "is_installed", lambda: installed)
+    monkeypatch.setattr(_xla, "has_tpu", lambda: False)
+    monkeypatch.setitem(sys.modules, "torch_xla", None)
+    with pytest.raises(ImportError, match=advice):
+        _xla._torch_xla.__wrapped__()
 
 
 @pytest.mark.parametrize("name", ["XLA_USE_BF16", "XLA_DOWNCAST_BF16"])

@@ -151,6 +151,7 @@ class RowTest(Proxy):
         "detach": lambda self: RowTest(self.gradient, self.test),
         "all": lambda self, *args, **kwargs: self._reduce(True, *args, **kwargs),
         "any": lambda self, *args, **kwargs: self._reduce(False, *args, **kwargs),
+        "_is_any_true": lambda self: self._reduce(False),  # what anomaly detection asks
     }
 
 

@@ -12,7 +12,8 @@ from torch.export import Dim
 import torchtpuemb as te
 from torchtpuemb import _torch
 from torchtpuemb.jobs import inference, placement, spec
-from torchtpuemb.jobs.run import JOB, Run
+from torchtpuemb.jobs.run import Run
+from torchtpuemb.jobs.run_files import JOB
 from torchtpuemb.proto.job_pb2 import Job
 
 _EXAMPLE_ROWS = 3  # torch.export fixes sizes of 0 and 1

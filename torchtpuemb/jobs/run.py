@@ -18,11 +18,11 @@ from torchtpuemb.jobs.dataset import Dataset
 from torchtpuemb.jobs.errors import JobError, blame
 from torchtpuemb.jobs.history import History
 from torchtpuemb.jobs.module import TrainingModule
+from torchtpuemb.jobs.run_files import CHECKPOINT, CURVES, JOB, METRICS
 from torchtpuemb.lightning._checkpoints import Note, has_sharded_tables
 from torchtpuemb.proto.job_pb2 import Job
 from torchtpuemb.state.directory import MANIFEST
 
-JOB, CHECKPOINT, CURVES, METRICS = RUN_FILES = ("job.pbtxt", "checkpoint", "curves.png", "metrics.json")
 _MAY_CHANGE = ("device", "shards", "epochs", "checkpoint_minutes")
 
 

@@ -18,7 +18,8 @@ from torchtpuemb.jobs.errors import JobError, too_large
 from torchtpuemb.jobs.module import TrainingModule
 from torchtpuemb.jobs.monitor import Monitor
 from torchtpuemb.jobs.placement import Place
-from torchtpuemb.jobs.run import CURVES, Run
+from torchtpuemb.jobs.run import Run
+from torchtpuemb.jobs.run_files import CURVES
 from torchtpuemb.jobs.stopping import Stopped, handling_signals
 from torchtpuemb.keys.map import TableFull
 from torchtpuemb.proto.job_pb2 import Job

@@ -3,7 +3,6 @@
 from typing import Any
 
 from lightning.pytorch.strategies import DDPStrategy
-from lightning.pytorch.trainer.connectors.data_connector import _process_dataloader
 from torch import nn
 
 from torchtpuemb import _torch
@@ -32,8 +31,7 @@ class ProcessGroupStrategy(ShardedCheckpoints, DDPStrategy):
         if not isinstance(dataloader, PlanAhead):
             return dataloader
         # Lightning gives a `DistributedSampler` only to a bare `DataLoader`, so all ranks would read alike.
-        trainer = self.lightning_module.trainer
-        batches: Any = _process_dataloader(trainer, trainer.state.fn, trainer.state.stage, dataloader.batches)
+        batches = _torch.as_trainer_loads(self.lightning_module.trainer, dataloader.batches)
         return PlanAhead(batches, dataloader.prepare, dataloader.depth)
 
     def _setup_model(self, model: nn.Module) -> Any:

@@ -4,6 +4,7 @@ from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
 from torchtpuemb.jobs.errors import JobError
+from torchtpuemb.jobs.run_files import CHECKPOINT
 from torchtpuemb.state.inspection import summary
 
 
@@ -11,13 +12,14 @@ def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument(
         "path",
         type=Path,
-        help="a TPUEmbeddingConfiguration file, a checkpoint's directory, or a TensorFlow prefix",
+        help="a TPUEmbeddingConfiguration file, a run's or a checkpoint's directory, or a TensorFlow prefix",
     )
     parser.add_argument("--verify", action="store_true", help="also read a checkpoint and test its checksums")
 
 
 def run(arguments: Namespace) -> None:
+    of_run = arguments.path / CHECKPOINT
     try:
-        print(summary(arguments.path, arguments.verify))
+        print(summary(of_run if of_run.is_dir() else arguments.path, arguments.verify))
     except ValueError as error:
         raise JobError(str(error)) from error

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from torchtpuemb.jobs import spec
 from torchtpuemb.jobs.commands import options
+from torchtpuemb.jobs.run_files import RUN_FILES
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -25,7 +26,6 @@ def add_arguments(parser: ArgumentParser) -> None:
 def run(arguments: Namespace) -> None:
     job = spec.read_job(arguments.job, options.placement(arguments))
     from torchtpuemb.jobs import metrics, training
-    from torchtpuemb.jobs.run import RUN_FILES
 
     result = training.train(
         job, arguments.data, arguments.test, arguments.out, arguments.overwrite, arguments.resume
