@@ -32,8 +32,7 @@ def against_torch(rows, device):
     steps = {
         "ours": step,
         "embedding": training(
-            lambda ids: table(ids.to(device)).sum(1),
-            torch.optim.Adagrad(table.parameters(), **SETTINGS),
+            lambda ids: table(ids.to(device)).sum(1), torch.optim.Adagrad(table.parameters(), **SETTINGS)
         ),
         "bag": training(lambda ids: bag(ids.to(device)), torch.optim.Adagrad(bag.parameters(), **SETTINGS)),
     }

@@ -67,9 +67,8 @@ def test_an_update_is_seen_by_autograds_check_for_changed_tensors():
 @pytest.fixture
 def one_thread():
     threads = torch.get_num_threads()
-    torch.set_num_threads(
-        1
-    )  # torch starts its threads even for tiny scatters, which crawls on a busy machine
+    # Torch starts its threads even for tiny scatters, which crawls on a busy machine.
+    torch.set_num_threads(1)
     yield
     torch.set_num_threads(threads)
 

@@ -25,15 +25,8 @@ OPS = {
     "proximal_yogi": "ProximalYogi",
     "frequency_estimator": "FrequencyEstimator",
 }
-WITH_DEBUG_OPS = (
-    "momentum",
-    "adagrad",
-    "proximal_adagrad",
-    "adadelta",
-    "adam",
-    "rms_prop",
-    "ftrl",
-)  # in 1.15
+# In 1.15.
+WITH_DEBUG_OPS = ("momentum", "adagrad", "proximal_adagrad", "adadelta", "adam", "rms_prop", "ftrl")
 
 HEADER = '''\
 """TensorFlow's Load and Retrieve ops. The model and optimizer stand for its configured engine.

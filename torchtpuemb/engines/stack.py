@@ -118,9 +118,8 @@ def _index(table: Tensor, ids: np.ndarray) -> tuple[Stack, list[np.ndarray], Ten
     owners, rows = stack.layout.locate(number, ids)
     held = [np.flatnonzero(owners == shard) for shard in stack.exchange.local_shards]
     (size,) = stack.exchange.agree([max(map(len, held))])
-    size = (
-        1 << max(size - 1, 0).bit_length() if table.device.type == "xla" else size
-    )  # few sizes, so few compiles
+    # Few sizes, so few compiles.
+    size = 1 << max(size - 1, 0).bit_length() if table.device.type == "xla" else size
     parts = [torch.full((size,), stack.spare_row, device="cpu") for _ in held]
     for part, positions in zip(parts, held, strict=True):
         part[: len(positions)] = torch.from_numpy(rows[positions] + stack.layout.starts[number])
@@ -182,11 +181,8 @@ def copy_rows(target: Tensor, source: Tensor) -> None:
 class TableView(Proxy):
     """One table of a stack, as a `[rows, dim]` tensor in the order of its ids."""
 
-    __slots__ = (
-        "aliases",
-        "number",
-        "stack",
-    )  # torch_xla's `save` would take the buffer from `__dict__` for the table
+    # The `save` of torch_xla would take the buffer from `__dict__` for the table.
+    __slots__ = ("aliases", "number", "stack")
 
     stack: Stack
     number: int

@@ -192,8 +192,7 @@ def _check_table(feature: FeatureSpec) -> None:
     if block is not owner:
         repeated = [field.name for field, _ in block.ListFields() if field.name in _TABLE_FIELDS]
         _require(
-            not repeated,
-            f"table {block.shared_table!r} was described earlier; remove {', '.join(repeated)}",
+            not repeated, f"table {block.shared_table!r} was described earlier; remove {', '.join(repeated)}"
         )
         _require(
             (block.ids, block.boundaries, block.wide) == (owner.ids, owner.boundaries, owner.wide),

@@ -44,9 +44,8 @@ def compose(
     def sums(values: Tensor) -> Tensor:
         return values.new_zeros(plan.bags + 1, values.shape[1]).index_add(0, bags[:, 0], values)[:-1]
 
-    bags = column(
-        np.repeat(np.arange(plan.bags), np.diff(plan.offsets)), plan.bags
-    )  # padding has a bag of its own
+    # Padding has a bag of its own.
+    bags = column(np.repeat(np.arange(plan.bags), np.diff(plan.offsets)), plan.bags)
     if scale_grad_by_freq and rows.requires_grad:
         _, positions = distinct(plan.ids)
         counts = column(np.bincount(positions)[positions].astype(np.float64), 1)

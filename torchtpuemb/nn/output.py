@@ -61,9 +61,8 @@ class Embeddings(Mapping[str, Tensor]):
         block, key = self._blocks[place.request][place.block], (place.request, place.block)
         if self._width(place) == 1:
             return block
-        if (
-            key not in self._columns
-        ):  # cut all at once: the gradient of each lone slice would be a whole block
+        # Cut all at once: the gradient of each lone slice would be a whole block.
+        if key not in self._columns:
             self._columns[key] = block.split(block.shape[1] // self._width(place), dim=1)
         return self._columns[key][place.column]
 

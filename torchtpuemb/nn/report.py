@@ -69,39 +69,10 @@ class Report:
         return max(counts) * len(counts) / sum(counts) if sum(counts) else 1.0
 
     def _grids(self) -> list[list[list[str]]]:
-        tables = [
-            [t.name, f"{t.rows:,}", str(t.dim), ", ".join(t.slots) or "-", readable_size(t.bytes),
-             f"{t.shard_rows:,}", readable_size(t.shard_bytes), f"{t.ids:,}", f"{t.distinct_ids:,}"]
-            for t in self.tables
-        ]  # fmt: skip
-        shards = [
-            [
-                str(s.shard),
-                f"{s.rows:,}",
-                readable_size(s.bytes),
-                "-" if s.rows_read is None else f"{s.rows_read:,}",
-            ]
-            for s in self.shards
-        ]
-        if len(shards) > 1 and not any(shard.rows_read for shard in self.shards):
-            shards = [[f"each of {len(shards)}", *shards[0][1:3], "-"]]
         return [
-            [
-                [
-                    "table",
-                    "rows",
-                    "dim",
-                    "slots",
-                    "bytes",
-                    "rows a shard",
-                    "bytes a shard",
-                    "ids",
-                    "distinct",
-                ],
-                *tables,
-            ],
+            _table_grid(self.tables),
             *([_key_grid(self.keyed)] if self.keyed else []),
-            [["shard", "rows", "bytes", "rows read"], *shards],
+            _shard_grid(self.shards),
             [
                 ["padding waste", "shard balance", "compiles"],
                 [f"{self.padding_waste:.0%}", f"{self.shard_balance:.2f}", str(self.compiles)],
@@ -113,6 +84,30 @@ class Report:
 
     def _repr_html_(self) -> str:
         return "".join(map(_as_html, self._grids()))
+
+
+def _table_grid(tables: list[TableReport]) -> list[list[str]]:
+    grid = [["table", "rows", "dim", "slots", "bytes", "rows a shard", "bytes a shard", "ids", "distinct"]]
+    for t in tables:
+        whole = f"{t.rows:,}", str(t.dim), ", ".join(t.slots) or "-", readable_size(t.bytes)
+        shard = f"{t.shard_rows:,}", readable_size(t.shard_bytes)
+        grid.append([t.name, *whole, *shard, f"{t.ids:,}", f"{t.distinct_ids:,}"])
+    return grid
+
+
+def _shard_grid(shards: list[ShardReport]) -> list[list[str]]:
+    rows = [
+        [
+            str(s.shard),
+            f"{s.rows:,}",
+            readable_size(s.bytes),
+            "-" if s.rows_read is None else f"{s.rows_read:,}",
+        ]
+        for s in shards
+    ]
+    if len(shards) > 1 and not any(shard.rows_read for shard in shards):
+        rows = [[f"each of {len(shards)}", *rows[0][1:3], "-"]]
+    return [["shard", "rows", "bytes", "rows read"], *rows]
 
 
 def _key_grid(tables: list[KeyReport]) -> list[list[str]]:
