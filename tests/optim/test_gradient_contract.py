@@ -359,6 +359,15 @@ def test_tables_of_one_width_can_have_their_own_optimizers_and_groups(device):
     assert optimizers[0].slots(twins.weights[1])["accumulators"].shape == (11, 4)
 
 
+def test_the_second_table_of_a_stack_trains_alone(device):
+    embeddings = te.EmbeddingCollection([te.Table("a", 5, 2), te.Table("b", 7, 2)], device=device)
+    weight = embeddings.tables["b"].weight
+    optimizer = te.optim.Adagrad([weight])
+    embeddings({"b": torch.tensor([1])})["b"].sum().backward()
+    optimizer.step()
+    assert host(optimizer.slots(weight)["accumulators"])[:, 0].tolist() == [0, 1, 0, 0, 0, 0, 0]
+
+
 @pytest.mark.parametrize("foreach", [False, True])
 def test_a_torch_optimizer_trains_a_table_as_it_trains_a_dense_one(device, foreach):
     twins = Twins(device)

@@ -54,9 +54,10 @@ def test_backward_with_inputs_fills_only_their_grads(device):
 
 
 @pytest.mark.filterwarnings("ignore:Anomaly Detection")
-def test_anomaly_detection_keeps_the_gradient_sparse(device):
+def test_anomaly_detection_keeps_the_gradient_sparse(device, monkeypatch):
     twins = Twins(device)
-    with torch.autograd.detect_anomaly():
+    with torch.autograd.detect_anomaly(), monkeypatch.context() as patch:
+        patch.setattr(te.RowGradient, "read", lambda self: pytest.fail("made dense"))
         twins.backward(), twins.backward()
     twins.assert_sparse()
     twins.assert_same_gradients()

@@ -21,6 +21,7 @@ from torchtpuemb.proto.tensorflow_bundle_pb2 import (
     SparseCoreTableLayout,
     SparseCoreTableLayouts,
 )
+from torchtpuemb.state.directory import MANIFEST
 
 
 @pytest.mark.parametrize(
@@ -142,3 +143,19 @@ def test_a_sparse_core_stack_is_taken_apart(tmp_path):
     te.checkpoint.import_tensorflow(tmp_path / "ckpt", model)
     for case, table in zip(cases, model.tables.values(), strict=True):
         assert_same_bits(table.weight, stack[case["stacked_row"], : table.config.dim])
+
+
+def test_every_file_is_on_the_disk_before_the_manifest_points_to_it(tmp_path, monkeypatch):
+    flushed, flush = {}, os.fsync
+
+    def note(descriptor):
+        if not (tmp_path / MANIFEST).exists():
+            flushed[os.fstat(descriptor).st_ino] = os.fstat(descriptor).st_size
+        flush(descriptor)
+
+    monkeypatch.setattr(os, "fsync", note)
+    te.checkpoint.save(tmp_path, te.Embedding(3, 2))
+    files = [path.stat() for path in tmp_path.iterdir()]
+    assert len(files) == 2
+    assert [flushed.get(file.st_ino) for file in files] == [file.st_size for file in files]
+    assert tmp_path.stat().st_ino in flushed

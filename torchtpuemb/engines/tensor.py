@@ -83,7 +83,7 @@ class TensorPooling(Pooling):
         arrays = {}
         if not self._bag_size:
             arrays["vectors"] = (self._places(plans), size, self._vectors)
-        elif any(len(plan.segments) != 1 or plan.segments[0, ROW] for plan in plans):
+        elif any(len(plan.segments) != 1 for plan in plans):  # a lone feature's ids are in place already
             places = self._places(plans)
             by_id = {name: _put_each(parts, places, size, _OUTSIDE) for name, parts in by_id.items()}
             gains = _put_each(gains, places, size, 0.0) if plans[0].weighted else gains
