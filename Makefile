@@ -10,17 +10,20 @@ XLA := $(if $(HAS_TPU),tpu,xla)
 LIBPYTHON := $(shell $(PYTHON) -c 'import sysconfig; print(sysconfig.get_config_var("LIBDIR"))')
 export LD_LIBRARY_PATH := $(if $(LD_LIBRARY_PATH),$(LD_LIBRARY_PATH):)$(LIBPYTHON)
 
+# The tests of a file share the processes that they start.
+IN_PARALLEL := --numprocesses 2 --dist loadfile
+
 .PHONY: demo test test-latest test-device lint generate bench
 
 demo: .venv/ready
 	.venv/bin/torchtpuemb demo --device xla $(if $(HAS_TPU),,--shards 4)
 
 test: .venv/ready
-	PJRT_DEVICE=CPU .venv/bin/pytest --require-xla
+	PJRT_DEVICE=CPU .venv/bin/pytest $(IN_PARALLEL) --require-xla
 
 # The newest torch that we support, without torch_xla.
 test-latest: .venv-latest/ready
-	.venv-latest/bin/pytest -m "not xla"
+	.venv-latest/bin/pytest $(IN_PARALLEL) -m "not xla"
 
 # The tests that run on one accelerator: DEVICE=xla (a TPU, if there is one) or DEVICE=cuda.
 test-device: .venv/ready
