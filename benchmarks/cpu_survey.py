@@ -126,27 +126,30 @@ import torch
 {}
 bag = nn.EmbeddingBag(1000, 16)
 optimizer = optim.Adagrad(bag.parameters())
-bag(torch.tensor([[1, 2]])).sum().backward()
+bag(torch.ones({}, 8, dtype=torch.int64)).sum().backward()
 optimizer.step()
 """
 
 
 def start_up():
-    def seconds(imports, cache):
+    def seconds(imports, bags, cache):
         start = time.perf_counter()
         subprocess.run(
-            [sys.executable, "-c", FIRST_STEP.format(imports)],
+            [sys.executable, "-c", FIRST_STEP.format(imports, bags)],
             check=True,
             env={**os.environ, "NUMBA_CACHE_DIR": cache},
         )
         return time.perf_counter() - start
 
-    print("\nImport and first step\n")
-    with tempfile.TemporaryDirectory() as cache:
-        cold, *warm = (seconds("import torchtpuemb as nn; optim = nn.optim", cache) for _ in range(4))
-        theirs = statistics.median(seconds("from torch import nn, optim", cache) for _ in range(3))
-    verdict("seconds more than torch, warm cache", statistics.median(warm) - theirs, at_most=1.5)
-    verdict("seconds more than torch, cold cache", cold - theirs, at_most=10)
+    for bags in (1, 4096):  # a large batch also compiles the kernels for several threads
+        print(f"\nImport and first step, with a batch of {bags:,}\n")
+        with tempfile.TemporaryDirectory() as cache:
+            cold, *warm = (
+                seconds("import torchtpuemb as nn; optim = nn.optim", bags, cache) for _ in range(4)
+            )
+            theirs = statistics.median(seconds("from torch import nn, optim", bags, cache) for _ in range(3))
+        verdict("seconds more than torch, warm cache", statistics.median(warm) - theirs, at_most=1.5)
+        verdict("seconds more than torch, cold cache", cold - theirs, at_most=10)
 
 
 if __name__ == "__main__":

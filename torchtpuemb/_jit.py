@@ -11,17 +11,19 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
+_OPTIONS = {"error_model": "numpy", "no_cfunc_wrapper": True}
+
 
 def kernel(function: Callable[..., Any], **options: Any) -> Any:
     """Compile on first use, and keep the result on disk if any cache folder can be written."""
-    compiled = numba.njit(function, error_model="numpy", nogil=True, **options)
+    compiled = numba.njit(function, **_OPTIONS, nogil=True, **options)
     with contextlib.suppress(RuntimeError):
         compiled.enable_caching()
     return compiled
 
 
 def inline(function: Callable[..., Any]) -> Any:
-    return numba.njit(function, error_model="numpy", forceinline=True)
+    return numba.njit(function, **_OPTIONS, forceinline=True)
 
 
 @intrinsic

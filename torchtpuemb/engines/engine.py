@@ -61,6 +61,13 @@ class Engine(ABC):
     @abstractmethod
     def _update_once(self, gradient: Rows, states: States, update: Update) -> None: ...
 
+    def touched(self, plans: Sequence[Plan]) -> Rows:
+        """A gradient of 0 for each row that the local shards' plans read."""
+        rows = [plan.distinct_rows(self.layout.starts)[0] for plan in plans]
+        (size,) = self.fit("touched", [max(map(len, rows))])
+        zeros = self.exchange.empty(size, self.dim, self.dtype, self.device).zero_()
+        return RowValues(self, plans[0].tables, rows, zeros)
+
     def update(self, gradient: Rows, states: States, update: Update) -> None:
         """Apply `update` to the rows that `gradient` has, of the tables in `states`."""
         if not (type(gradient) is RowValues and gradient.repeats):

@@ -31,12 +31,7 @@ class Lookup:
         return self._answering.gradient(blocks)
 
     def touched(self) -> Rows:
-        """A gradient of 0 for each row that is read."""
-        engine = self.engine
-        rows = [answer.distinct_rows(engine.layout.starts)[0] for answer in self.answers]
-        (size,) = engine.fit("touched", [max(map(len, rows))])
-        zeros = engine.exchange.empty(size, engine.dim, engine.dtype, engine.device).zero_()
-        return RowValues(engine, self.answers[0].tables, rows, zeros)
+        return self.engine.touched(self.answers)
 
 
 def start_lookup(engine: Engine, plan: Plan, tag: Tag, *, training: bool, keep_repeats: bool) -> Lookup:

@@ -111,21 +111,18 @@ def _row_in(_typing: Any, bucket: Any, key: Any) -> Any:
     return types.int64(types.int64, types.int64), emit
 
 
-@threaded
-def _find(
-    threads: int, buckets: np.ndarray, keys: np.ndarray, rows: np.ndarray, any_absent: np.ndarray
+@kernel
+def _find_part(
+    thread: int,
+    queues: np.ndarray,
+    buckets: np.ndarray,
+    keys: np.ndarray,
+    rows: np.ndarray,
+    any_absent: np.ndarray,
 ) -> None:
-    if threads == 1:
-        _find_part(buckets, keys, rows, any_absent)
-    else:
-        for part in prange(threads):
-            start, stop = np.int64(part) * len(keys) // threads, (np.int64(part) + 1) * len(keys) // threads
-            _find_part(buckets, keys[start:stop], rows[start:stop], any_absent)
-
-
-@inline
-def _find_part(buckets: np.ndarray, keys: np.ndarray, rows: np.ndarray, any_absent: np.ndarray) -> None:
     """The few keys that are not in their first bucket are left for later, so the main loop has no branch."""
+    first, stop = thread * len(keys) // len(queues), (thread + 1) * len(keys) // len(queues)
+    keys, rows = keys[first:stop], rows[first:stop]
     fields, count, address = buckets.view(np.uint32), len(buckets), np.int64(buckets.ctypes.data)
     homes, unsolved = np.zeros((2, _RUN + _AHEAD), np.uint64)
     for start in range(0, len(keys), _RUN):
@@ -145,6 +142,14 @@ def _find_part(buckets: np.ndarray, keys: np.ndarray, rows: np.ndarray, any_abse
                 found[k] = _row_in(address + _LINE * np.int64(bucket), run[k])
             if found[k] == ABSENT and not any_absent[0]:
                 any_absent[0] = True
+
+
+@threaded(_find_part)
+def _find(
+    queues: np.ndarray, buckets: np.ndarray, keys: np.ndarray, rows: np.ndarray, any_absent: np.ndarray
+) -> None:
+    for thread in prange(len(queues)):
+        _find_part(np.int64(thread), queues, buckets, keys, rows, any_absent)
 
 
 @kernel

@@ -53,27 +53,26 @@ class Usage:
         return chosen
 
 
-@threaded
-def _use(threads: int, scores: np.ndarray, rows: np.ndarray, clock: int, counts: bool) -> None:
-    if threads == 1:
-        _use_part(scores, rows, clock, counts, 0, 1)
-    else:
-        for part in prange(threads):
-            _use_part(scores, rows, clock, counts, np.int64(part), threads)
-
-
-@inline
-def _use_part(scores: np.ndarray, rows: np.ndarray, clock: int, counts: bool, part: int, parts: int) -> None:
+@kernel
+def _use_part(
+    thread: int, queues: np.ndarray, scores: np.ndarray, rows: np.ndarray, clock: int, counts: bool
+) -> None:
     """The cache lines of `scores` are dealt over the threads, so no two write the same one."""
     own, count = np.empty(len(rows) + _AHEAD, np.uint32), np.uint64(0)
     for k in range(len(rows)):
         own[count] = rows[k]
-        count += np.uint64((rows[k] >= 0) & ((rows[k] >> 3 & 255) * parts >> 8 == part))
+        count += np.uint64((rows[k] >= 0) & ((rows[k] >> 3 & 255) * len(queues) >> 8 == thread))
     address = np.int64(scores.ctypes.data)
     for k in range(np.int64(count)):
         prefetch(address + 8 * np.int64(own[k + _AHEAD]))
         uses = min((scores[own[k]] >> _CLOCK_BITS) + 1, _MOST_USES) if counts else 0
         scores[own[k]] = uses << _CLOCK_BITS | clock
+
+
+@threaded(_use_part)
+def _use(queues: np.ndarray, scores: np.ndarray, rows: np.ndarray, clock: int, counts: bool) -> None:
+    for thread in prange(len(queues)):
+        _use_part(np.int64(thread), queues, scores, rows, clock, counts)
 
 
 @kernel

@@ -1,5 +1,6 @@
 """The engine around the kernels. `backward()` computes nothing: `step()` sums and updates in one pass."""
 
+import dataclasses
 import functools
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
@@ -16,7 +17,7 @@ from torchtpuemb.engines.engine import Engine, Pooling, States
 from torchtpuemb.engines.memory import Recycler
 from torchtpuemb.engines.rows import Rows, RowValues
 from torchtpuemb.engines.stack import local_part
-from torchtpuemb.plan.plan import Plan, concatenate
+from torchtpuemb.plan.plan import NO_GAINS, Plan, concatenate
 from torchtpuemb.rules.update import Formula, Update
 
 _MOST_PENDING = 8  # lookups whose gradients wait as they are; more are summed, to bound the memory
@@ -115,6 +116,12 @@ class CpuEngine(Engine):
 
     def pooling(self, plans: Sequence[Plan], *, of_replies: bool, training: bool) -> Pooling:
         return CpuPooling(self, plans[0])
+
+    def touched(self, plans: Sequence[Plan]) -> Rows:
+        plan = dataclasses.replace(plans[0], gains=NO_GAINS, weighted=False)  # 0 times infinity is not 0
+        widths = [block.columns * self.dim for block in plan.blocks]
+        zeros = [torch.zeros(width, dtype=self.dtype, device=self.device).expand(2, -1) for width in widths]
+        return BagGradients(self, [_Pending(plan, zeros)])  # with a stride of 0, every bag reads one row
 
     def spread(self, plan: Plan, blocks: list[Tensor], size: int) -> Tensor:
         """The gradient of a table of `size` rows, all of which `plan` reads."""

@@ -4,8 +4,7 @@ No two tasks write the same row, and each row's terms are added in the order of 
 the same bits however many threads share the tasks. Tensors are given by address, and if their rows may
 lie apart, as (address, bytes from row to row).
 
-Each kernel takes one flat tuple, which is what Numba can hand to its threads. It has a path for one thread,
-as even an unused `prange` wakes the others.
+Each kernel takes one flat tuple, which is what Numba can hand to its threads.
 """
 
 from typing import Any
@@ -13,9 +12,9 @@ from typing import Any
 import numpy as np
 from numba import prange
 
-from torchtpuemb._jit import inline
+from torchtpuemb._jit import inline, kernel
 from torchtpuemb.engines.cpu.inner_loop import call
-from torchtpuemb.engines.cpu.threads import claim, task_queues, threaded
+from torchtpuemb.engines.cpu.threads import claim, threaded
 from torchtpuemb.plan.distinct import distinct, spread_bits
 from torchtpuemb.plan.plan import BAGS, BLOCK, COLUMN, FIRST_BAG, ROW, TABLE
 
@@ -25,18 +24,9 @@ _CHUNK = 256  # bags, or rows of a dense tensor, in one task
 _COUNTING = np.arange(_CHUNK + 1)
 
 
-@threaded
-def pool(threads: int, job: Any) -> None:
+@kernel
+def _pool_tasks(thread: int, queues: np.ndarray, job: Any) -> None:
     """Sum each bag of a plan into its place in the blocks."""
-    queues = task_queues(threads)
-    if threads == 1:
-        return _pool_tasks(queues, 0, job)
-    for thread in prange(threads):
-        _pool_tasks(queues, np.int64(thread), job)
-
-
-@inline
-def _pool_tasks(queues: np.ndarray, thread: int, job: Any) -> None:
     loop, ids, offsets, gains, segments, blocks, row_bytes, tables = job
     # Threads share the work even if it is a few long bags.
     chunk = _CHUNK if len(queues) == 1 else min(_CHUNK, len(offsets) // (4 * len(queues)) + 1)
@@ -56,6 +46,12 @@ def _pool_tasks(queues: np.ndarray, thread: int, job: Any) -> None:
         number, part = claim(queues, thread, first_tasks)
 
 
+@threaded(_pool_tasks)
+def pool(queues: np.ndarray, job: Any) -> None:
+    for thread in prange(len(queues)):
+        _pool_tasks(np.int64(thread), queues, job)
+
+
 @inline
 def _first_bag(segment: np.ndarray, blocks: np.ndarray, row_bytes: int) -> tuple[int, int]:
     """The address of a segment's first vector, and the bytes from one to the next."""
@@ -63,18 +59,9 @@ def _first_bag(segment: np.ndarray, blocks: np.ndarray, row_bytes: int) -> tuple
     return address + segment[ROW] * stride + segment[COLUMN] * row_bytes, stride
 
 
-@threaded
-def update(threads: int, job: Any) -> None:
+@kernel
+def _update_tasks(thread: int, queues: np.ndarray, job: Any) -> None:
     """Update the rows that a plan reads, from the gradient in the blocks. Skip tables whose address is 0."""
-    queues = task_queues(threads)
-    if threads == 1:
-        return _update_tasks(queues, 0, job)
-    for thread in prange(threads):
-        _update_tasks(queues, np.int64(thread), job)
-
-
-@inline
-def _update_tasks(queues: np.ndarray, thread: int, job: Any) -> None:
     loop, ids, offsets, gains, segments, _, _, states, scalars = job
     counts = np.zeros(len(states), np.int64)
     for number in range(len(segments)):
@@ -93,6 +80,12 @@ def _update_tasks(queues: np.ndarray, thread: int, job: Any) -> None:
         terms = sources, len(sources) - 1, 0, 1, own_gains, len(gains)
         call(loop, (len(rows), starts, *terms, rows, states[table], scalars))
         table, part = claim(queues, thread, first_tasks)
+
+
+@threaded(_update_tasks)
+def update(queues: np.ndarray, job: Any) -> None:
+    for thread in prange(len(queues)):
+        _update_tasks(np.int64(thread), queues, job)
 
 
 @inline
@@ -141,18 +134,9 @@ def _sort_by_group(groups: np.ndarray, count: int, sources: np.ndarray, gains: n
     return cursors, sorted_sources, sorted_gains
 
 
-@threaded
-def update_dense(threads: int, job: Any) -> None:
+@kernel
+def _dense_tasks(thread: int, queues: np.ndarray, job: Any) -> None:
     """Update contiguous tensors. Each row of `tensors` has a size, a gradient, a weight and its slots."""
-    queues = task_queues(threads)
-    if threads == 1:
-        return _dense_tasks(queues, 0, job)
-    for thread in prange(threads):
-        _dense_tasks(queues, np.int64(thread), job)
-
-
-@inline
-def _dense_tasks(queues: np.ndarray, thread: int, job: Any) -> None:
     wide_loop, narrow_loop, tensors, itemsize, scalars = job
     first_tasks = np.zeros(len(tensors) + 1, np.int64)
     for number in range(len(tensors)):
@@ -170,3 +154,9 @@ def _dense_tasks(queues: np.ndarray, thread: int, job: Any) -> None:
             call(loop, (count, _COUNTING, *terms, _COUNTING, targets, scalars))
             done += count * width
         number, part = claim(queues, thread, first_tasks)
+
+
+@threaded(_dense_tasks)
+def update_dense(queues: np.ndarray, job: Any) -> None:
+    for thread in prange(len(queues)):
+        _dense_tasks(np.int64(thread), queues, job)

@@ -15,6 +15,7 @@ from numba.extending import intrinsic
 from torchtpuemb._jit import inline, kernel
 
 _ELEMENTS_PER_THREAD = 1 << 15  # below this, waking a thread costs more than it saves
+_QUEUE_WORDS = 16  # so that no two threads count their tasks on one cache line
 _ONLY_PRANGE = dict.fromkeys(
     ("comprehension", "reduction", "inplace_binop", "setitem", "numpy", "stencil", "fusion"), False
 )
@@ -37,21 +38,31 @@ def threads_for(elements: int) -> int:
     return min(elements // _ELEMENTS_PER_THREAD, torch.get_num_threads(), numba.config.NUMBA_NUM_THREADS)
 
 
-def threaded(function: Callable[..., None]) -> Callable[..., None]:
-    """Compile a kernel whose first argument is the number of threads that its `prange` may use."""
-    parallel = kernel(function, parallel=dict(_ONLY_PRANGE))
+def threaded(share: Callable[..., None]) -> Callable[[Callable[..., None]], Callable[..., None]]:
+    """For a kernel `(queues, *arguments)` whose `prange` calls `share(thread, queues, *arguments)`.
 
-    def run(threads: int, *arguments: Any) -> None:
-        if threads == 1 and parallel.overloads:
-            return parallel(1, *arguments)
-        with _launch:
-            torch_threads = torch.get_num_threads()
-            numba.set_num_threads(min(torch_threads, numba.config.NUMBA_NUM_THREADS))
-            parallel(threads, *arguments)
-            if torch.get_num_threads() != torch_threads:  # they share OpenMP, and Numba sets it at start-up
-                torch.set_num_threads(torch_threads)
+    The result is called with `(threads, *arguments)`. `queues` has a row for each thread, for `claim`.
+    One thread runs its share directly: even an idle `prange` wakes the others, and is slow to compile.
+    """
 
-    return run
+    def decorate(function: Callable[..., None]) -> Callable[..., None]:
+        parallel = kernel(function, parallel=dict(_ONLY_PRANGE))
+
+        def run(threads: int, *arguments: Any) -> None:
+            queues = np.zeros((threads, _QUEUE_WORDS), np.int64)
+            if threads == 1:
+                return share(0, queues, *arguments)
+            with _launch:
+                torch_threads = torch.get_num_threads()
+                numba.set_num_threads(min(torch_threads, numba.config.NUMBA_NUM_THREADS))
+                parallel(queues, *arguments)
+                # They share OpenMP, and Numba sets it at start-up.
+                if torch.get_num_threads() != torch_threads:
+                    torch.set_num_threads(torch_threads)
+
+        return run
+
+    return decorate
 
 
 @intrinsic
@@ -66,12 +77,6 @@ def _next_task(_typing: Any, counter: Any) -> Any:
 
 
 @inline
-def task_queues(threads: int) -> np.ndarray:
-    """How many of each thread's tasks are taken. The counts lie on separate cache lines."""
-    return np.zeros((threads, 16), np.int64)
-
-
-@inline
 def claim(queues: np.ndarray, thread: int, first_tasks: np.ndarray) -> tuple[int, int]:
     """A task that no thread has taken, as (item, part of the item). The item is -1 if none is left.
 
@@ -80,7 +85,7 @@ def claim(queues: np.ndarray, thread: int, first_tasks: np.ndarray) -> tuple[int
     """
     threads, tasks = len(queues), first_tasks[-1]
     for turn in range(threads):
-        owner = (np.int64(thread) + turn) % threads
+        owner = (thread + turn) % threads
         task = tasks * owner // threads + _next_task(queues[owner])
         if task < tasks * (owner + 1) // threads:
             low, high = 0, len(first_tasks)
