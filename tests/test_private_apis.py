@@ -104,15 +104,6 @@ def test_version_rises_with_a_write_through_a_view_and_base_is_the_first_tensor(
     assert not _torch.is_view_of(view.clone(), tensor)
 
 
-def test_a_lazy_clone_shares_memory_until_a_write_and_data_address_is_no_write():
-    original = torch.ones(3, 4)[1:, 2:]
-    address = original.data_ptr()
-    copy = _torch.lazy_copy(original)
-    assert _torch.address_to_read(copy) == _torch.address_to_read(original) == address
-    original.zero_()
-    assert copy.tolist() == [[1, 1], [1, 1]]
-
-
 def test_the_base_class_applies_a_function_and_transforms_still_get_torchs_advice():
     class Double(torch.autograd.Function):
         forward = backward = staticmethod(lambda _, tensor: tensor * 2)
@@ -129,19 +120,6 @@ def test_set_grad_enabled_is_the_switch_of_no_grad():
     with pytest.raises(ZeroDivisionError):
         _torch.call_without_grad(lambda: (seen.append(torch.is_grad_enabled()), 1 / 0))
     assert (seen, torch.is_grad_enabled()) == ([False], True)
-
-
-def test_checkpoint_validity_tells_a_plain_backward_and_hooks_are_kept_on_the_tensor():
-    leaf, seen = torch.ones(1, requires_grad=True), []
-    product = leaf * 2
-    product.register_hook(lambda _: seen.append(_torch.fills_every_grad()))
-    product.backward(retain_graph=True), product.backward(inputs=[leaf], retain_graph=True)
-    torch.autograd.grad(product, leaf)
-    assert seen == [True, False, False]
-    for register in (leaf.register_hook, leaf.register_post_accumulate_grad_hook):
-        assert _torch.is_unwatched_leaf(leaf)
-        with register(print):
-            assert not _torch.is_unwatched_leaf(leaf)
 
 
 def test_sparse_indices_and_values_are_not_coalesced():

@@ -39,8 +39,8 @@ def never_compiled(function: Function) -> Function:
 
 def apply(function: Any, *arguments: Any) -> Any:
     """`function.apply`, skipping its slow Python layer while no `torch.func` transform needs that."""
-    is_transformed = torch._C._are_functorch_transforms_active()
-    return (function if is_transformed else super(torch.autograd.Function, function)).apply(*arguments)
+    base: Any = super(torch.autograd.Function, function)
+    return (function if torch._C._are_functorch_transforms_active() else base).apply(*arguments)
 
 
 def call_without_grad(function: Callable[[], None]) -> None:
@@ -80,29 +80,6 @@ def watched_only_if_needed(step: Function) -> Function:
 def version(tensor: Tensor) -> int:
     """Goes up when the tensor, or a view of it, is changed in place."""
     return 0 if tensor.is_inference() else tensor._version
-
-
-def lazy_copy(tensor: Tensor) -> Tensor | None:
-    """A copy that shares its memory with `tensor` until either is changed. None if others can reach that."""
-    try:
-        # Torch marks memory that NumPy has seen as not resizable.
-        return tensor._lazy_clone() if tensor.untyped_storage().resizable() else None
-    except RuntimeError:  # the memory is shared or pinned
-        return None
-
-
-def address_to_read(tensor: Tensor) -> int:
-    """`data_ptr()` counts as a change, so it would complete a lazy copy."""
-    return torch._C._data_address(tensor) + tensor.storage_offset() * tensor.itemsize  # type: ignore[attr-defined]
-
-
-def fills_every_grad() -> bool:
-    """Whether a plain `backward()` is running: not `autograd.grad`, and without `inputs=`."""
-    return torch.autograd._is_checkpoint_valid()
-
-
-def is_unwatched_leaf(tensor: Tensor) -> bool:
-    return tensor.is_leaf and not tensor._backward_hooks and not tensor._post_accumulate_grad_hooks
 
 
 def is_view_of(tensor: Tensor, base: Tensor) -> bool:

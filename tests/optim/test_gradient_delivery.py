@@ -1,9 +1,11 @@
-"""A table's gradient takes shortcuts on its way to `grad`. None of them shows."""
+"""A table's gradient reaches `grad` as a dense layer's does, whoever else sees or changes it."""
 
 import pytest
 import torch
+from sharding import launch
 from support import Twins, assert_close
 from torch import nn
+from torch.autograd.graph import get_gradient_edge
 
 import torchtpuemb as te
 
@@ -17,23 +19,53 @@ def test_the_gradient_shares_no_memory_with_a_dense_layers_or_the_callers(device
     assert table.weight.grad[1].tolist() == [1, 1]
 
 
-@pytest.mark.parametrize("memory", ["plain", "seen by numpy", "from numpy", "shared", "a slice"])
-def test_the_callers_gradient_may_be_overwritten_before_the_step(memory):
-    table = te.Embedding.from_pretrained(torch.zeros(9, 2), freeze=False)
-    upstream = owner = torch.ones(1, 2)
-    if memory == "seen by numpy":
-        owner = upstream.numpy()
-    elif memory == "from numpy":
-        upstream = torch.from_numpy(owner := upstream.numpy().copy())
-    elif memory == "shared":
-        upstream.share_memory_()
-    elif memory == "a slice":
-        upstream = (owner := torch.tensor([[5.0, 5, 5], [5, 1, 1]]))[1:, 1:]
-    table(torch.tensor([1])).backward(upstream)
-    owner[...] = 7
+@pytest.mark.parametrize("examples", [8, 2**18], ids=["small", "large"])
+def test_the_callers_gradient_may_be_overwritten_unseen_by_torch(examples):
+    table, upstream = te.Embedding.from_pretrained(torch.zeros(2, 2), freeze=False), torch.empty(examples, 2)
+    alias = torch.from_dlpack(upstream)
+    for value in (1, 2):
+        alias.fill_(value)
+        table(torch.ones(examples, dtype=torch.int64)).backward(upstream)
+    alias.fill_(7)
     te.optim.SGD(table.parameters(), lr=1).step()
-    assert table.weight[1].tolist() == [-1, -1]
-    assert upstream.tolist() == [[7, 7]]
+    assert table.weight.tolist() == [[0, 0], [-3 * examples] * 2]
+
+
+def moved_by_a_sign(place):
+    table = te.Embedding.from_pretrained(torch.ones(4, 8), freeze=False, shard_over=place.shard_over)
+    (table(torch.arange(4)).sgn() @ torch.ones(8)).sum().backward()
+    te.optim.SGD(table.parameters(), lr=1).step()
+    return bool((table(torch.arange(4)) != 1).any())
+
+
+def test_a_gradient_without_memory_is_zero():
+    assert [launch.run_here(moved_by_a_sign), *launch.run("ranks", 2, moved_by_a_sign)] == [False] * 3
+
+
+def test_a_table_that_is_frozen_after_the_lookup_gets_no_gradient(device):
+    table = te.Embedding(3, 2, device=device)
+    loss = table(torch.tensor([1])).sum()
+    table.requires_grad_(False)
+    loss.backward()
+    assert table.weight.grad is None
+
+
+def test_a_hook_on_the_tables_autograd_node_can_change_the_gradient(device):
+    table = te.Embedding(3, 1, device=device)
+    loss = table(torch.tensor([1])).sum()
+    get_gradient_edge(table.weight).node.register_prehook(lambda gradients: (gradients[0] * 3,))
+    loss.backward()
+    assert table.weight.grad.flatten().tolist() == [0, 3, 0]
+
+
+def test_a_step_may_be_taken_in_inference_mode(device):
+    table = te.Embedding.from_pretrained(torch.zeros(3, 1), freeze=False, device=device)
+    optimizer = te.optim.SGD(table.parameters(), lr=1)
+    for _ in range(2):
+        table(torch.tensor([1])).sum().backward()
+        with torch.inference_mode():
+            optimizer.step(), optimizer.zero_grad()
+    assert table.weight.flatten().tolist() == [0, -2, 0]
 
 
 def test_autograd_grad_leaves_the_table_alone(device):

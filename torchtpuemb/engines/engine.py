@@ -52,7 +52,9 @@ class Engine(ABC):
     ) -> None:
         self.layout, self.dim, self.dtype, self.device, self.exchange = layout, dim, dtype, device, exchange
         self.is_static = device.type == "xla"  # whether a change of shape costs a compile
-        self.forms = [((rows, dim), dtype, device) for rows in layout.rows]  # `form_of` each table
+        self.forms = [
+            (torch.Size((rows, dim)), dtype, device) for rows in layout.rows
+        ]  # `form_of` each table
         self._capacities: dict[Any, Capacities] = defaultdict(Capacities)
 
     @abstractmethod

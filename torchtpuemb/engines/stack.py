@@ -128,7 +128,7 @@ def _index(table: Tensor, ids: np.ndarray) -> tuple[Stack, list[np.ndarray], Ten
 
 def _block_starts(table: Tensor, ids: np.ndarray) -> range:
     """On a mesh, a host that has none of a block's rows must still run its program with the others."""
-    return range(0, max(len(ids), table.is_xla), block_rows(table))
+    return range(0, max(len(ids), table.device.type == "xla"), block_rows(table))
 
 
 @torch.no_grad()

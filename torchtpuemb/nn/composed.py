@@ -93,7 +93,9 @@ def _is_maximum(rows: Tensor, bags: Tensor, last: Tensor, plan: Plan) -> Tensor:
     """Marks the largest value of each bag and column: the first of equals, as in `nn.EmbeddingBag`."""
 
     def equals_largest(values: Tensor, lowest: float) -> Tensor:
-        if values.is_xla:  # on a TPU `scatter_reduce` compares every id with every bag, and starts from 0
+        if (
+            values.device.type == "xla"
+        ):  # on a TPU `scatter_reduce` compares every id with every bag, and starts from 0
             return values == _largest_of_bag(values, bags, last, int(np.diff(plan.offsets).max(initial=1)))
         largest = values.new_full((plan.bags + 1, values.shape[1]), lowest)
         largest = largest.scatter_reduce(0, bags.expand_as(values), values, "amax")

@@ -1,6 +1,5 @@
 """The autograd node of a call, which gives each table its gradient."""
 
-import threading
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal, NamedTuple
 
@@ -12,8 +11,6 @@ from torchtpuemb.engines.gradient import RowGradient, Value
 from torchtpuemb.engines.lookup import Lookup
 
 GradientForm = Literal["rows", "coo"] | None
-
-_setting_grads = threading.Lock()  # backward passes may run side by side
 
 
 class Tracked(NamedTuple):
@@ -39,8 +36,8 @@ def track(lookups: Sequence[tuple[Tracked, list[Tensor]]]) -> Any:
 
 class _Track(torch.autograd.Function):
     @staticmethod
-    def forward(context: Any, lookups: Sequence[tuple[Tracked, list[Tensor]]], *tables: Tensor) -> Any:
-        context.tables, context.lookups, outputs = tables, [], []
+    def forward(context: Any, lookups: Sequence[tuple[Tracked, list[Tensor]]], *_tables: Tensor) -> Any:
+        context.lookups, outputs = [], []
         for tracked, blocks in lookups:
             context.lookups.append(tracked)
             outputs += blocks
@@ -59,18 +56,4 @@ class _Track(torch.autograd.Function):
                 is_wanted = rows and needed[len(results)]
                 gradient = RowGradient(Value(lookup.engine, number, rows)) if is_wanted else None
                 results.append(gradient.to_sparse() if form == "coo" and gradient is not None else gradient)
-        if _torch.fills_every_grad():
-            _hand_over(context.tables, results)
         return tuple(results)
-
-
-def _hand_over(tables: Sequence[Tensor], results: list[Tensor | None]) -> None:
-    """Set `grad` here where that is all that autograd would do, since it takes five times as long."""
-    with _torch.without_subclasses(), _setting_grads:
-        for position, table in enumerate(tables, 1):
-            if (
-                type(results[position]) is RowGradient
-                and _torch.is_unwatched_leaf(table)
-                and table.grad is None
-            ):
-                table.grad, results[position] = results[position], None

@@ -57,11 +57,13 @@ class RowOptimizer(torch.optim.Optimizer):
             on_xla = [p for group in self.param_groups for p in group["params"] if p.is_xla]
             # XLA may copy a table that one program both looks up and updates.
             splits_program = on_xla and sum(p.nbytes for p in on_xla if traits_of(p)) > _CHEAP_TO_COPY
+        if not on_xla:
+            return _torch.call_without_grad(self._update)
         if splits_program:
             _xla.sync()
-        _torch.call_without_grad(self._update)
-        if on_xla:
-            _xla.sync()
+        with torch.inference_mode(False), torch.no_grad():  # XLA cannot slice the lookup's indices inside it
+            self._update()
+        _xla.sync()
 
     def _update(self) -> None:
         raise NotImplementedError

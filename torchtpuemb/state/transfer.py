@@ -207,7 +207,7 @@ def _as_array(ids: Ids) -> np.ndarray:
 
 def _view(table: Tensor, ids: Ids) -> Tensor | None:
     """The rows as a slice, if one copy can move them. On XLA, writing to a slice copies the whole table."""
-    if exchange_of(table).is_sharded or table.is_xla or not isinstance(ids, range):
+    if exchange_of(table).is_sharded or table.device.type == "xla" or not isinstance(ids, range):
         return None
     return local_part(table).detach()[ids.start : ids.stop : ids.step]
 

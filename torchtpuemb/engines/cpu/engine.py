@@ -1,4 +1,4 @@
-"""The engine around the kernels. `backward()` computes nothing: `step()` sums and updates in one pass."""
+"""The engine around the kernels. `backward()` only copies: `step()` sums and updates in one pass."""
 
 import dataclasses
 import functools
@@ -9,7 +9,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchtpuemb import _torch
 from torchtpuemb.engines.cpu import kernels
 from torchtpuemb.engines.cpu.inner_loop import ASSIGN, inner_loop
 from torchtpuemb.engines.cpu.threads import threads_for
@@ -72,7 +71,7 @@ class CpuPooling(Pooling):
         blocks: list[Tensor] = []
         addresses: list[int] = []
         for shape, columns in plan.blocks:
-            blocks.append(engine.memory.empty((*shape, columns * engine.dim), engine.dtype))
+            blocks.append(engine.output_memory.empty((*shape, columns * engine.dim), engine.dtype))
             addresses += blocks[-1].data_ptr(), columns * engine.row_bytes
         kernels.pool(
             threads_for((len(plan.ids) + plan.bags) * engine.dim),
@@ -82,21 +81,27 @@ class CpuPooling(Pooling):
 
     def gradient(self, blocks: Sequence[Tensor]) -> Rows:
         # Their owner may change them before `step()`: autograd can make one a dense layer's `grad` as well.
-        kept = [self._as_rows(block, may_share=False) for block in blocks]
-        return BagGradients(self._engine, [_Pending(self._plan, kept)])
-
-    def _as_rows(self, block: Tensor, may_share: bool) -> Tensor:
-        """`block` as a matrix with contiguous rows."""
-        matrix = block if block.dim() == 2 else block.reshape(-1, block.shape[-1])
-        between_rows, within_row = matrix.stride()
-        if within_row == 1 and (kept := matrix if may_share else _torch.lazy_copy(matrix)) is not None:
-            return kept
-        if between_rows == 0:  # the gradient of a sum or a mean: one row is enough
-            return matrix[:1].clone(memory_format=torch.contiguous_format).expand(matrix.shape)
-        return self._engine.memory.empty(matrix.shape, self._engine.dtype).copy_(matrix)
+        return BagGradients(self._engine, [_Pending(self._plan, [*map(self._copy, blocks)])])
 
     def spread(self, blocks: Sequence[Tensor], size: int) -> Tensor:
-        return self._engine.spread(self._plan, [self._as_rows(b, may_share=True) for b in blocks], size)
+        return self._engine.spread(self._plan, [*map(self._as_rows, blocks)], size)
+
+    def _as_rows(self, block: Tensor) -> Tensor:
+        """`block` as a matrix with contiguous rows."""
+        matrix = _as_matrix(block)
+        # The gradient of `sgn` has no memory, and a subclass or a negated view has other values there.
+        is_readable = type(matrix) is Tensor and matrix.data_ptr() and not matrix.is_neg()
+        return matrix if is_readable and matrix.stride(1) == 1 else self._copy(matrix)
+
+    def _copy(self, block: Tensor) -> Tensor:
+        matrix, memory, dtype = _as_matrix(block), self._engine.memory, self._engine.dtype
+        if matrix.stride(0) == 0 and len(matrix):  # the gradient of a sum or a mean: one row is enough
+            return memory.empty((1, matrix.shape[1]), dtype).copy_(matrix[:1]).expand(matrix.shape)
+        return memory.empty(matrix.shape, dtype).copy_(matrix)
+
+
+def _as_matrix(block: Tensor) -> Tensor:
+    return block if block.dim() == 2 else block.reshape(-1, block.shape[-1])
 
 
 class CpuEngine(Engine):
@@ -107,7 +112,12 @@ class CpuEngine(Engine):
         return self.dim * self.dtype.itemsize
 
     @functools.cached_property
+    def output_memory(self) -> Recycler:
+        return Recycler()
+
+    @functools.cached_property
     def memory(self) -> Recycler:
+        """For gradients. If they took turns with the outputs, each would push the other out of the cache."""
         return Recycler()
 
     @functools.cached_property
@@ -172,7 +182,7 @@ class CpuEngine(Engine):
     def _run(self, loop: int, plan: Plan, blocks: list[Tensor], states: np.ndarray, scalars: int) -> None:
         addresses: list[int] = []
         for block in blocks:
-            addresses += _torch.address_to_read(block), block.stride(0) * self.dtype.itemsize
+            addresses += block.data_ptr(), block.stride(0) * self.dtype.itemsize
         kernels.update(
             threads_for(len(plan.ids) * self.dim * states.shape[1] // 2),
             (loop, *plan.arrays, np.array(addresses), self.row_bytes, states, scalars),
