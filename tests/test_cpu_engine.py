@@ -7,6 +7,8 @@ import tracemalloc
 import pytest
 import torch
 from support import assert_close, assert_same_bits, dense_lookup, host, random_bags
+from torch.distributed._functional_collectives import AsyncCollectiveTensor
+from torch.testing._internal.two_tensor import TwoTensor
 
 import torchtpuemb as te
 
@@ -106,3 +108,16 @@ def test_memory_is_flat_over_five_thousand_batches(accumulate, engine, monkeypat
         tracemalloc.stop()
     if accumulate:
         assert_same_bits(embeddings.tables["a"].weight, before)
+
+
+def test_ids_and_weights_may_be_wrappers_without_memory_of_their_own():
+    bag = te.EmbeddingBag.from_pretrained(torch.arange(4.0)[:, None], mode="sum")
+    ids, weights = torch.tensor([[1, 2]]), torch.tensor([[2, 3]], dtype=torch.float64)
+    assert bag(AsyncCollectiveTensor(ids), None, AsyncCollectiveTensor(weights)).item() == 1 * 2 + 2 * 3
+
+
+def test_a_table_without_memory_of_its_own_is_refused():
+    table = te.Embedding(4, 1)
+    table.weight = torch.nn.Parameter(TwoTensor(torch.ones(4, 1), torch.ones(4, 1)))
+    with pytest.raises(TypeError, match="plain tensor, not a TwoTensor"):
+        table(torch.tensor([1]))

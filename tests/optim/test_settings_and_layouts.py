@@ -33,3 +33,14 @@ def test_a_gradient_may_be_laid_out_unlike_its_parameter(transposed):
     weight.grad = values["gradient"]
     te.optim.SGD([weight], lr=1).step()
     assert_close(weight, expected)
+
+
+def test_a_dense_gradient_may_have_no_memory_or_be_a_negated_view():
+    weight = torch.ones(1, requires_grad=True)
+    optimizer = te.optim.SGD([weight], lr=1)
+    (weight.sgn() @ torch.ones(1)).backward()
+    optimizer.step()
+    assert weight.item() == 1
+    weight.grad = torch.tensor([2j]).conj().imag
+    optimizer.step()
+    assert weight.item() == 3

@@ -12,6 +12,7 @@ from torch import Tensor
 from torchtpuemb import _xla
 from torchtpuemb.config import Feature
 from torchtpuemb.engines import choice
+from torchtpuemb.engines.cpu.engine import is_addressable
 from torchtpuemb.engines.gradient import Value
 from torchtpuemb.engines.hosts import SHARING, Requests, Tag
 from torchtpuemb.engines.lookup import Lookup, ServingLookup, start_lookup
@@ -216,6 +217,10 @@ def _check_table(weight: Tensor) -> None:
         raise TypeError(
             f"a table must be a float32 or float64 matrix, not {weight.dtype} of shape {list(weight.shape)}; "
             "if a half-precision layer is tied to it, use torch.autocast and leave the model in float32"
+        )
+    if weight.is_cpu and type(weight) is not TableView and not is_addressable(weight):
+        raise TypeError(
+            f"a table must be a plain tensor, not a {type(weight).__name__}; to shard it, use shard_over="
         )
     if weight.device.type == "xla" and _xla.replicas() > 1:
         raise RuntimeError(

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from torchtpuemb.config import Feature
 from torchtpuemb.engines import choice
-from torchtpuemb.engines.cpu.engine import update_flat
+from torchtpuemb.engines.cpu.engine import is_addressable, update_flat
 from torchtpuemb.engines.engine import Engine
 from torchtpuemb.engines.exchange import UNSHARDED
 from torchtpuemb.engines.gradient import RowGradient, Value
@@ -27,8 +27,6 @@ from torchtpuemb.plan.planner import Source, make_plan
 from torchtpuemb.rules.rule import Rule, Settings, is_lazy
 from torchtpuemb.rules.update import Update
 from torchtpuemb.traits import traits_of
-
-_PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 
 
 @functools.lru_cache(maxsize=256)
@@ -131,8 +129,7 @@ class Batch:
         ):
             return False
         for tensor in job:
-            is_plain = type(tensor) in _PLAIN_TYPES and tensor.layout is torch.strided
-            if not (is_plain and form_of(tensor) == form and tensor.is_contiguous()):
+            if not (is_addressable(tensor) and form_of(tensor) == form and tensor.is_contiguous()):
                 return False
         self._flat[kind].append(job)
         return True

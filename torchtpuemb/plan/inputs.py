@@ -71,14 +71,19 @@ def _integers(feature: Feature, role: str, given: Any) -> Tensor:
         raise ValueError(
             f"feature {feature.name!r}: {given.numel():,} {role} in one call; the limit is {MAX_IDS:,}"
         )
-    if given.dtype is torch.int64 and given.is_cpu:
+    if type(given) is Tensor and given.dtype is torch.int64 and given.is_cpu:
         return given.contiguous()
     if given.numel() and (given.is_floating_point() or given.is_complex() or given.dtype is torch.bool):
         first = given.flatten()[0].item()
         raise TypeError(
             f"feature {feature.name!r}: {role} must be integers, not {given.dtype} such as {first}"
         )
-    return given.cpu().long().contiguous()
+    return plain_copy(given, torch.int64)
+
+
+def plain_copy(given: Tensor, dtype: torch.dtype) -> Tensor:
+    """A copy for kernels, which read by address. A subclass, such as a collective's result, may have none."""
+    return torch.empty(given.shape, dtype=dtype, device="cpu").copy_(given.detach().cpu())
 
 
 def _as_tensor(feature: Feature, role: str, given: Any) -> Tensor:

@@ -10,7 +10,7 @@ import torch
 
 from torchtpuemb.config import Feature
 from torchtpuemb.plan import packing
-from torchtpuemb.plan.inputs import MAX_IDS, Input
+from torchtpuemb.plan.inputs import MAX_IDS, Input, plain_copy
 from torchtpuemb.plan.plan import NO_GAINS, SEGMENT_FIELDS, Block, Plan
 
 _COMBINERS = {"sum": packing.SUM, "mean": packing.MEAN, "sqrtn": packing.SQRTN, "max": packing.SUM}
@@ -47,7 +47,7 @@ def make_plan(sources: Sequence[Source], inputs: Sequence[Input]) -> Plan:
     converted = []  # kept alive while the kernel reads them
     for values, offsets, weights, shape, bag_size in inputs:
         if weights is not None:
-            converted.append(weights.detach().cpu().to(torch.float64).contiguous())
+            converted.append(plain_copy(weights, torch.float64))
         described += (
             values.data_ptr(),
             0 if offsets is None else offsets.data_ptr(),

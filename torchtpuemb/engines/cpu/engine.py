@@ -20,6 +20,7 @@ from torchtpuemb.plan.plan import NO_GAINS, Plan, concatenate
 from torchtpuemb.rules.update import Formula, Update
 
 _MOST_PENDING = 8  # lookups whose gradients wait as they are; more are summed, to bound the memory
+_PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 
 
 class _Pending(NamedTuple):
@@ -89,15 +90,19 @@ class CpuPooling(Pooling):
     def _as_rows(self, block: Tensor) -> Tensor:
         """`block` as a matrix with contiguous rows."""
         matrix = _as_matrix(block)
-        # The gradient of `sgn` has no memory, and a subclass or a negated view has other values there.
-        is_readable = type(matrix) is Tensor and matrix.data_ptr() and not matrix.is_neg()
-        return matrix if is_readable and matrix.stride(1) == 1 else self._copy(matrix)
+        return matrix if is_addressable(matrix) and matrix.stride(1) == 1 else self._copy(matrix)
 
     def _copy(self, block: Tensor) -> Tensor:
         matrix, memory, dtype = _as_matrix(block), self._engine.memory, self._engine.dtype
         if matrix.stride(0) == 0 and len(matrix):  # the gradient of a sum or a mean: one row is enough
             return memory.empty((1, matrix.shape[1]), dtype).copy_(matrix[:1]).expand(matrix.shape)
         return memory.empty(matrix.shape, dtype).copy_(matrix)
+
+
+def is_addressable(tensor: Tensor) -> bool:
+    """Whether its values lie at its address. The gradient of `sgn` has none, and a view may be negated."""
+    is_plain = type(tensor) in _PLAIN_TYPES and tensor.layout is torch.strided
+    return is_plain and tensor.data_ptr() != 0 and not tensor.is_neg()
 
 
 def _as_matrix(block: Tensor) -> Tensor:
