@@ -52,9 +52,8 @@ class Engine(ABC):
     ) -> None:
         self.layout, self.dim, self.dtype, self.device, self.exchange = layout, dim, dtype, device, exchange
         self.is_static = device.type == "xla"  # whether a change of shape costs a compile
-        self.forms = [
-            (torch.Size((rows, dim)), dtype, device) for rows in layout.rows
-        ]  # `form_of` each table
+        # What `form_of` gives for each table.
+        self.forms = [(torch.Size((rows, dim)), dtype, device) for rows in layout.rows]
         self._capacities: dict[Any, Capacities] = defaultdict(Capacities)
 
     @abstractmethod

@@ -15,7 +15,6 @@ from torch import Tensor
 
 from torchtpuemb import _xla
 from torchtpuemb.engines.hosts import Hosts, Requests, Tag
-from torchtpuemb.engines.memory import check_room
 
 
 class Exchange:
@@ -68,7 +67,6 @@ class Exchange:
 
     def empty(self, rows: int, dim: int, dtype: torch.dtype, device: torch.device) -> Tensor:
         """A whole tensor of which each shard has `rows`."""
-        check_room(rows * dim * dtype.itemsize, device)
         return torch.empty(rows, dim, dtype=dtype, device=device)
 
     def to_shard(self, whole: Tensor) -> Tensor:

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from torchtpuemb import _torch, _xla
 from torchtpuemb.engines.exchange import UNSHARDED, Exchange
-from torchtpuemb.engines.memory import empty_table
+from torchtpuemb.engines.memory import check_room, empty_table
 from torchtpuemb.engines.proxy import Proxy
 from torchtpuemb.plan.layout import Layout, lone_layout
 
@@ -96,7 +96,10 @@ def _empty(rows: int, dim: int, dtype: torch.dtype, device: torch.device, exchan
         raise ValueError(
             f"{rows:,} rows of width {dim} on one device; the limit is {_MAX_SHARD_ROWS:,}: shard them"
         )
-    return empty_table(rows, dim, dtype) if device.type == "cpu" else exchange.empty(rows, dim, dtype, device)
+    if device.type == "cpu":
+        return empty_table(rows, dim, dtype)
+    check_room(rows * len(exchange.local_shards) * dim * dtype.itemsize, device)
+    return exchange.empty(rows, dim, dtype, device)
 
 
 def block_rows(table: Tensor) -> int:

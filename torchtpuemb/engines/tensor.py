@@ -82,9 +82,9 @@ class TensorPooling(Pooling):
         engine, gains = self._engine, [plan.gains for plan in plans]
         arrays = {}
         if not self._bag_size:
-            arrays["vectors"] = (self._places(plans), size, self._vectors)
+            arrays["vectors"] = (self._places_of(plans), size, self._vectors)
         elif any(len(plan.segments) != 1 for plan in plans):  # a lone feature's ids are in place already
-            places = self._places(plans)
+            places = self._places_of(plans)
             by_id = {name: _put_each(parts, places, size, _OUTSIDE) for name, parts in by_id.items()}
             gains = _put_each(gains, places, size, 0.0) if plans[0].weighted else gains
         arrays |= {name: (parts, size, _OUTSIDE) for name, parts in by_id.items()}
@@ -102,7 +102,7 @@ class TensorPooling(Pooling):
                 padded[shard, : len(part), 0] = part
             self._gains = engine.send(padded)
 
-    def _places(self, plans: Sequence[Plan]) -> list[np.ndarray]:
+    def _places_of(self, plans: Sequence[Plan]) -> list[np.ndarray]:
         starts, columns = np.array(self._starts), np.array([block.columns for block in self._blocks])
         return [_places(plan.offsets, plan.segments, starts, columns, self._bag_size) for plan in plans]
 

@@ -21,7 +21,7 @@ from torchtpuemb.jobs.module import TrainingModule
 from torchtpuemb.jobs.run_files import CHECKPOINT, CURVES, JOB, METRICS
 from torchtpuemb.lightning._checkpoints import Note, has_sharded_tables
 from torchtpuemb.proto.job_pb2 import Job
-from torchtpuemb.state.directory import MANIFEST
+from torchtpuemb.state.directory import MANIFEST, opened
 
 _MAY_CHANGE = ("device", "shards", "epochs", "checkpoint_minutes")
 
@@ -36,8 +36,7 @@ class Run:
         self.folder.mkdir(parents=True, exist_ok=True)
         if not os.access(self.folder, os.W_OK):
             raise JobError(f"{self.folder} cannot be written to; choose another --out")
-        descriptor = os.open(self.folder, os.O_RDONLY)
-        try:
+        with opened(self.folder) as descriptor:
             try:
                 fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
             except BlockingIOError:
@@ -45,8 +44,6 @@ class Run:
                     f"another command is training into {self.folder}; choose another --out"
                 ) from None
             yield
-        finally:
-            os.close(descriptor)
 
     def check_is_new(self) -> None:
         marks = (METRICS, JOB, CURVES, f"{CHECKPOINT}/{MANIFEST}")  # a save that was cut short is no run

@@ -155,11 +155,11 @@ class EmbeddingCollection(TableModule):
         weights = storage.empty_tables(
             [(table.rows, table.dim) for table in tables], dtype, device, self._exchange
         )
-        self._stored = [
+        stored = [
             StoredKeyedTable(table, weight) if isinstance(table, KeyedTable) else StoredTable(table, weight)
             for table, weight in zip(tables, weights, strict=True)
         ]
-        self.tables = StoredTables(self._stored)
+        self.tables = StoredTables(stored)
         self.reset_parameters()
 
     def reset_parameters(self) -> None:
@@ -214,7 +214,7 @@ class EmbeddingCollection(TableModule):
         return configuration.to_proto(tables, list(self.features.values()), batch_size, self.config)
 
     def _holders(self) -> Sequence[Weighted]:
-        return self._stored
+        return self.tables.values()
 
     def _declaration(self) -> None:
         return None

@@ -3,7 +3,9 @@
 The engine looks up each id alone. That serves learned weights, `max`, quantization and `scale_grad_by_freq`.
 """
 
+import functools
 import math
+from collections.abc import Callable
 from dataclasses import replace
 
 import numpy as np
@@ -67,8 +69,13 @@ def compose(
             divisor = torch.where(total == 0, 1, total)
             result = torch.where(total == 0, 0, result / (divisor if combiner == "mean" else divisor.sqrt()))
     elif combiner == "max":
-        last = column(np.repeat(plan.offsets[1:] - 1, np.diff(plan.offsets)), 0)  # of each id's bag
-        result = sums(torch.where(_is_maximum(rows.detach(), bags, last, plan), rows, 0))
+        if rows.device.type == "xla":
+            sizes = np.diff(plan.offsets)
+            last = column(np.repeat(plan.offsets[1:] - 1, sizes), 0)  # of each id's bag
+            largest = functools.partial(_largest_by_doubling, bags, last, int(sizes.max(initial=1)))
+        else:
+            largest = functools.partial(_largest_by_scatter, bags, plan.bags)
+        result = sums(torch.where(_is_maximum(rows.detach(), largest), rows, 0))
     else:
         result = sums(rows * column(plan.gains, 0) if plan.weighted else rows)
     return result.view(*plan.blocks[0].shape, rows.shape[1])
@@ -79,8 +86,18 @@ def quantized(rows: Tensor, lower: float, upper: float, buckets: int) -> Tensor:
     return lower + step * ((rows.clamp(lower, upper) - lower) / step + 0.5).floor()
 
 
-def _largest_of_bag(values: Tensor, bags: Tensor, last: Tensor, longest: int) -> Tensor:
-    """For each row, the largest values in its bag, whose rows are adjacent. The reach doubles each round."""
+def _largest_by_scatter(bags: Tensor, count: int, values: Tensor) -> Tensor:
+    """For each row, the largest values in its bag."""
+    largest = values.new_zeros(count + 1, values.shape[1])
+    largest = largest.scatter_reduce(0, bags.expand_as(values), values, "amax", include_self=False)
+    return largest.index_select(0, bags[:, 0])
+
+
+def _largest_by_doubling(bags: Tensor, last: Tensor, longest: int, values: Tensor) -> Tensor:
+    """The same for XLA: on a TPU `scatter_reduce` compares every id with every bag, and starts from 0.
+
+    A bag's rows are adjacent, and each round doubles how far back a row has looked.
+    """
     rounds = 4 * math.ceil(max(longest - 1, 1).bit_length() / 4)  # few counts, so few compiles
     for power in range(rounds):
         shift = 1 << power
@@ -89,18 +106,9 @@ def _largest_of_bag(values: Tensor, bags: Tensor, last: Tensor, longest: int) ->
     return values.index_select(0, last[:, 0])
 
 
-def _is_maximum(rows: Tensor, bags: Tensor, last: Tensor, plan: Plan) -> Tensor:
+def _is_maximum(rows: Tensor, largest_of_bag: Callable[[Tensor], Tensor]) -> Tensor:
     """Marks the largest value of each bag and column: the first of equals, as in `nn.EmbeddingBag`."""
-
-    def equals_largest(values: Tensor, lowest: float) -> Tensor:
-        if (
-            values.device.type == "xla"
-        ):  # on a TPU `scatter_reduce` compares every id with every bag, and starts from 0
-            return values == _largest_of_bag(values, bags, last, int(np.diff(plan.offsets).max(initial=1)))
-        largest = values.new_full((plan.bags + 1, values.shape[1]), lowest)
-        largest = largest.scatter_reduce(0, bags.expand_as(values), values, "amax")
-        return values == largest.index_select(0, bags[:, 0])
-
-    is_largest = equals_largest(rows, -math.inf) | rows.isnan()
+    is_largest = (rows == largest_of_bag(rows)) | rows.isnan()
     earliness = torch.arange(len(rows), 0, -1, dtype=torch.int32, device=rows.device)[:, None]
-    return equals_largest(torch.where(is_largest, earliness, 0), 0)
+    candidates = torch.where(is_largest, earliness, 0)
+    return candidates == largest_of_bag(candidates)

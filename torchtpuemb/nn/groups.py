@@ -98,16 +98,10 @@ class Group:
             is_fused=choice.is_fused(engine.device),
             is_static=engine.is_static,
         )
-        self._read_by_all = {source.table: self.tables[source.table] for source in sources}
         as_coo = options.sparse and not (
             engine.is_static or self.spec.local_shards or self.rules.keep_repeats
         )
         self.gradient_form: GradientForm = None if self.rules.counts_hits else "coo" if as_coo else "rows"
-
-    def tables_read_by(self, request: Request) -> dict[int, Tensor]:
-        if len(request.sources) == len(self.spec.sources):
-            return self._read_by_all
-        return {source.table: self.tables[source.table] for source in request.sources}
 
     def start(self, request: Request, module: int, training: bool) -> Lookup:
         plan = composed.single_ids(self.engine, request) if request.composed else request.plan
@@ -190,22 +184,22 @@ class Groups:
             requests, watch = self._keyed.map(requests, module, training=counting)
         for request in requests:
             group = self.groups[request.group]
-            tables = group.tables_read_by(request)
+            tables = {source.table: group.tables[source.table] for source in request.sources}
             training = is_grad_enabled and any(map(_REQUIRES_GRAD, tables.values()))
             lookup = group.start(request, module, training)
             if group.rules.counts_hits and counting:
                 group.count_hits(lookup, tables)
             blocks.append(lookup.pool(tables))
             if training:
-                tracked.append((Tracked(lookup, tables, len(blocks[-1]), group.gradient_form), blocks[-1]))
+                tracked.append(Tracked(lookup, tables, blocks[-1], group.gradient_form))
 
         if tracked:
             node = track(tracked)
             if self._keyed:
                 watch.follow(node)
-        for number, request in enumerate(requests):
+        for request, own in zip(requests, blocks, strict=True):
             if request.composed:
-                group, own = self.groups[request.group], blocks[number]
+                group = self.groups[request.group]
                 own[0] = composed.compose(
                     request, own[0], group.rules.quantization, group.options.scale_grad_by_freq
                 )

@@ -16,32 +16,28 @@ GradientForm = Literal["rows", "coo"] | None
 class Tracked(NamedTuple):
     lookup: Lookup
     tables: Mapping[int, Tensor]
-    block_count: int
+    blocks: list[Tensor]
     form: GradientForm
 
 
-def track(lookups: Sequence[tuple[Tracked, list[Tensor]]]) -> Any:
-    """Make each lookup's blocks depend on its tables, and return the node.
+def track(lookups: Sequence[Tracked]) -> Any:
+    """Replace each lookup's blocks by ones that depend on its tables, and return the node.
 
     It is one node for a whole call, so that a feature that the loss ignores is sent zeros, as in TensorFlow.
     """
-    tables: list[Tensor] = []
-    for tracked, _ in lookups:
-        tables += tracked.tables.values()
-    outputs, start = _torch.apply(_Track, lookups, *tables), 0
-    for tracked, blocks in lookups:
-        blocks[:] = outputs[start : (start := start + tracked.block_count)]
+    outputs = _torch.apply(_Track, lookups, *[table for one in lookups for table in one.tables.values()])
+    remaining = iter(outputs)
+    for one in lookups:
+        one.blocks[:] = [next(remaining) for _ in one.blocks]
     return outputs[0].grad_fn
 
 
 class _Track(torch.autograd.Function):
     @staticmethod
-    def forward(context: Any, lookups: Sequence[tuple[Tracked, list[Tensor]]], *_tables: Tensor) -> Any:
-        context.lookups, outputs = [], []
-        for tracked, blocks in lookups:
-            context.lookups.append(tracked)
-            outputs += blocks
-        return tuple(outputs)
+    def forward(context: Any, lookups: Sequence[Tracked], *_tables: Tensor) -> Any:
+        # Not the blocks themselves, which would then keep their own node alive.
+        context.lookups = [(one.lookup, list(one.tables), len(one.blocks), one.form) for one in lookups]
+        return tuple(block for one in lookups for block in one.blocks)
 
     @staticmethod
     def backward(context: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:

@@ -64,7 +64,7 @@ def check_sizes(directory: Path, manifest: Manifest) -> None:
 
 
 @contextlib.contextmanager
-def _opened(directory: Path) -> Iterator[int]:
+def opened(directory: Path) -> Iterator[int]:
     descriptor = os.open(directory, os.O_RDONLY)
     try:
         yield descriptor
@@ -73,7 +73,7 @@ def _opened(directory: Path) -> Iterator[int]:
 
 
 def _flush(directory: Path) -> None:
-    with _opened(directory) as descriptor:
+    with opened(directory) as descriptor:
         os.fsync(descriptor)
 
 
@@ -83,7 +83,7 @@ def writing(directory: Path) -> Iterator[None]:
     import fcntl  # Windows lacks it, and can use the rest of the library
 
     directory.mkdir(parents=True, exist_ok=True)
-    with _opened(directory) as descriptor:
+    with opened(directory) as descriptor:
         fcntl.flock(descriptor, fcntl.LOCK_EX)
         _remove_leftovers(directory)
         try:
