@@ -134,6 +134,7 @@ def test_output_that_nobody_reads_any_more_is_no_error(data, tmp_path, monkeypat
         ("constant: 0.5", "dynamic {}", [], r"tags \[0\], but dynamic_rate has \[\]"),
         ("learning_rate { constant: 0.5 }", "", [], "needs learning_rate"),
         ("rows: 20", "rows: 1000000000000", [], r"need 16,000,0[\d,]+ bytes.*use fewer rows"),
+        ("size: 8", "size: 1000000 } layers { size: 1000000", [], r"dense layers need 4,000,[\d,]+ bytes"),
         ("constant: 0.5", "constant: -1", [], "-1"),
         ("learning_rate: 0.2", "learning_rate: 1e38", [], "the loss became"),
     ],

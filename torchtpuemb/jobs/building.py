@@ -9,10 +9,12 @@ from torch import nn
 
 import torchtpuemb as te
 from torchtpuemb import models
+from torchtpuemb.engines.memory import check_room
 from torchtpuemb.jobs import spec
 from torchtpuemb.jobs.errors import JobError
 from torchtpuemb.proto.job_pb2 import Job
 from torchtpuemb.rules.protos import rate_tag
+from torchtpuemb.traits import traits_of
 
 _ACTIVATIONS = {
     Job.Layer.RELU: nn.ReLU,
@@ -25,8 +27,23 @@ _ACTIVATIONS = {
 
 def build_model(job: Job, device: torch.device, shard_over: Any = None) -> nn.Module:
     """The job's model, which starts from the same values on every device."""
+    _check_dense_layers_fit(job)
     torch.manual_seed(job.seed)
-    embeddings = _embeddings(job, device, shard_over)
+    return _model(job, _embeddings(job, device, shard_over)).to(device)
+
+
+def _check_dense_layers_fit(job: Job) -> None:
+    """They are made on the host, where torch would crash or be killed for want of memory."""
+    with torch.device("meta") as meta:
+        model = _model(job, _embeddings(job, meta, None))
+    size = sum(parameter.nbytes for parameter in model.parameters() if not traits_of(parameter))
+    try:
+        check_room(size, torch.device("cpu"))
+    except MemoryError:
+        raise JobError(f"out of memory: the dense layers need {size:,} bytes; use smaller layers") from None
+
+
+def _model(job: Job, embeddings: te.EmbeddingCollection | None) -> nn.Module:
     numeric, outputs = len(spec.numeric_columns(job)), spec.outputs(job)
     wide = [feature.name for feature in spec.features(job) if feature.block.wide]
     kind = job.WhichOneof("model")
@@ -52,7 +69,7 @@ def build_model(job: Job, device: torch.device, shard_over: Any = None) -> nn.Mo
         raise JobError("matrix_factorization takes no numeric columns, and at most two classes")
     else:
         model = models.MatrixFactorization(embeddings, wide, settings.mean)
-    return model.to(device)
+    return model
 
 
 def build_optimizer(job: Job, model: nn.Module) -> te.optim.Combined:
