@@ -1,5 +1,6 @@
 """What cannot fit in memory is refused before it is filled, with the bytes needed."""
 
+import contextlib
 import gc
 import sys
 from types import SimpleNamespace
@@ -55,12 +56,19 @@ def test_tables_that_fit_only_one_by_one_are_refused(device, monkeypatch):
         te.EmbeddingCollection([te.Table(f"t{dim}", 2**28 // dim, dim) for dim in (1, 2, 4)], device=device)
 
 
-def test_an_earlier_table_counts_against_a_later_one(monkeypatch):
+def two_tables_with_room_for_one(_place):
     te.EmbeddingBag(2**12, 64)  # compiles the initializer
-    leave(monkeypatch, 192 * MIB)
-    first = te.EmbeddingBag(2**19, 64)
-    with pytest.raises(MemoryError, match=f"need {first.weight.nbytes:,} bytes"):
-        te.EmbeddingBag(2**19, 64)
+    with pytest.MonkeyPatch.context() as patch:
+        leave(patch, 192 * MIB)
+        first = te.EmbeddingBag(2**19, 64)
+        with pytest.raises(MemoryError, match=f"need {first.weight.nbytes:,} bytes"):
+            te.EmbeddingBag(2**19, 64)
+
+
+def test_an_earlier_table_counts_against_a_later_one():
+    """In a new process: after other tests, the first table may fit in memory that the allocator has kept."""
+    with contextlib.closing(launch.Cluster("ranks", 1)) as process:
+        process.run(two_tables_with_room_for_one)
 
 
 def step_without_room(place):
