@@ -39,12 +39,12 @@ from typing import NamedTuple
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from torchtpuemb.state import tensorflow_ops as _ops
-from torchtpuemb.state.tensorflow_ops import (
+from torchtpuemb.tensorflow import ops as _ops
+from torchtpuemb.tensorflow.ops import (
     load_all_tpu_embedding_parameters,
     retrieve_all_tpu_embedding_parameters,
 )
-from torchtpuemb.state.transfer import Array, Config
+from torchtpuemb.transfer.rows import Array, Config
 '''
 ENGINE = "model: nn.Module, optimizer: Optimizer"
 ATTRIBUTES = 'num_shards: int, shard_id: int, table_id: int = -1, table_name: str = "", config: Config = ""'

@@ -11,8 +11,8 @@ from torchtpuemb.nn.collection import EmbeddingCollection
 from torchtpuemb.nn.distributed import distributed_data_parallel, uneven_batches
 from torchtpuemb.nn.embedding import Embedding, EmbeddingBag, convert
 from torchtpuemb.nn.output import Embeddings
-from torchtpuemb.state.export import export
-from torchtpuemb.state.transfer import load, load_all, retrieve, retrieve_all
+from torchtpuemb.serving.export import export
+from torchtpuemb.transfer.rows import load, load_all, retrieve, retrieve_all
 
 __all__ = [
     "Bags",

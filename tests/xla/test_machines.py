@@ -13,8 +13,8 @@ from sharding import launch
 
 import torchtpuemb as te
 from torchtpuemb import _xla
+from torchtpuemb.checkpoint import saving
 from torchtpuemb.engines.exchange import MeshExchange
-from torchtpuemb.state import saving
 
 pytestmark = pytest.mark.xla
 

@@ -14,6 +14,7 @@ from google.protobuf import text_format
 from torch import nn
 
 import torchtpuemb as te
+from torchtpuemb.checkpoint.directory import MANIFEST, opened
 from torchtpuemb.jobs.dataset import Dataset
 from torchtpuemb.jobs.errors import JobError, blame
 from torchtpuemb.jobs.history import History
@@ -21,7 +22,6 @@ from torchtpuemb.jobs.module import TrainingModule
 from torchtpuemb.jobs.run_files import CHECKPOINT, CURVES, JOB, METRICS
 from torchtpuemb.lightning._checkpoints import Note, has_sharded_tables
 from torchtpuemb.proto.job_pb2 import Job
-from torchtpuemb.state.directory import MANIFEST, opened
 
 _MAY_CHANGE = ("device", "shards", "epochs", "checkpoint_minutes")
 

@@ -14,8 +14,8 @@ from torch import Tensor, nn
 
 import torchtpuemb as te
 from torchtpuemb import _xla
+from torchtpuemb.checkpoint import directory, tree
 from torchtpuemb.engines.stack import exchange_of
-from torchtpuemb.state import directory, tree
 
 _TRAINER = "lightning"  # the extra that holds the loops, callbacks, schedulers and hyperparameters
 _FOLDER = "torchtpuemb_folder"  # the key of a loaded checkpoint whose tensors are still on disk

@@ -6,12 +6,12 @@ from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
 from torchtpuemb import checkpoint, init, optim, proto
+from torchtpuemb.checkpoint.directory import MANIFEST
 from torchtpuemb.config import Feature
 from torchtpuemb.jobs.errors import JobError
 from torchtpuemb.nn.collection import EmbeddingCollection
 from torchtpuemb.proto.checks import table_names
 from torchtpuemb.rules.protos import rate_tag
-from torchtpuemb.state.directory import MANIFEST
 
 _FLAGS = {"step=": "--step", "the weights alone": "with --weights-only"}
 

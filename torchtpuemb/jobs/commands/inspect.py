@@ -3,9 +3,9 @@
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
+from torchtpuemb.checkpoint.inspection import summary
 from torchtpuemb.jobs.errors import JobError
 from torchtpuemb.jobs.run_files import CHECKPOINT
-from torchtpuemb.state.inspection import summary
 
 
 def add_arguments(parser: ArgumentParser) -> None:

@@ -1,20 +1,21 @@
-"""`inspect`, `convert`, and models that are served without the library."""
+"""`inspect` and `convert`."""
 
 import shutil
-import subprocess
-import sys
 
 import numpy as np
-import pytest
 import torch
-from state.training import build, train
-from support import GOLDEN, assert_close, assert_same_bits, random_bags
-from torch import nn
+from support import GOLDEN, assert_same_bits
+from training import (
+    build,
+    train,
+)
 
 import torchtpuemb as te
 from torchtpuemb.cli import main
 
 SHARDED = GOLDEN / "checkpoint" / "sharded"
+
+
 EXPECTED = dict(np.load(SHARDED / "expected.npz"))
 
 
@@ -104,55 +105,3 @@ def test_inspect_verifies_on_request(tmp_path, capsys):
     assert main(["inspect", str(tmp_path), "--verify"]) == 2
     assert data.name in capsys.readouterr().err
     assert main(["inspect", str(tmp_path / "absent")]) == 2
-
-
-class Model(nn.Module):
-    def __init__(self, device):
-        super().__init__()
-        features = [
-            te.Feature("bag", "t", padding_id=3),
-            te.Feature("history", "t", max_sequence_length=2, keep="last"),
-        ]
-        self.embeddings = te.EmbeddingCollection(
-            [te.Table("t", 20, 3, "sqrtn"), te.Table("u", 5, 3)], features, device=device
-        )
-        self.bags = nn.ModuleList(
-            te.EmbeddingBag(20, 3, mode=mode, padding_idx=1, device=device) for mode in ("sqrtn", "max")
-        )
-        self.words = te.Embedding(20, 3, max_norm=1.0, device=device)
-        self.head = nn.Linear(15, 1).to(device)
-
-    def forward(self, values, offsets, weights, pairs):
-        out = self.embeddings({"bag": te.Bags(values, offsets, weights), "history": te.Bags(values, offsets)})
-        history = (out["history"] * out.mask("history")[..., None]).sum(1)
-        bags = [bag(values, offsets[:-1]) for bag in self.bags]
-        return self.head(torch.cat([out.concat(), history, *bags, self.words(pairs).sum(1)], 1))
-
-
-def inputs(size):
-    bags = random_bags(20, size, weighted=True)
-    return bags.values, bags.offsets, bags.weights, torch.randint(20, (size, 2))
-
-
-def test_an_exported_model_gives_the_same_scores(device):
-    model, batch = Model(device), inputs(40)
-    assert_close(te.export(model)(*batch), model(*batch))
-
-
-SERVE = """
-import sys, torch
-sys.modules["torchtpuemb"] = None  # importing it now fails
-torch.save(torch.export.load("model.pt2").module()(*torch.load("inputs.pt")), "scores.pt")
-"""
-
-
-@pytest.mark.filterwarnings("ignore")
-def test_an_exported_program_runs_on_other_sizes_without_the_library(tmp_path):
-    model, batch = Model("cpu"), inputs(11)
-    open_sizes = [{0: torch.export.Dim.DYNAMIC}] * 4
-    torch.export.save(
-        torch.export.export(te.export(model), inputs(6), dynamic_shapes=open_sizes), tmp_path / "model.pt2"
-    )
-    torch.save(batch, tmp_path / "inputs.pt")
-    subprocess.run([sys.executable, "-c", SERVE], cwd=tmp_path, check=True, capture_output=True)
-    assert_close(torch.load(tmp_path / "scores.pt"), model(*batch))

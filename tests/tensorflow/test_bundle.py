@@ -13,8 +13,8 @@ import numpy as np
 import pytest
 
 from torchtpuemb.proto.tensorflow_bundle_pb2 import BundleEntry, BundleHeader
-from torchtpuemb.state.leveldb_table import read_table
-from torchtpuemb.state.tensorflow_bundle import Bundle, Variable
+from torchtpuemb.tensorflow.bundle import Bundle, Variable
+from torchtpuemb.tensorflow.leveldb_table import read_table
 
 GOLDEN = Path(__file__).parents[1] / "golden/checkpoint"
 CASES = json.loads((GOLDEN / "index.json").read_text())

@@ -10,10 +10,10 @@ from torchtpuemb.nn.collection import EmbeddingCollection
 from torchtpuemb.nn.composed import quantized
 from torchtpuemb.nn.embedding import Embedding, EmbeddingBag
 from torchtpuemb.nn.module import TableModule
-from torchtpuemb.state import catalog
-from torchtpuemb.state.serving import ServingBag, ServingCollection
-from torchtpuemb.state.transfer import retrieve_all
+from torchtpuemb.serving.lookups import ServingBag, ServingCollection
 from torchtpuemb.traits import keys_of, traits_of
+from torchtpuemb.transfer import catalog
+from torchtpuemb.transfer.rows import retrieve_all
 
 
 def export(model: nn.Module) -> nn.Module:
@@ -37,7 +37,7 @@ def export(model: nn.Module) -> nn.Module:
 
 
 def _as_looked_up(module: TableModule, weight: Tensor, memo: dict[int, Any]) -> nn.Parameter:
-    """What a lookup would do to each row is done once, to all."""
+    """The table's rows as a lookup would give them: renormalized and quantized."""
     rows = plain = memo[id(weight)]
     if (max_norm := getattr(module, "max_norm", None)) is not None:
         rows = rows.renorm(module.norm_type, 0, max_norm)
@@ -75,7 +75,7 @@ def _served(module: Any, memo: dict[int, Any], is_whole_model: bool) -> nn.Modul
 
 
 class _Cast:
-    """A half-precision model keeps float32 tables, and casts what they give."""
+    """A hook that casts the vectors of a half-precision model, whose tables are float32."""
 
     def __init__(self, dtype: torch.dtype) -> None:
         self._dtype = dtype

@@ -9,12 +9,14 @@ from torch.optim import Optimizer
 from torchtpuemb.engines.stack import TableView
 from torchtpuemb.optim.combined import Combined
 from torchtpuemb.optim.optimizer import RuleOptimizer
-from torchtpuemb.state.catalog import tables_of, unwrapped_names
-from torchtpuemb.state.team import Team
 from torchtpuemb.traits import traits_of
+from torchtpuemb.transfer.catalog import tables_of, unwrapped_names
+from torchtpuemb.transfer.team import Team
 
 
 class Stateful(Protocol):
+    """An object that can be saved as an `extra`."""
+
     def state_dict(self) -> Any: ...
 
     def load_state_dict(self, state_dict: Any, /) -> Any: ...
@@ -39,7 +41,7 @@ def check_extra(extra: Mapping[str, Stateful]) -> None:
 
 
 def module_state(module: nn.Module) -> dict[str, Any]:
-    """Its `state_dict` as if nothing wrapped it, with the parameters themselves."""
+    """The module's `state_dict` as if nothing wrapped it, with the parameters themselves."""
     unwrapped = unwrapped_names(module)
     return {unwrapped(key): value for key, value in module.state_dict(keep_vars=True).items()}
 

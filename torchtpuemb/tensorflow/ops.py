@@ -8,14 +8,16 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from torchtpuemb.rules import protos
-from torchtpuemb.state.catalog import check_has_ids
-from torchtpuemb.state.transfer import Array, Config, Part, Transfer
+from torchtpuemb.transfer.catalog import check_has_ids
+from torchtpuemb.transfer.rows import Array, Config, Part, Transfer
 
 _SCRATCH = "gradient_accumulators"
 _IDLE = torch.tensor(1, dtype=torch.int32, device="cpu").view(torch.float32)  # "no gradient yet"
 
 
 class Attributes(NamedTuple):
+    """The arguments by which an op names a shard of a table."""
+
     num_shards: int
     shard_id: int
     table_id: int

@@ -42,6 +42,8 @@ def unwrapped_names(model: nn.Module) -> Callable[[str], str]:
 
 
 class NamedTable(NamedTuple):
+    """A table under the name by which users ask for it."""
+
     name: str
     weight: Tensor
     config: TPUEmbeddingConfiguration | None  # that its collection was made from
@@ -51,7 +53,10 @@ class NamedTable(NamedTuple):
 
 
 def tables_of(model: nn.Module) -> list[NamedTable]:
-    """Those of collections, in declared order, then lone ones. A name that repeats gets its module's path."""
+    """The model's tables: those of collections, in declared order, then lone ones.
+
+    A name that repeats gets its module's path.
+    """
     if not isinstance(model, nn.Module):
         raise TypeError(f"expected the model, a torch.nn.Module, not {type(model).__name__}")
     unwrapped = unwrapped_names(model)
@@ -78,7 +83,7 @@ def tables_to_move(model: nn.Module) -> list[NamedTable]:
 
 
 def dtype_name(dtype: object) -> str:
-    """The same for torch's types as for NumPy's, such as "float32"."""
+    """The name of a type of torch or NumPy, such as "float32"."""
     return str(dtype).removeprefix("torch.")
 
 
@@ -102,7 +107,7 @@ def check_has_values(name: object, tensor: Tensor) -> None:
 
 
 def parse_config(config: TPUEmbeddingConfiguration | bytes | str | None) -> TPUEmbeddingConfiguration | None:
-    """An empty `config` means the one in force, and gives None."""
+    """The message that a `config=` argument gives. None if it is empty, which means the one in force."""
     if isinstance(config, TPUEmbeddingConfiguration):
         return config
     if not config:
@@ -116,7 +121,7 @@ def parse_config(config: TPUEmbeddingConfiguration | bytes | str | None) -> TPUE
 
 
 def check_config(config: TPUEmbeddingConfiguration, tables: list[NamedTable]) -> None:
-    """A config configures nothing here, so it has to describe tables that the model has."""
+    """Raise unless `config` describes tables that the model has. It configures nothing here."""
     for name, described in zip(table_names(config), config.table_descriptor, strict=True):
         table = find_table(tables, name)
         if (shape := [described.vocabulary_size, described.dimension]) != list(table.weight.shape):
@@ -155,11 +160,11 @@ class TableState:
         self.widths |= {name: slot_shape(self.weight, slot)[1] for name, slot in slots.items()}
 
     def tensors(self) -> dict[str, Tensor]:
-        """They are not copies. Slots that no step has needed yet are made now."""
+        """The weights and slots themselves. Slots that no step has needed yet are made now."""
         return {WEIGHTS: self.weight.detach(), **(self.owner.slots(self.weight) if self.owner else {})}
 
     def check_step(self, step: int | None) -> None:
-        """Trained slots with a count of 0 would spoil the next updates, unnoticed."""
+        """Raise if the step count is bad or lacking. Trained slots with a count of 0 spoil updates."""
         if step is not None and (type(step) is not int or step < 0):
             raise ValueError(f"{self.table}: step must be a whole number of at least 0, not {step!r}")
         uses_count = self.owner and self.owner.rule.counter and self.settings.get("bias_correction", True)

@@ -19,12 +19,14 @@ _COLLECTIONS: dict[str, Any] = {"tuple": tuple, "set": set}
 
 
 class Encoder:
+    """Turns nested state into JSON, and collects the tensors in it by name."""
+
     def __init__(self) -> None:
         self.tensors: dict[str, Tensor] = {}
         self._names: dict[int, str] = {}
 
     def name(self, tensor: Tensor, path: str) -> str:
-        """A tensor that appears twice, like a tied weight, is stored once."""
+        """The name that `tensor` is stored under. One that appears twice, like a tied weight, has one."""
         if id(tensor) not in self._names:
             while path in self.tensors:
                 path += "'"

@@ -4,7 +4,7 @@ from tqdm import tqdm
 
 
 def progress_bar(action: str, total_bytes: int, rank: int = 0) -> tqdm:
-    """It appears after a second, on a terminal, on the first rank."""
+    """A bar that appears after a second, on a terminal, on the first rank."""
     return tqdm(
         desc=action,
         total=total_bytes,

@@ -15,15 +15,18 @@ from torch.optim import Optimizer
 from torchtpuemb.engines.stack import write_rows
 from torchtpuemb.proto import TPUEmbeddingConfiguration
 from torchtpuemb.proto.tensorflow_bundle_pb2 import SparseCoreTableLayout
-from torchtpuemb.state import catalog, tensorflow_names
-from torchtpuemb.state.catalog import TableState
-from torchtpuemb.state.progress import progress_bar
-from torchtpuemb.state.shards import ids_of_mod_shards, strategy_of
-from torchtpuemb.state.team import Team
-from torchtpuemb.state.tensorflow_bundle import Bundle
+from torchtpuemb.tensorflow import names as tensorflow_names
+from torchtpuemb.tensorflow.bundle import Bundle
+from torchtpuemb.transfer import catalog
+from torchtpuemb.transfer.catalog import TableState
+from torchtpuemb.transfer.progress import progress_bar
+from torchtpuemb.transfer.shards import ids_of_mod_shards, strategy_of
+from torchtpuemb.transfer.team import Team
 
 
 class Imported(NamedTuple):
+    """Which of a TensorFlow checkpoint's variables were read, and which were not."""
+
     keys: dict[str, dict[str, str]]  # the variable that was read, by table and then "parameters" or slot
     unused: list[str]  # the checkpoint's other variables
 
@@ -135,7 +138,7 @@ def _slots(state: TableState) -> list[str]:
 
 
 def _saved_rows(bundle: Bundle, state: TableState, keys: dict[str, str]) -> int:
-    """TensorFlow gives a table a row for each host in its config, but saves only the real ones."""
+    """How many rows to expect. TensorFlow's config has a row for each host, but it saves only real ones."""
     rows, config, shape = len(state.weight), state.table.config, bundle.variables[keys[catalog.WEIGHTS]].shape
     was_raised = config is not None and rows == config.num_hosts and shape and 0 < shape[0] < rows
     return shape[0] if was_raised else rows

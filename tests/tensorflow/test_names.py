@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from torchtpuemb.state.tensorflow_names import object_keys, object_prefixes, sparse_core_layout_keys, v1_keys
+from torchtpuemb.tensorflow.names import object_keys, object_prefixes, sparse_core_layout_keys, v1_keys
 
 CASES = json.loads((Path(__file__).parents[1] / "golden/checkpoint/index.json").read_text())
 VALUE = "/.ATTRIBUTES/VARIABLE_VALUE"

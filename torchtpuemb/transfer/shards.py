@@ -12,6 +12,8 @@ Strategy = Literal["div", "mod"]
 
 
 class Shard(NamedTuple):
+    """One of the parts that TensorFlow would cut a table into."""
+
     num_shards: int
     shard_id: int
     strategy: Strategy

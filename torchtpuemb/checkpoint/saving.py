@@ -11,14 +11,15 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from torchtpuemb import _xla
+from torchtpuemb.checkpoint import contents, tensor_file
+from torchtpuemb.checkpoint import directory as files
+from torchtpuemb.checkpoint.contents import Stateful
+from torchtpuemb.checkpoint.tensor_file import Stream
+from torchtpuemb.checkpoint.tree import Encoder
 from torchtpuemb.engines.stack import exchange_of, local_ids, local_part, read_rows
-from torchtpuemb.state import catalog, contents, tensor_file
-from torchtpuemb.state import directory as files
-from torchtpuemb.state.contents import Stateful
-from torchtpuemb.state.progress import progress_bar
-from torchtpuemb.state.team import Team
-from torchtpuemb.state.tensor_file import Stream
-from torchtpuemb.state.tree import Encoder
+from torchtpuemb.transfer import catalog
+from torchtpuemb.transfer.progress import progress_bar
+from torchtpuemb.transfer.team import Team
 
 
 def save(

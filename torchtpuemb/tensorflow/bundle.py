@@ -18,7 +18,7 @@ import numpy as np
 from google.protobuf.message import DecodeError
 
 from torchtpuemb.proto.tensorflow_bundle_pb2 import BundleEntry, BundleHeader, SparseCoreTableLayouts
-from torchtpuemb.state.leveldb_table import masked, read_table, read_varint
+from torchtpuemb.tensorflow.leveldb_table import masked, read_table, read_varint
 
 BLOCK_BYTES = 16 * 2**20
 

@@ -6,19 +6,22 @@ from pathlib import Path
 from typing import NamedTuple
 
 from torchtpuemb import proto
+from torchtpuemb.checkpoint import directory
+from torchtpuemb.checkpoint.reader import Reader
 from torchtpuemb.nn.report import as_text, readable_size
 from torchtpuemb.proto.checks import table_names
 from torchtpuemb.rules import protos
-from torchtpuemb.state import directory, tensorflow_names
-from torchtpuemb.state.catalog import WEIGHTS, dtype_name
-from torchtpuemb.state.reader import Reader
-from torchtpuemb.state.shards import strategy_of
-from torchtpuemb.state.tensorflow_bundle import Bundle, Variable
+from torchtpuemb.tensorflow import names as tensorflow_names
+from torchtpuemb.tensorflow.bundle import Bundle, Variable
+from torchtpuemb.transfer.catalog import WEIGHTS, dtype_name
+from torchtpuemb.transfer.shards import strategy_of
 
 _FLOAT_TYPES = ("float32", "float64")
 
 
 class Listed(NamedTuple):
+    """One table of a listing."""
+
     name: str
     shape: tuple[int, ...]
     dtype: str

@@ -14,15 +14,16 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from torchtpuemb import _torch
+from torchtpuemb.checkpoint import contents, tree
+from torchtpuemb.checkpoint.contents import Stateful
+from torchtpuemb.checkpoint.reader import Reader, Stored
 from torchtpuemb.engines.stack import exchange_of
 from torchtpuemb.keys.map import KeyMap
 from torchtpuemb.nn.collection import StoredKeyedTable
 from torchtpuemb.optim.optimizer import RowOptimizer
-from torchtpuemb.state import catalog, contents, tree
-from torchtpuemb.state.contents import Stateful
-from torchtpuemb.state.progress import progress_bar
-from torchtpuemb.state.reader import Reader, Stored
 from torchtpuemb.traits import traits_of
+from torchtpuemb.transfer import catalog
+from torchtpuemb.transfer.progress import progress_bar
 
 Fills = list[tuple[Tensor, Stored]]  # tables and slots, which are streamed into place
 
@@ -74,7 +75,7 @@ def load(
 def _parts(
     reader: Reader, model: nn.Module, optimizer: Optimizer | None, extra: Mapping[str, Stateful]
 ) -> list[Any]:
-    """In the order to restore them: first the user's objects, which cannot be checked beforehand."""
+    """The things to restore, in order: first the user's objects, which cannot be checked beforehand."""
     contents.check_extra(extra)
     saved = reader.manifest["extra"]
     if missing := [name for name in extra if name not in saved]:
@@ -99,6 +100,8 @@ def _check_fit(name: str, stored: Stored, tensor: Tensor) -> None:
 
 
 class _Extra:
+    """An object of the user's, and its saved state."""
+
     def __init__(self, reader: Reader, name: str, value: Stateful) -> None:
         self._reader, self._value, self._saved = reader, value, reader.manifest["extra"][name]
         # A scheduler or a torch optimizer takes any other's state without complaint.
@@ -112,6 +115,8 @@ class _Extra:
 
 
 class _Module:
+    """A module, and a saved state that fits it."""
+
     def __init__(self, reader: Reader, encoded: Any, module: nn.Module) -> None:
         self._reader, self._module, self._saved = reader, module, tree.entries(encoded)
         current = contents.module_state(module)
@@ -163,6 +168,8 @@ def _snapshot(value: Any) -> Any:
 
 
 class _Optimizer:
+    """The optimizer, and a saved state that fits it."""
+
     def __init__(self, reader: Reader, model: nn.Module, optimizer: Optimizer) -> None:
         self._reader, self._optimizer = reader, optimizer
         if (saved := reader.manifest["optimizer"]) is None:

@@ -12,7 +12,7 @@ from torchtpuemb.engines.stack import exchange_of
 
 
 class Team:
-    """Every method is a collective call, unless this process holds all of `tables`."""
+    """The processes that hold `tables` between them. Every method is a collective call."""
 
     def __init__(self, tables: Iterable[Tensor]) -> None:
         exchanges = {exchange for exchange in map(exchange_of, tables) if exchange.spans_processes}

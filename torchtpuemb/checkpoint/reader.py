@@ -9,13 +9,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from torchtpuemb.checkpoint import directory as files
+from torchtpuemb.checkpoint.tensor_file import TensorFile, checksum_of
 from torchtpuemb.engines.stack import block_rows, fill_rows
-from torchtpuemb.state import directory as files
-from torchtpuemb.state.progress import progress_bar
-from torchtpuemb.state.tensor_file import TensorFile, checksum_of
+from torchtpuemb.transfer.progress import progress_bar
 
 
 class Stored(NamedTuple):
+    """What the manifest says of one tensor."""
+
     name: str
     dtype: torch.dtype
     shape: tuple[int, ...]

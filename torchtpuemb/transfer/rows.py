@@ -13,10 +13,10 @@ from torchtpuemb.engines.stack import block_rows, exchange_of, local_part, read_
 from torchtpuemb.keys.loading import KEYS, as_keys, check_fit
 from torchtpuemb.proto import TPUEmbeddingConfiguration
 from torchtpuemb.proto.checks import table_names
-from torchtpuemb.state import catalog
-from torchtpuemb.state.catalog import NamedTable, TableState
-from torchtpuemb.state.shards import Shard, Strategy, strategy_of
-from torchtpuemb.state.team import Team
+from torchtpuemb.transfer import catalog
+from torchtpuemb.transfer.catalog import NamedTable, TableState
+from torchtpuemb.transfer.shards import Shard, Strategy, strategy_of
+from torchtpuemb.transfer.team import Team
 
 Array = Tensor | np.ndarray
 Ids = range | np.ndarray
@@ -70,7 +70,7 @@ class Part(NamedTuple):
 
 
 class Transfer:
-    """One call. Its arguments are checked inside `team.together()`, so that no rank is left waiting."""
+    """One load or retrieve. Check its arguments inside `team.together()`, so that no rank is left waiting."""
 
     def __init__(self, model: nn.Module, optimizer: Optimizer | None) -> None:
         self._tables, self._optimizer = catalog.tables_to_move(model), optimizer
@@ -79,7 +79,7 @@ class Transfer:
     def all_parts(
         self, num_shards: int, shard_id: int, strategy: Strategy | None, config: Config
     ) -> list[Part]:
-        """In the order of `table_id`."""
+        """One shard of each table, in the order of `table_id`."""
         given = catalog.parse_config(config)
         return [self._part(table, num_shards, shard_id, strategy, given) for table in self._listed(given)]
 
@@ -168,7 +168,7 @@ class Transfer:
     def _keys_of_shards(
         self, part: Part, given: dict[str, Array], shards: tuple[Shard, ...]
     ) -> dict[Shard, np.ndarray]:
-        """Every rank has the whole map of a keyed table, so each needs the keys that the others load."""
+        """The keys of each shard that some rank loads. Every rank has the whole map, so it needs them all."""
         if not part.state.key_map:
             return {}
         of_ranks = self.team.gather(given[KEYS])

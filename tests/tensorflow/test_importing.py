@@ -1,0 +1,86 @@
+"""TensorFlow's checkpoints, and its layouts that are not in id order."""
+
+import json
+
+import numpy as np
+import pytest
+import torch
+from google.protobuf import text_format
+from support import GOLDEN, assert_same_bits, golden_cases
+from tensorflow.test_bundle import checksum, entry, varint, write_index
+from training import (
+    flat,
+)
+
+import torchtpuemb as te
+from torchtpuemb.proto.tensorflow_bundle_pb2 import (
+    BundleHeader,
+    SparseCoreTableLayout,
+    SparseCoreTableLayouts,
+)
+
+
+@pytest.mark.parametrize("case", golden_cases("checkpoint"), ids=lambda case: case["name"])
+def test_tensorflows_checkpoints_import_exactly(case, device):
+    folder = GOLDEN / "checkpoint" / case["name"]
+    arrays, weights = (
+        np.load(folder / "expected.npz"),
+        [v for v in case["variables"] if v["state"] == "parameters"],
+    )
+    model = te.EmbeddingCollection(
+        [te.Table(v["table"], *arrays[v["array"]].shape) for v in weights], device=device
+    )
+    classes = {"FTRL": te.optim.Ftrl, "Adam": te.optim.Adam, "Adagrad": te.optim.Adagrad, "SGD": te.optim.SGD}
+    optimizer = te.optim.Combined(
+        [classes[v["optimizer"]]([model.tables[v["table"]].weight]) for v in weights]
+    )
+    assert not te.checkpoint.import_tensorflow(folder / "ckpt", model, optimizer, step=5).unused
+    states = te.retrieve_all(model, optimizer)
+    for v in case["variables"]:
+        assert_same_bits(states[v["table"]][v["state"]], torch.from_numpy(arrays[v["array"]]))
+
+
+def write_bundle(prefix, variables):
+    records, data = {b"": BundleHeader(num_shards=1).SerializeToString()}, b""
+    for key, value in variables.items():
+        if isinstance(value, bytes):
+            shape, dtype, content = (), 7, varint(len(value)) + b"....%b" % value
+            summed = len(value).to_bytes(4, "little") + b"....%b" % value
+        else:
+            shape, dtype, content, summed = value.shape, 1, value.tobytes(), value.tobytes()
+        records[key.encode()] = entry(
+            shape, dtype, offset=len(data), size=len(content), crc32c=checksum(summed)
+        )
+        data += content
+    prefix.with_suffix(".data-00000-of-00001").write_bytes(data)
+    write_index(prefix, records)
+
+
+def test_v1_names_need_the_config_and_mod_order_is_undone(tmp_path):
+    rows = np.float32([0, 5, 10, 1, 6, 11, 2, 7, 12, 3, 8, 4, 9])[:, None]
+    write_bundle(tmp_path / "ckpt", {"job/t": rows, "job/t/Adagrad": rows, "dense": rows})
+    model = te.EmbeddingCollection([te.Table("t", 13, 1)])
+    optimizer, config = te.optim.Adagrad(model.parameters()), model.to_proto(batch_size=1)
+    config.num_hosts, config.sharding_strategy = 5, config.MOD
+    with pytest.raises(ValueError, match="give config="):
+        te.checkpoint.import_tensorflow(tmp_path / "ckpt", model, optimizer)
+    with pytest.warns(UserWarning, match="dense"):
+        te.checkpoint.import_tensorflow(tmp_path / "ckpt", model, optimizer, config=config)
+    assert flat(model, optimizer).tolist() == [*range(13)] * 2
+
+
+def test_a_sparse_core_stack_is_taken_apart(tmp_path):
+    cases = json.loads((GOLDEN / "shards.json").read_text())["sparsecore"]
+    layouts = [text_format.Parse(case["layout"], SparseCoreTableLayout()) for case in cases]
+    stack = torch.randn(128, 8)
+    variables = {
+        "e/a_b_c/.ATTRIBUTES/VARIABLE_VALUE": stack.numpy(),
+        "e/_sparse_core_table_layouts/.ATTRIBUTES/VARIABLE_VALUE": SparseCoreTableLayouts(
+            tables=layouts
+        ).SerializeToString(),
+    }
+    write_bundle(tmp_path / "ckpt", variables)
+    model = te.EmbeddingCollection([te.Table(one.table_name, *one.unsharded_shape) for one in layouts])
+    te.checkpoint.import_tensorflow(tmp_path / "ckpt", model)
+    for case, table in zip(cases, model.tables.values(), strict=True):
+        assert_same_bits(table.weight, stack[case["stacked_row"], : table.config.dim])

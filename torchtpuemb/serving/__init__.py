@@ -1,0 +1,1 @@
+"""Copies of a trained model that run without this library."""

@@ -1,1 +1,0 @@
-"""Moving tables and their slots in and out of a model."""

@@ -1,0 +1,1 @@
+"""TensorFlow's checkpoints, and its ops that load and retrieve tables."""
