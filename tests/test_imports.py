@@ -18,6 +18,7 @@ MODULES = {
 
 # Each part may import only those on earlier lines. `__init__` is the package's public face.
 LAYERS = [
+    ["_paths"],
     ["_jit", "_torch", "_xla", "proto", "bags"],
     ["rules", "hashing"],
     ["init"],
@@ -128,12 +129,12 @@ def test_imports_run_one_way():
     graphlib.TopologicalSorter(inside).prepare()
 
 
-def test_private_apis_are_used_only_in_torch_py_and_xla_py():
+def test_private_apis_are_used_only_in_the_file_for_their_library():
     ours = {name for tree in MODULES.values() for name in defined_names(tree)}
     strays = {
         f"{module}: {use}"
         for module, tree in MODULES.items()
-        if module not in ("_torch", "_xla")
+        if module not in ("_torch", "_xla", "_jit")
         for use in private_uses(tree, ours)
     }
     assert strays == set()

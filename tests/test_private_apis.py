@@ -258,7 +258,7 @@ def test_lightning_ddp_strategy_wraps_the_model_in_setup_model_with_its_ddp_kwar
     assert strategy.model == (module, {"static_graph": True})
 
 
-def test_numba_enable_caching_keeps_a_kernel_on_disk_and_overloads_lists_what_is_compiled(
+def test_numbas_function_cache_keeps_a_kernel_on_disk_and_overloads_lists_what_is_compiled(
     tmp_path, monkeypatch
 ):
     def read(address):

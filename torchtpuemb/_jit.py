@@ -1,24 +1,87 @@
-"""What the Numba kernels share: how they are compiled, and access to memory by address."""
+"""What the Numba kernels share: how they are compiled and cached, and access to memory by address."""
 
 import contextlib
+import hashlib
+import pickle
+import secrets
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import numba
 import numpy as np
 from llvmlite import ir
 from numba import types
-from numba.core import cgutils
+from numba.core import cgutils, serialize
+from numba.core.caching import FunctionCache
+from numba.core.ccallback import CFunc
 from numba.extending import intrinsic
 
 _OPTIONS = {"error_model": "numpy", "no_cfunc_wrapper": True}
 
 
+class _CacheFiles:
+    """A function's machine code on disk, in one checksummed file for each signature.
+
+    Numba's own files are numbered by an index. Processes that compile at once can take the same number, and
+    then run each other's code.
+    """
+
+    def __init__(self, stem: Path, source_stamp: Any) -> None:
+        self._stem, self._source_stamp = stem, source_stamp
+
+    def _path(self, key: Any) -> Path:
+        digest = hashlib.sha256(repr((numba.__version__, key)).encode()).hexdigest()
+        return Path(f"{self._stem}.{digest[:24]}.nbc")
+
+    def _checksum(self, key: Any, content: bytes) -> bytes:
+        """It also fails for code that was compiled from another source or for another signature."""
+        return hashlib.sha256(repr((self._source_stamp, key)).encode() + content).digest()
+
+    def load(self, key: Any) -> Any:
+        with contextlib.suppress(OSError), self._path(key).open("rb") as file:
+            checksum, content = file.read(hashlib.sha256().digest_size), file.read()
+            if checksum == self._checksum(key, content):
+                return pickle.loads(content)
+        return None
+
+    def save(self, key: Any, code: Any) -> None:
+        content, partial = serialize.dumps(code), Path(f"{self._stem}.{secrets.token_hex(8)}.partial")
+        try:
+            partial.write_bytes(self._checksum(key, content) + content)
+            partial.replace(self._path(key))
+        finally:
+            partial.unlink(missing_ok=True)
+
+
+class _Cache(FunctionCache):
+    """A kernel cache whose failures cost only a compilation."""
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        super().__init__(function)
+        stem = Path(self.cache_path, self._impl.filename_base)
+        self._cache_file = _CacheFiles(stem, self._impl.locator.get_source_stamp())
+
+    def save_overload(self, signature: Any, code: Any) -> None:
+        with contextlib.suppress(OSError):
+            super().save_overload(signature, code)
+
+
+def _cached(compiled: Any, function: Callable[..., Any]) -> Any:
+    with contextlib.suppress(RuntimeError):  # no cache folder can be written
+        compiled._cache = _Cache(function)
+    return compiled
+
+
 def kernel(function: Callable[..., Any], **options: Any) -> Any:
-    """Compile on first use, and keep the result on disk if any cache folder can be written."""
-    compiled = numba.njit(function, **_OPTIONS, nogil=True, **options)
-    with contextlib.suppress(RuntimeError):
-        compiled.enable_caching()
+    """Compile on first use, and keep the result on disk if that is possible."""
+    return _cached(numba.njit(function, **_OPTIONS, nogil=True, **options), function)
+
+
+def c_function(function: Callable[..., Any], signature: Any) -> Any:
+    """Compile now, with a kernel's cache. The result's `address` is good for as long as it lives."""
+    compiled = CFunc(function, (signature.args, signature.return_type), {}, {"error_model": "numpy"})
+    _cached(compiled, function).compile()
     return compiled
 
 

@@ -10,11 +10,11 @@ import hashlib
 from pathlib import Path
 from typing import Any
 
-import numba
 from llvmlite import ir
 from numba import types
 from numba.extending import intrinsic
 
+from torchtpuemb._jit import c_function
 from torchtpuemb.engines.cpu import vector
 from torchtpuemb.engines.cpu.vector import add_row, apply_formula, prefetch_row, prefetch_targets, zero_row
 from torchtpuemb.rules.program import Program
@@ -53,12 +53,9 @@ def inner_loop(width: int, itemsize: int, formula: Formula) -> int:
                 add_row(key, (total, base + stride * sources[k], gains[k] if weighted else 1.0))
             apply_formula(key, (total, targets, rows[group], scalars))
 
-    # With a cache file of its own, processes that compile different loops at once cannot mix them up.
+    # Loops that other processes compiled must not share a symbol.
     loop.__qualname__ = f"loop_{key:x}"
-    try:
-        _compiled.append(numba.cfunc(_SIGNATURE, error_model="numpy", cache=True)(loop))
-    except RuntimeError:  # no cache folder can be written
-        _compiled.append(numba.cfunc(_SIGNATURE, error_model="numpy")(loop))
+    _compiled.append(c_function(loop, _SIGNATURE))
     return _compiled[-1].address
 
 
