@@ -1,20 +1,17 @@
-"""Damage, kills and full disks lose no checkpoint and change no model."""
+"""Damage, kills, full disks and concurrent saves lose no checkpoint and change no model."""
 
 import os
 import signal
+import threading
 
 import pytest
-from sharding.launch import Cluster, run_here
+import torch
+from sharding.launch import Cluster, run, run_here
 from support import assert_same_bits
-from training import (
-    build,
-    flat,
-    save_and_die,
-    stint,
-    train,
-)
+from training import build, flat, save_and_die, stint, train
 
 import torchtpuemb as te
+from torchtpuemb.checkpoint import directory
 from torchtpuemb.checkpoint.directory import MANIFEST
 
 
@@ -92,3 +89,89 @@ def test_a_checkpoint_of_another_shape_changes_nothing(tmp_path):
     with pytest.raises(ValueError, match=r"type.*\[8, 4\]"):
         te.checkpoint.load(tmp_path, model)
     assert_same_bits(flat(model, optimizer), before)
+
+
+def uniform(value, shard_over=None):
+    model = torch.nn.Sequential(te.Embedding(40, 3, shard_over=shard_over), torch.nn.Linear(3, 1))
+    for parameter in model.parameters():
+        parameter.detach().fill_(value)
+    return model
+
+
+def distinct_values(model):
+    return {*te.retrieve(model, table_id=0)["parameters"].flatten().tolist(), model[1].bias.item()}
+
+
+def load_with_a_save_after_the_manifest(place, folder):
+    """The last rank finds that the files of its manifest are gone, when the others may have them open."""
+    model, read_manifest = uniform(0, place.shard_over), directory.read_manifest
+
+    def read_and_save(path):
+        patch.undo()
+        manifest = read_manifest(path)
+        if place.ranks > 1:
+            torch.distributed.barrier()
+        if place.rank == place.ranks - 1:
+            te.checkpoint.save(folder, uniform(2))
+        return manifest
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(directory, "read_manifest", read_and_save)
+        te.checkpoint.load(folder, model)
+    return distinct_values(model)
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_a_load_whose_files_a_save_has_just_removed_takes_the_new_ones(ranks, tmp_path):
+    te.checkpoint.save(tmp_path, uniform(1))
+    assert run("ranks", ranks, load_with_a_save_after_the_manifest, tmp_path) == [{2}] * ranks
+
+
+def test_a_save_in_the_middle_of_a_load_does_not_reach_it(tmp_path):
+    class Saver:
+        def state_dict(self):
+            return {}
+
+        def load_state_dict(self, _):
+            te.checkpoint.save(tmp_path, uniform(2))
+
+    te.checkpoint.save(tmp_path, uniform(1), extra={"saver": Saver()})
+    te.checkpoint.load(tmp_path, model := uniform(0), extra={"saver": Saver()})
+    assert distinct_values(model) == {1}
+
+
+def load_many_saves(place, folder):
+    model, seen = uniform(0, place.shard_over), []
+    while len(set(map(frozenset, seen))) < 10:
+        te.checkpoint.load(folder, model)
+        seen.append(distinct_values(model))
+    return seen
+
+
+def test_ranks_that_load_while_saves_run_all_get_the_same_save(tmp_path):
+    def save_until_stopped():
+        count = 0
+        while not stopped.wait(0.002):
+            te.checkpoint.save(tmp_path, uniform(count := count + 1))
+
+    te.checkpoint.save(tmp_path, uniform(0))
+    stopped, saver = threading.Event(), threading.Thread(target=save_until_stopped)
+    saver.start()
+    try:
+        first, second = run("ranks", 2, load_many_saves, tmp_path)
+    finally:
+        stopped.set()
+        saver.join()
+    assert first == second
+    assert {len(values) for values in first} == {1}
+
+
+def load_own_folder(place, folder):
+    te.checkpoint.save(folder / str(place.rank), uniform(place.rank))
+    with pytest.raises(ValueError, match="not the same on every rank"):
+        te.checkpoint.load(folder / str(place.rank), model := uniform(5, place.shard_over))
+    return distinct_values(model)
+
+
+def test_ranks_that_name_different_checkpoints_are_refused(tmp_path):
+    assert run("ranks", 2, load_own_folder, tmp_path) == [{5}, {5}]

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 import torch
+from safetensors.torch import load_file
 from sharding.launch import Place, run, run_here
 from support import GOLDEN, assert_close, assert_same_bits
 from torch import nn
@@ -103,3 +104,11 @@ def test_lookups_from_before_a_load_are_not_counted_after_it(tmp_path):
     te.checkpoint.load(tmp_path, table, optimizer)
     optimizer.step()
     assert table.weight.tolist() == [[9]] * 3
+
+
+def test_the_safetensors_library_reads_a_checkpoints_file(tmp_path):
+    model = Net(4, "cpu")
+    te.checkpoint.save(tmp_path, model)
+    stored = load_file(next(tmp_path.glob("*.safetensors")))
+    assert_same_bits(stored["model/table.weight"], model.table.weight)
+    assert_same_bits(stored["model/_extra_state/seen"], torch.arange(4))

@@ -98,6 +98,6 @@ def test_every_host_reads_the_dense_tensors_that_only_the_first_saves():
 
     tensors = {"dense": torch.ones(3, device=te.xla_device()).cumsum(0)}
     metrics.clear_metrics()
-    _, streams = saving._streams(tensors, SimpleNamespace(rank=1, size=2))
+    _, streams = saving.streams_of(tensors, SimpleNamespace(rank=1, size=2))
     assert not streams
     assert "TransferFromDeviceTime" in metrics.metric_names()

@@ -31,7 +31,12 @@ def team_of(model: nn.Module, extra: Mapping[str, Stateful]) -> Team:
     return Team(table.weight for module in modules for table in tables_of(module))
 
 
-def check_extra(extra: Mapping[str, Stateful]) -> None:
+def check_arguments(optimizer: Optimizer | None, extra: Mapping[str, Stateful]) -> None:
+    """Raise for an extra that has no state, or an optimizer that holds a table from before a move."""
+    for given in (optimizer, *extra.values()):
+        for group in given.param_groups if isinstance(given, Optimizer) else ():
+            for traits in filter(None, map(traits_of, group["params"])):
+                traits.check_current()
     for name, value in extra.items():
         if not (isinstance(name, str) and hasattr(value, "state_dict") and hasattr(value, "load_state_dict")):
             raise TypeError(

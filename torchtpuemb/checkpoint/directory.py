@@ -11,6 +11,8 @@ from typing import Any
 
 import google_crc32c
 
+from torchtpuemb.checkpoint.tensor_file import TensorFile
+
 VERSION = 1
 MANIFEST = "torchtpuemb-checkpoint.json"
 _OWN_FILE = re.compile(r"torchtpuemb-[0-9a-f]{16}-(\d{5,}\.safetensors|manifest\.partial)")
@@ -52,15 +54,31 @@ def read_manifest(directory: Path) -> Manifest:
     return {**content, "version": version}
 
 
-def check_sizes(directory: Path, manifest: Manifest) -> None:
-    for name, described in manifest["files"].items():
-        path = directory / name
-        if not path.is_file():
-            raise FileNotFoundError(
-                f"{path} is missing; a checkpoint needs the file of every process that saved it"
+def open_files(directory: Path, manifest: Manifest) -> list[TensorFile]:
+    """The data files, by the rank that wrote them."""
+    try:
+        files = [TensorFile(directory / name) for name in manifest["files"]]
+    except FileNotFoundError as error:
+        raise FileNotFoundError(
+            f"{error.filename} is missing; a checkpoint needs the file of every process that saved it"
+        ) from None
+    for file, described in zip(files, manifest["files"].values(), strict=True):
+        if file.size != described["bytes"]:
+            raise ValueError(
+                f"{file.path} has {file.size:,} bytes, not {described['bytes']:,}; copy it again"
             )
-        if (size := path.stat().st_size) != described["bytes"]:
-            raise ValueError(f"{path} has {size:,} bytes, not {described['bytes']:,}; copy it again")
+    return files
+
+
+def open_latest(directory: Path) -> tuple[Manifest, list[TensorFile]]:
+    """The manifest and the data files of one save, even while another is replacing it."""
+    manifest = read_manifest(directory)
+    while True:
+        try:
+            return manifest, open_files(directory, manifest)
+        except FileNotFoundError:
+            if manifest == (manifest := read_manifest(directory)):
+                raise
 
 
 @contextlib.contextmanager
@@ -72,8 +90,8 @@ def opened(directory: Path) -> Iterator[int]:
         os.close(descriptor)
 
 
-def _flush(directory: Path) -> None:
-    with opened(directory) as descriptor:
+def flush(path: Path) -> None:
+    with opened(path) as descriptor:
         os.fsync(descriptor)
 
 
@@ -109,7 +127,7 @@ def commit(directory: Path, token: str, content: Manifest) -> None:
         json.dump({"version": VERSION, "crc32c": _checksum(content), "content": content}, file)
         file.flush()
         os.fsync(file.fileno())
-    _flush(directory)  # the new files must outlive a power cut before anything points to them
+    flush(directory)  # the new files must outlive a power cut before anything points to them
     partial.replace(directory / MANIFEST)
-    _flush(directory)
-    _flush(directory.parent)
+    flush(directory)
+    flush(directory.parent)

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from torchtpuemb import proto
+from torchtpuemb._paths import local_path
 from torchtpuemb.checkpoint import directory
 from torchtpuemb.checkpoint.reader import Reader
 from torchtpuemb.nn.report import as_text, readable_size
@@ -31,7 +32,7 @@ class Listed(NamedTuple):
 
 def summary(path: Path, verify: bool = False) -> str:
     """Describe a config file, a directory of `te.checkpoint.save`, or a TensorFlow checkpoint's prefix."""
-    if (path / directory.MANIFEST).is_file():
+    if (local_path(path) / directory.MANIFEST).is_file():
         heading, tables = _checkpoint(path, verify)
     elif path.is_file() and path.suffix != ".index":
         heading, tables = _config(path)

@@ -1,16 +1,17 @@
 """The tensors of a checkpoint, however many processes wrote them."""
 
 import bisect
+import copy
 from collections.abc import Callable
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from torchtpuemb.checkpoint import directory as files
-from torchtpuemb.checkpoint.tensor_file import TensorFile, checksum_of
+from torchtpuemb.checkpoint.tensor_file import TensorFile
 from torchtpuemb.engines.stack import block_rows, fill_rows
 from torchtpuemb.transfer.progress import progress_bar
 
@@ -22,19 +23,23 @@ class Stored(NamedTuple):
     dtype: torch.dtype
     shape: tuple[int, ...]
     ids: str | None  # if it is spread over the files: the tensor that says which rows each has
+    rank: int  # otherwise: whose file it is in
+
+
+def _stored(described: dict[str, Any], rank: int) -> dict[str, Stored]:
+    return {
+        name: Stored(name, getattr(torch, entry["dtype"]), tuple(entry["shape"]), entry.get("ids"), rank)
+        for name, entry in described.items()
+    }
 
 
 class Reader:
-    """Opening reads only the manifest. Tensors can be read after `verify`."""
+    """One save of a checkpoint, held open so that later saves cannot change it. `verify` it first."""
 
     def __init__(self, directory: Path) -> None:
-        self.directory, self.manifest = directory, files.read_manifest(directory)
-        files.check_sizes(directory, self.manifest)
-        self.tensors = {
-            name: Stored(name, getattr(torch, entry["dtype"]), tuple(entry["shape"]), entry.get("ids"))
-            for name, entry in self.manifest["tensors"].items()
-        }
-        self._files: list[TensorFile] = []
+        self.directory = directory
+        self.manifest, self._files = files.open_latest(directory)
+        self.tensors = _stored(self.manifest["tensors"], rank=0)
 
     def close(self) -> None:
         for file in self._files:
@@ -42,21 +47,34 @@ class Reader:
 
     def verify(self, rank: int = 0, ranks: int = 1) -> None:
         """Check this rank's share of the files against their checksums."""
-        share = list(self.manifest["files"].items())[rank::ranks]
-        with progress_bar("Verifying", sum(entry["bytes"] for _, entry in share), rank) as bar:
-            for name, entry in share:
-                if checksum_of(self.directory / name, bar.update) != entry["crc32c"]:
-                    raise ValueError(f"{self.directory / name} fails its checksum; restore it from a copy")
+        share = list(zip(self._files, self.manifest["files"].values(), strict=True))[rank::ranks]
+        with progress_bar("Verifying", sum(file.size for file, _ in share), rank) as bar:
+            for file, entry in share:
+                if file.checksum(bar.update) != entry["crc32c"]:
+                    raise ValueError(f"{file.path} fails its checksum; restore it from a copy")
 
-    def open(self) -> None:
-        for name in self.manifest["files"]:
-            self._files.append(TensorFile(self.directory / name))
+    def extra(self, name: str, rank: int, ranks: int) -> tuple[Self, dict[str, Any]]:
+        """A reader of the tensors in this rank's extra `name`, and the extra's class and state."""
+        if (saved := self.manifest["extra"].get(name)) is None:
+            raise ValueError(f"it has no extra {name!r}, only {list(self.manifest['extra'])}")
+        if "ranks" not in saved:
+            return self, saved
+        if len(saved["ranks"]) != ranks:
+            raise ValueError(
+                f"each of {len(saved['ranks'])} ranks saved its own extra {name!r}, which cannot be dealt to "
+                f"{ranks}; leave it out of extra="
+            )
+        if (own := saved["ranks"][rank]) is None:
+            raise ValueError(f"rank {rank} saved no extra {name!r}")
+        reader = copy.copy(self)
+        reader.tensors = self.tensors | _stored(own["tensors"], rank)
+        return reader, own
 
     def read(self, name: str) -> Tensor:
         stored = self.tensors[name]
-        if stored.ids is None:
-            return self._files[0].read(name)
         whole = torch.empty(stored.shape, dtype=stored.dtype, device="cpu")
+        if stored.ids is None:
+            return self._files[stored.rank].read_rows(name, 0, whole)
         self.fill(whole, stored, lambda size: None)
         return whole
 
@@ -67,9 +85,9 @@ class Reader:
             if not len(ids):
                 return
             if stored.ids is None and ids[-1] - ids[0] == len(ids) - 1 and out.is_contiguous():
-                self._files[0].read_rows(stored.name, int(ids[0]), out)
+                self._files[stored.rank].read_rows(stored.name, int(ids[0]), out)
             else:
-                for file in self._files if stored.ids else self._files[:1]:
+                for file in self._files if stored.ids else [self._files[stored.rank]]:
                     _pick_rows(file, stored, ids, out)
             advance(out.nbytes)
 

@@ -5,7 +5,6 @@ import copy
 import itertools
 import os
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -14,6 +13,7 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from torchtpuemb import _torch
+from torchtpuemb._paths import local_path
 from torchtpuemb.checkpoint import contents, tree
 from torchtpuemb.checkpoint.contents import Stateful
 from torchtpuemb.checkpoint.reader import Reader, Stored
@@ -24,6 +24,7 @@ from torchtpuemb.optim.optimizer import RowOptimizer
 from torchtpuemb.traits import traits_of
 from torchtpuemb.transfer import catalog
 from torchtpuemb.transfer.progress import progress_bar
+from torchtpuemb.transfer.team import Team
 
 Fills = list[tuple[Tensor, Stored]]  # tables and slots, which are streamed into place
 
@@ -37,25 +38,33 @@ def load(
 ) -> None:
     """Restore what `save` wrote, in place, however it was sharded then and is now. It runs no pickle.
 
-    A checkpoint that is damaged or does not fit raises before any table changes. If tables are sharded over
-    processes, every rank must call it.
+    A checkpoint that is damaged or does not fit raises before any table changes. While a save runs, it gives
+    the old checkpoint or the new one. If tables are sharded over processes, every rank must call it.
 
     Args:
         optimizer: None leaves the saved optimizer unread.
-        extra: Any of the objects that were saved, by name.
+        extra: Any of the objects that were saved, by name. Each rank gets its own back. One that differed
+            between the ranks is refused on another number of them.
     """
-    extra = extra or {}
+    reader = contents.team_of(model, extra or {}).read_alike(
+        directory, lambda: Reader(local_path(directory)), lambda reader: reader.manifest["files"]
+    )
+    restore(reader, model, optimizer, extra or {})
+
+
+def restore(
+    reader: Reader, model: nn.Module, optimizer: Optimizer | None, extra: Mapping[str, Stateful]
+) -> None:
+    """`load` from a checkpoint that is open already, and close it."""
     team = contents.team_of(model, extra)
-    with contextlib.ExitStack() as opened:
+    with contextlib.closing(reader):
         with team.together():
-            reader = opened.enter_context(contextlib.closing(Reader(Path(directory))))
+            contents.check_arguments(optimizer, extra)
             try:
-                parts = _parts(reader, model, optimizer, extra)
+                parts = _parts(reader, model, optimizer, extra, team)
             except ValueError as error:
-                raise ValueError(f"the checkpoint in {directory} does not fit: {error}") from None
+                raise ValueError(f"the checkpoint in {reader.directory} does not fit: {error}") from None
             reader.verify(team.rank, team.size)
-        with team.together():
-            reader.open()
         with contextlib.ExitStack() as undo:
             with team.together():
                 fills = [fill for part in parts for fill in part.restore(undo)]
@@ -73,20 +82,18 @@ def load(
 
 
 def _parts(
-    reader: Reader, model: nn.Module, optimizer: Optimizer | None, extra: Mapping[str, Stateful]
+    reader: Reader, model: nn.Module, optimizer: Optimizer | None, extra: Mapping[str, Stateful], team: Team
 ) -> list[Any]:
     """The things to restore, in order: first the user's objects, which cannot be checked beforehand."""
-    contents.check_extra(extra)
-    saved = reader.manifest["extra"]
-    if missing := [name for name in extra if name not in saved]:
-        raise ValueError(f"it has no extra {missing[0]!r}, only {list(saved)}")
-    modules = {name: value for name, value in extra.items() if isinstance(value, nn.Module)}
-    return [
-        *(_Extra(reader, name, value) for name, value in extra.items() if name not in modules),
-        *(_Module(reader, saved[name]["state"], module) for name, module in modules.items()),
-        _Module(reader, reader.manifest["model"], model),
-        *([] if optimizer is None else [_Optimizer(reader, model, optimizer)]),
-    ]
+    objects, modules = [], []
+    for name, value in extra.items():
+        own_reader, saved = reader.extra(name, team.rank, team.size)
+        if isinstance(value, nn.Module):
+            modules.append(_Module(own_reader, saved["state"], value))
+        else:
+            objects.append(_Extra(own_reader, saved, name, value))
+    modules.append(_Module(reader, reader.manifest["model"], model))
+    return [*objects, *modules, *([] if optimizer is None else [_Optimizer(reader, model, optimizer)])]
 
 
 def _check_fit(name: str, stored: Stored, tensor: Tensor) -> None:
@@ -102,8 +109,8 @@ def _check_fit(name: str, stored: Stored, tensor: Tensor) -> None:
 class _Extra:
     """An object of the user's, and its saved state."""
 
-    def __init__(self, reader: Reader, name: str, value: Stateful) -> None:
-        self._reader, self._value, self._saved = reader, value, reader.manifest["extra"][name]
+    def __init__(self, reader: Reader, saved: dict[str, Any], name: str, value: Stateful) -> None:
+        self._reader, self._value, self._saved = reader, value, saved
         # A scheduler or a torch optimizer takes any other's state without complaint.
         if isinstance(value, LRScheduler | Optimizer) and self._saved["class"] != type(value).__name__:
             raise ValueError(f"extra {name!r} was a {self._saved['class']}, not a {type(value).__name__}")

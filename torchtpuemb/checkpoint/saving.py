@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import zlib
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -11,11 +12,12 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from torchtpuemb import _xla
+from torchtpuemb._paths import local_path
 from torchtpuemb.checkpoint import contents, tensor_file
 from torchtpuemb.checkpoint import directory as files
 from torchtpuemb.checkpoint.contents import Stateful
 from torchtpuemb.checkpoint.tensor_file import Stream
-from torchtpuemb.checkpoint.tree import Encoder
+from torchtpuemb.checkpoint.tree import Encoder, tensor_names
 from torchtpuemb.engines.stack import exchange_of, local_ids, local_part, read_rows
 from torchtpuemb.transfer import catalog
 from torchtpuemb.transfer.progress import progress_bar
@@ -33,18 +35,26 @@ def save(
 
     It replaces the checkpoint in `directory` in one step, and leaves other files there alone. If tables are
     sharded over processes, every rank must call it with a directory that all share. Each then writes its
-    own rows, and the first writes the rest.
+    own rows and its own `extra`, and the first writes the rest.
 
     Args:
         extra: More objects with `state_dict` and `load_state_dict`, such as schedulers, by name.
     """
-    path, extra = Path(directory), extra or {}
+    extra, encoder = extra or {}, Encoder()
     team = contents.team_of(model, extra)
+    with team.together():
+        path = local_path(directory)
+        contents.check_arguments(optimizer, extra)
+        manifest = _describe(encoder, model, optimizer, extra)
+        manifest["tensors"], streams = streams_of(encoder.tensors, team)
+    manifest["extra"], own_streams = _extras_by_rank(manifest, encoder.tensors, extra, team)
+    write(path, manifest, streams | own_streams, team)
+
+
+def write(path: Path, manifest: files.Manifest, streams: Mapping[str, Stream], team: Team) -> None:
+    """Write each rank's `streams`, and then the first's `manifest`, which makes them the checkpoint."""
     with contextlib.ExitStack() as held:
         with team.together():
-            encoder = Encoder()
-            manifest = _describe(encoder, model, optimizer, extra)
-            manifest["tensors"], streams = _streams(encoder.tensors, team)
             if team.rank == 0:
                 held.enter_context(files.writing(path))
         token = team.gather(files.new_token())[0]
@@ -54,7 +64,7 @@ def save(
         manifest["files"] = dict(team.gather((name, written)))
         with team.together():
             if team.rank == 0:
-                files.check_sizes(path, manifest)  # fails if the ranks do not share the directory
+                files.open_files(path, manifest)  # fails if the ranks do not share the directory
                 files.commit(path, token, manifest)
                 held.close()
 
@@ -62,7 +72,6 @@ def save(
 def _describe(
     encoder: Encoder, model: nn.Module, optimizer: Optimizer | None, extra: Mapping[str, Stateful]
 ) -> files.Manifest:
-    contents.check_extra(extra)
     manifest: files.Manifest = {
         "model": encoder.encode(contents.module_state(model), "model"),
         "optimizer": None,
@@ -93,7 +102,39 @@ def _describe(
     return manifest
 
 
-def _streams(tensors: Mapping[str, Tensor], team: Team) -> tuple[dict[str, Any], dict[str, Stream]]:
+def _extras_by_rank(
+    manifest: files.Manifest, tensors: Mapping[str, Tensor], extra: Mapping[str, Stateful], team: Team
+) -> tuple[dict[str, Any], dict[str, Stream]]:
+    """What the manifest says of each extra, and this rank's tensors of those that differ between ranks."""
+    if team.size == 1:
+        return manifest["extra"], {}
+    own, streams = {}, {}
+    with team.together():
+        for name, saved in manifest["extra"].items():
+            value = extra[name]
+            if isinstance(value, nn.Module) and catalog.tables_of(value):
+                continue  # like the model, whose dense layers are the first rank's
+            held = [key for key in tensor_names(saved["state"]) if "ids" not in manifest["tensors"][key]]
+            streams[name] = {
+                key: Stream(tensors[key].dtype, tuple(tensors[key].shape), list(_blocks(tensors[key])))
+                for key in held
+            }
+            checksums = [zlib.crc32(part.data) for s in streams[name].values() for part in s.contents()]
+            own[name] = saved | {
+                "tensors": {key: manifest["tensors"][key] for key in held},
+                "crc32": checksums,
+            }
+    extras, of_ranks = dict(manifest["extra"]), team.gather(own)
+    own_streams: dict[str, Stream] = {}
+    for name in dict.fromkeys(name for theirs in of_ranks for name in theirs):
+        ranks = [theirs.get(name) for theirs in of_ranks]
+        if any(saved not in (None, ranks[0]) for saved in ranks):
+            extras[name] = extras.get(name, {}) | {"ranks": ranks}
+            own_streams |= streams.get(name, {})
+    return extras, own_streams
+
+
+def streams_of(tensors: Mapping[str, Tensor], team: Team) -> tuple[dict[str, Any], dict[str, Stream]]:
     """What the manifest says of each tensor, and what this process writes."""
     described: dict[str, Any] = {}
     streams: dict[str, Stream] = {}

@@ -1,19 +1,20 @@
 """Safetensors files that are larger than memory.
 
-The library writes only tensors that are whole in memory, so the header and the blocks are written here.
+The safetensors library needs whole tensors in memory, and a path to read them from, so it is not used.
 """
 
+import functools
 import json
 import math
 import os
-from collections.abc import Callable, Iterable, Mapping
+import weakref
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import google_crc32c
 import numpy as np
 import torch
-from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 _CHUNK_BYTES = 1 << 20  # stays in the cache between its copy and its checksum
@@ -42,6 +43,11 @@ class Stream(NamedTuple):
     def size(self) -> int:
         return math.prod(self.shape) * self.dtype.itemsize
 
+    def contents(self) -> Iterator[np.ndarray]:
+        """The bytes of each block."""
+        # A tensor of one element counts as contiguous whatever its stride.
+        return (_bytes_of(block.contiguous().as_strided([block.numel()], [1])) for block in self.blocks)
+
 
 def _bytes_of(tensor: Tensor) -> np.ndarray:
     return tensor.view(-1).view(torch.uint8).numpy() if tensor.numel() else np.empty(0, np.uint8)
@@ -68,9 +74,7 @@ def write(path: Path, streams: Mapping[str, Stream], advance: Callable[[int], ob
         started = 0
         file.write(header)
         for stream in streams.values():
-            for block in stream.blocks:
-                # A tensor of one element counts as contiguous whatever its stride.
-                content = _bytes_of(block.contiguous().as_strided([block.numel()], [1]))
+            for content in stream.contents():
                 for start in range(0, len(content), _CHUNK_BYTES):
                     chunk = content[start : start + _CHUNK_BYTES]
                     checksum = google_crc32c.extend(checksum, chunk)
@@ -84,40 +88,41 @@ def write(path: Path, streams: Mapping[str, Stream], advance: Callable[[int], ob
         return {"bytes": file.tell(), "crc32c": checksum}
 
 
-def checksum_of(path: Path, advance: Callable[[int], object]) -> int:
-    checksum, chunk = 0, np.empty(_CHUNK_BYTES, np.uint8)
-    with path.open("rb", buffering=0) as file:
-        while size := file.readinto(chunk.data):
-            checksum = google_crc32c.extend(checksum, chunk[:size])
-            advance(size)
-    return checksum
-
-
 class TensorFile:
-    """An open file. Rows are read straight into their place: mapped pages would count as memory."""
+    """An open file, which stays readable if a save removes it.
+
+    Tensors are read straight into their place: mapped pages would count as memory.
+    """
 
     def __init__(self, path: Path) -> None:
-        try:
-            self._mapped = safe_open(path, framework="pt")  # it checks the header against the file
-        except SafetensorError as error:
-            raise ValueError(f"{path} is not a safetensors file: {error}") from None
-        self._file = path.open("rb")
-        length = int.from_bytes(self._file.read(_LENGTH_BYTES), "little")
-        self._header, self._start = json.loads(self._file.read(length)), _LENGTH_BYTES + length
+        self.path, self._file = path, path.open("rb")
+        self.close = weakref.finalize(self, self._file.close)
+        self.size = os.fstat(self._file.fileno()).st_size
 
-    def close(self) -> None:
-        self._file.close()
+    def checksum(self, advance: Callable[[int], object]) -> int:
+        checksum, chunk = 0, np.empty(_CHUNK_BYTES, np.uint8)
+        self._file.seek(0)
+        while size := self._file.readinto(chunk.data):
+            checksum = google_crc32c.extend(checksum, chunk[:size])
+            advance(size)
+        return checksum
+
+    @functools.cached_property
+    def _header(self) -> tuple[dict[str, Any], int]:
+        """What it says of each tensor, and where it ends."""
+        self._file.seek(0)
+        length = int.from_bytes(self._file.read(_LENGTH_BYTES), "little")
+        return json.loads(self._file.read(length)), _LENGTH_BYTES + length
 
     def rows(self, name: str) -> int:
-        return self._header[name]["shape"][0]
-
-    def read(self, name: str) -> Tensor:
-        return self._mapped.get_tensor(name).clone()
+        return self._header[0][name]["shape"][0]
 
     def read_rows(self, name: str, first: int, out: Tensor) -> Tensor:
         """Fill `out`, a contiguous CPU tensor, from row `first` on."""
-        start, stop = self._header[name]["data_offsets"]
-        self._file.seek(self._start + start + first * ((stop - start) // self.rows(name)))
-        if self._file.readinto(_bytes_of(out).data) != out.nbytes:
-            raise ValueError(f"{self._file.name} became shorter while it was being read")
+        tensors, data_start = self._header
+        start, stop = (data_start + offset for offset in tensors[name]["data_offsets"])
+        start += first * math.prod(out.shape[1:]) * out.element_size()
+        self._file.seek(start)
+        if start + out.nbytes > stop or self._file.readinto(_bytes_of(out).data) != out.nbytes:
+            raise ValueError(f"{self.path} has less of {name} than it should; restore it from a copy")
         return out

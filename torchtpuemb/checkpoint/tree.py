@@ -51,7 +51,8 @@ class Encoder:
             return [self.encode(item, f"{path}/{number}") for number, item in enumerate(value)]
         for kind, container in _COLLECTIONS.items():
             if isinstance(value, container):
-                return {kind: self.encode(list(value), path)}
+                # Equal sets must be stored alike in every process.
+                return {kind: self.encode(sorted(value, key=repr) if kind == "set" else list(value), path)}
         for kind, container in _MAPPINGS.items():
             if isinstance(value, container):
                 return {
@@ -93,3 +94,11 @@ def entries(encoded: Any) -> dict[Any, Any]:
 
 def tensor_name(encoded: Any) -> str | None:
     return encoded.get("tensor") if isinstance(encoded, dict) else None
+
+
+def tensor_names(encoded: Any) -> list[str]:
+    """The names of all tensors in an encoded value."""
+    if name := tensor_name(encoded):
+        return [name]
+    parts = encoded.values() if isinstance(encoded, dict) else encoded if isinstance(encoded, list) else ()
+    return [name for part in parts for name in tensor_names(part)]

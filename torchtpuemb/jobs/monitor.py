@@ -68,7 +68,10 @@ class Monitor(Callback):
 
     def save(self) -> None:
         self._read_losses(keep=0)
-        self.history.seconds += time.perf_counter() - self._saved_at
+        # By one clock: a history that differed between ranks would not load on another number of them.
+        self.history.seconds += self.place.gather(torch.tensor([time.perf_counter() - self._saved_at]))[
+            0
+        ].item()
         self._save()
         self._saved_at = time.perf_counter()
 

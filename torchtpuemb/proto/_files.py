@@ -9,6 +9,7 @@ from typing import Any, Literal, TypeVar
 from google.protobuf import json_format, text_format
 from google.protobuf.message import DecodeError, Message
 
+from torchtpuemb._paths import local_path
 from torchtpuemb.proto import _diagnosis, checks
 from torchtpuemb.proto.optimization_parameters_pb2 import OptimizationParameters
 from torchtpuemb.proto.tpu_embedding_configuration_pb2 import TPUEmbeddingConfiguration
@@ -47,7 +48,7 @@ def read(path: str | os.PathLike[str], message_type: type[MessageT]) -> MessageT
         ValueError: The file does not hold such a message, or holds a field that the message lacks, or
             an optimizer without an algorithm or a rate, or dynamic tags with a gap.
     """
-    path = Path(path)
+    path = local_path(path)
     parse = {"binary": _parse_binary, "text": _parse_text, "json": _parse_json}[_format_of(path)]
     with path.open("rb") as file:
         content = file.read(_MAX_BYTES + 1)
@@ -67,7 +68,7 @@ def read(path: str | os.PathLike[str], message_type: type[MessageT]) -> MessageT
 
 def write(path: str | os.PathLike[str], message: Message) -> None:
     """Write `message` to `path`, in the format that `read` expects of its suffix."""
-    path = Path(path)
+    path = local_path(path)
     match _format_of(path):
         case "binary":
             content = message.SerializeToString(deterministic=True)

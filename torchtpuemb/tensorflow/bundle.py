@@ -17,6 +17,7 @@ import google_crc32c
 import numpy as np
 from google.protobuf.message import DecodeError
 
+from torchtpuemb._paths import local_path
 from torchtpuemb.proto.tensorflow_bundle_pb2 import BundleEntry, BundleHeader, SparseCoreTableLayouts
 from torchtpuemb.tensorflow.leveldb_table import masked, read_table, read_varint
 
@@ -79,7 +80,7 @@ class Bundle:
     """
 
     def __init__(self, prefix: str | os.PathLike[str]) -> None:
-        self.prefix = Path(prefix)
+        self.prefix = local_path(prefix)
         index = Path(f"{self.prefix}.index")
         if not index.is_file():
             raise FileNotFoundError(f"{index} does not exist; {_advice_on_prefix(self.prefix)}")

@@ -9,7 +9,7 @@ from torch.optim import Optimizer
 
 from torchtpuemb.rules import protos
 from torchtpuemb.transfer.catalog import check_has_ids
-from torchtpuemb.transfer.rows import Array, Config, Part, Transfer
+from torchtpuemb.transfer.rows import Array, Config, Part, Transfer, Values
 
 _SCRATCH = "gradient_accumulators"
 _IDLE = torch.tensor(1, dtype=torch.int32, device="cpu").view(torch.float32)  # "no gradient yet"
@@ -54,12 +54,12 @@ def _idle(part: Part) -> Tensor:
     return _IDLE.repeat(part.rows, part.state.weight.shape[1]).to(part.state.weight.dtype)
 
 
-def _checked(part: Part, values: dict[str, Array], step: int | None) -> dict[str, Array]:
+def _checked(part: Part, values: Values) -> Values | None:
     if _SCRATCH in values:
         part.check(_SCRATCH, scratch := values.pop(_SCRATCH), part.state.weight.shape[1])
         if (torch.as_tensor(scratch).cpu().abs() > _IDLE).any():
             raise ValueError(f"{part.state.table}: {_SCRATCH} hold part of a step; retrieve between steps")
-    return part.checked(values, step)
+    return part.checked(values)
 
 
 def load(
@@ -69,8 +69,8 @@ def load(
     transfer = Transfer(model, optimizer)
     with transfer.team.together():
         part = _part(transfer, algorithm, attributes)
-        values = _checked(part, values, step)
-    transfer.write([part], [values], step)
+        checked = _checked(part, values)
+    transfer.write([part], [checked], step)
 
 
 def retrieve(
@@ -135,7 +135,7 @@ def load_all_tpu_embedding_parameters(
             names = _names(part)
             if any(0 not in unused.shape for unused in tensors[len(names) :]):
                 raise ValueError(f"{part.state.table} takes {names}; its other places must be [0, 0] tensors")
-            values.append(_checked(part, dict(zip(names, tensors, strict=False)), step))
+            values.append(_checked(part, dict(zip(names, tensors, strict=False))))
     transfer.write(parts, values, step)
 
 

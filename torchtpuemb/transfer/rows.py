@@ -1,7 +1,9 @@
 """Load and retrieve: a shard's rows of a table and of its slots, to and from the host."""
 
-from collections.abc import Iterator, Mapping
-from typing import NamedTuple
+import itertools
+import zlib
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -21,6 +23,9 @@ from torchtpuemb.transfer.team import Team
 Array = Tensor | np.ndarray
 Ids = range | np.ndarray
 Config = TPUEmbeddingConfiguration | bytes | str | None
+Values = dict[str, Array]  # a shard's weights, slots and keys, by name
+
+_CHECKSUM_ROWS = 4096  # copied at a time, if they are not contiguous
 
 
 class Part(NamedTuple):
@@ -47,8 +52,11 @@ class Part(NamedTuple):
         if isinstance(given, Tensor):
             catalog.check_has_values(f"{table}: {name}", given)
 
-    def checked(self, values: Mapping[str, Array], step: int | None) -> dict[str, Array]:
+    def checked(self, values: Mapping[str, Array] | None) -> Values | None:
+        """`values` on the host, if they fit. None stays None."""
         state = self.state
+        if values is None:
+            return None
         if not isinstance(values, Mapping):
             raise TypeError(
                 f"{state.table}: expected a dict of {list(state.widths)}, not {type(values).__name__}"
@@ -62,7 +70,6 @@ class Part(NamedTuple):
         keys = as_keys(state.table, values[KEYS]) if state.key_map else None
         for name, width in state.widths.items():
             self.check(name, values[name], width, keys)
-        state.check_step(step)
         return {
             name: given.detach().cpu() if isinstance(given, Tensor) else given
             for name, given in values.items()
@@ -153,48 +160,88 @@ class Transfer:
                     result[positions] = block
         return result
 
-    def write(self, parts: list[Part], values: list[dict[str, Array]], step: int | None) -> None:
-        calls = list(zip(parts, values, self._shards_of_ranks(parts), strict=True))
+    def write(self, parts: list[Part], values: Sequence[Values | None], step: int | None) -> None:
+        """Load what `Part.checked` gave. A rank that has None takes the values of another."""
+        steps = [own for own in self.team.gather(step) if own is not None]
+        if any(own != steps[0] for own in steps):
+            raise ValueError(f"every rank must give the same step, but they give {steps}")
+        step = next(iter(steps), None)
+        calls = [
+            (part, given, self._sources(part, given, shards))
+            for part, given, shards in zip(parts, values, self._shards_of_ranks(parts), strict=True)
+        ]
         checked_keys = [self._keys_of_shards(*call) for call in calls]
         with self.team.together():  # there may be no room for new slots
+            for part in parts:
+                part.state.check_step(step)
             targets = [part.state.tensors() for part in parts]
-        for (part, given, shards), keys, tensors in zip(calls, checked_keys, targets, strict=True):
+        for (part, given, sources), keys, tensors in zip(calls, checked_keys, targets, strict=True):
             key_map, size = part.state.key_map, len(part.state.weight)
-            rows = {s: key_map.insert(keys[s]) if key_map else s.ids(size) for s in dict.fromkeys(shards)}
-            for name, tensor in tensors.items():
-                self._write(tensor, given[name], shards, rows)
+            for shard, ranks in sources.items():
+                rows = key_map.insert(keys[shard]) if key_map else shard.ids(size)
+                for name, tensor in tensors.items():
+                    self._write(tensor, rows, given and given[name], ranks)
             part.state.set_step(step)
 
+    def _sources(self, part: Part, given: Values | None, shards: tuple[Shard, ...]) -> dict[Shard, list[int]]:
+        """The ranks that give each shard. It raises, in all alike, unless each row gets one value."""
+        table, gives = part.state.table, self.team.gather(given is not None)
+        if len({shard._replace(shard_id=0) for shard in shards}) > 1:
+            raise ValueError(
+                f"{table}: every rank must give the same num_shards and strategy, but they name "
+                f"{', '.join(map(str, shards))}"
+            )
+        sources = {
+            shard: [r for r, own in enumerate(shards) if own == shard and gives[r]] for shard in shards
+        }
+        is_repeated = given is not None and len(sources[part.shard]) > 1
+        checksums = self.team.gather(
+            {n: _checksum(v) for n, v in given.items()} if given and is_repeated else {}
+        )
+        for shard, ranks in sources.items():
+            if not ranks:
+                raise ValueError(
+                    f"{table}: the state of {shard} is None in every process that holds the table; "
+                    "None takes another rank's state only if tables are sharded over processes"
+                )
+            for rank, (name, checksum) in itertools.product(ranks, checksums[ranks[0]].items()):
+                if checksums[rank][name] != checksum:
+                    raise ValueError(
+                        f"{table}: ranks {ranks[0]} and {rank} give different {name} for {shard}; "
+                        "give the state on one rank, and None on the others"
+                    )
+        return sources
+
     def _keys_of_shards(
-        self, part: Part, given: dict[str, Array], shards: tuple[Shard, ...]
+        self, part: Part, given: Values | None, sources: Mapping[Shard, list[int]]
     ) -> dict[Shard, np.ndarray]:
         """The keys of each shard that some rank loads. Every rank has the whole map, so it needs them all."""
         if not part.state.key_map:
             return {}
-        of_ranks = self.team.gather(given[KEYS])
-        if any(
-            not np.array_equal(k, of_ranks[shards.index(s)]) for s, k in zip(shards, of_ranks, strict=True)
-        ):
-            raise ValueError(f"{part.state.table}: ranks that name the same shard must give the same keys")
-        keys = dict(zip(shards, of_ranks, strict=True))
+        of_ranks = self.team.gather(given and given[KEYS])
+        keys = {shard: of_ranks[ranks[0]] for shard, ranks in sources.items()}
         check_fit(part.state.key_map, list(keys.values()))
         return keys
 
-    def _write(
-        self, table: Tensor, values: Array, shards: tuple[Shard, ...], distinct: Mapping[Shard, Ids]
-    ) -> None:
-        for shard, rows in distinct.items():
-            if len(distinct) == 1 and isinstance(values, Tensor) and (view := _view(table, rows)) is not None:
-                may_overlap = view.is_cpu and np.may_share_memory(view.numpy(), values.numpy())
-                view.copy_(values.clone() if may_overlap else values)
-                continue
-            for positions, ids in _blocks(table, rows):
-                block = torch.empty(len(ids), table.shape[1], dtype=table.dtype, device="cpu")
-                if shard == shards[self.team.rank]:
-                    block.numpy()[...] = np.asarray(values[positions])
-                if len(distinct) > 1:
-                    self.team.broadcast(block, shards.index(shard))
-                write_rows(table, ids, block)
+    def _write(self, table: Tensor, rows: Ids, values: Any, ranks: list[int]) -> None:
+        """Set `rows` to the `values` of `ranks`, the first of which sends them if some rank lacks them."""
+        is_sent = len(ranks) < self.team.size
+        if not is_sent and isinstance(values, Tensor) and (view := _view(table, rows)) is not None:
+            may_overlap = np.may_share_memory(view.numpy(), values.numpy())
+            view.copy_(values.clone() if may_overlap else values)
+            return
+        for positions, ids in _blocks(table, rows):
+            block = torch.empty(len(ids), table.shape[1], dtype=table.dtype, device="cpu")
+            if self.team.rank in ranks:
+                block.numpy()[...] = np.asarray(values[positions])
+            write_rows(table, ids, self.team.broadcast(block, ranks[0]) if is_sent else block)
+
+
+def _checksum(values: Array) -> int:
+    checksum = 0
+    for start in range(0, len(values), _CHECKSUM_ROWS):
+        checksum = zlib.crc32(np.ascontiguousarray(values[start : start + _CHECKSUM_ROWS]).data, checksum)
+    return checksum
 
 
 def _numbered(tables: list[NamedTable]) -> dict[int, str]:
@@ -206,8 +253,8 @@ def _as_array(ids: Ids) -> np.ndarray:
 
 
 def _view(table: Tensor, ids: Ids) -> Tensor | None:
-    """The rows as a slice, if one copy can move them. On XLA, writing to a slice copies the whole table."""
-    if exchange_of(table).is_sharded or table.device.type == "xla" or not isinstance(ids, range):
+    """The rows as a slice, if they are in this process's memory and one copy can move them."""
+    if exchange_of(table).is_sharded or not table.is_cpu or not isinstance(ids, range):
         return None
     return local_part(table).detach()[ids.start : ids.stop : ids.step]
 
@@ -251,7 +298,7 @@ def retrieve(
 def load(
     model: nn.Module,
     optimizer: Optimizer | None,
-    state: Mapping[str, Array],
+    state: Mapping[str, Array] | None,
     *,
     table_name: str | None = None,
     table_id: int | None = None,
@@ -266,13 +313,14 @@ def load(
     A keyed table's rows go to their "keys", and its other keys stay. A load that is refused changes nothing.
 
     Args:
-        state: Tensors or NumPy arrays, of the table's dtype and exactly the shard's shape.
+        state: Tensors or NumPy arrays, of the table's dtype and exactly the shard's shape. Of the ranks
+            that name a shard, one may give it and the others None. Values that differ are refused.
         step: How many steps the slots have seen. An optimizer that uses a count, and has none, needs it.
     """
     transfer = Transfer(model, optimizer)
     with transfer.team.together():
         part = transfer.part(table_name, table_id, num_shards, shard_id, strategy, config)
-        values = part.checked(state, step)
+        values = part.checked(state)
     transfer.write([part], [values], step)
 
 
@@ -295,7 +343,7 @@ def retrieve_all(
 def load_all(
     model: nn.Module,
     optimizer: Optimizer | None,
-    states: Mapping[str, Mapping[str, Array]],
+    states: Mapping[str, Mapping[str, Array]] | None,
     *,
     num_shards: int = 1,
     shard_id: int = 0,
@@ -308,7 +356,10 @@ def load_all(
     with transfer.team.together():
         parts = transfer.all_parts(num_shards, shard_id, strategy, config)
         names = [part.state.table.name for part in parts]
-        if set(states) != set(names):
+        if states is not None and set(states) != set(names):
             raise ValueError(f"expected a state for each of the tables {names}, not for {list(states)}")
-        values = [part.checked(states[name], step) for part, name in zip(parts, names, strict=True)]
+        values = [
+            part.checked(None if states is None else states[name])
+            for part, name in zip(parts, names, strict=True)
+        ]
     transfer.write(parts, values, step)

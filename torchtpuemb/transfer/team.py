@@ -1,14 +1,16 @@
 """The processes that share a model's tables, and have to succeed or fail together."""
 
 import contextlib
-from collections.abc import Iterable, Iterator
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
 from torchtpuemb.engines.stack import exchange_of
+
+Read = TypeVar("Read")
 
 
 class Team:
@@ -35,6 +37,20 @@ class Team:
         if self._hosts:
             dist.all_reduce(block.view(torch.int32), group=self._hosts.group)
         return block
+
+    def read_alike(self, name: object, read: Callable[[], Read], version_of: Callable[[Read], Any]) -> Read:
+        """Call `read` until all get the same version of something that another program may be replacing."""
+        earlier = None
+        while True:
+            with self.together():
+                found = read()
+                version = version_of(found)
+            versions = self.gather(version)
+            if all(other == version for other in versions):
+                return found
+            if versions == earlier:
+                raise ValueError(f"{name} is not the same on every rank; give all one path that they share")
+            earlier = versions
 
     @contextlib.contextmanager
     def together(self) -> Iterator[None]:
