@@ -13,7 +13,7 @@ from user_module import BATCHES, DIM, STEPS, Regression, by_hand, fit_and_predic
 
 import torchtpuemb as te
 from torchtpuemb import _xla
-from torchtpuemb.lightning import OneDeviceStrategy, TableMonitor, XLADeviceStrategy
+from torchtpuemb.lightning import OneDeviceStrategy, ShardGuard, TableMonitor, XLADeviceStrategy
 
 HERE = Path(__file__).parent
 DEVICES = ["cpu", pytest.param("xla", marks=pytest.mark.xla)]
@@ -142,3 +142,13 @@ def test_the_monitor_logs_how_full_a_keyed_table_is(tmp_path):
     with open(logger.experiment.metrics_file_path) as file:
         logged = next(csv.DictReader(file))["embeddings/item/occupancy"]
     assert float(logged) == len(torch.cat([ids for ids, _ in BATCHES]).unique()) / 100
+
+
+def test_the_guard_leaves_the_strategy_alone_where_no_table_can_be_sharded():
+    class Late(Regression):
+        def configure_model(self):
+            self.patched = vars(self.trainer.strategy).keys() & {"setup", "teardown"}
+
+    trainer, module = make_trainer(1, accelerator="cpu", callbacks=[ShardGuard()]), Late()
+    trainer.fit(module, module.loader(), module.loader())
+    assert module.patched == set()

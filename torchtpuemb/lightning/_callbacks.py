@@ -2,30 +2,40 @@
 
 from typing import Any
 
+import torch.distributed as dist
 from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch.strategies import Strategy
 from lightning.pytorch.utilities.model_helpers import is_overridden
+from torch import Tensor
 
 from torchtpuemb import _torch
 from torchtpuemb.engines.exchange import GroupExchange, MeshExchange
 from torchtpuemb.engines.stack import exchange_of
 from torchtpuemb.lightning._checkpoints import is_checkpoint_folder
 from torchtpuemb.lightning._process_group import ProcessGroupStrategy
+from torchtpuemb.lightning._teardown import follow_move
 from torchtpuemb.lightning._xla_strategies import XLAMeshStrategy
 from torchtpuemb.nn.module import TableModule
+from torchtpuemb.transfer.catalog import tables_of
 
 _STRATEGY_FOR = {MeshExchange: XLAMeshStrategy, GroupExchange: ProcessGroupStrategy}
 
 
 class ShardGuard(Callback):
-    """Refuses a strategy that would broadcast, average or move a sharded table.
+    """A callback that keeps Lightning's own strategies from damaging tables.
 
-    The package's `lightning.pytorch.callbacks_factory` entry point adds one to every `Trainer`.
+    It refuses one that would broadcast, average or move a sharded table. When one moves other tables at the
+    end of `fit`, it lets the optimizers follow. The package's `lightning.pytorch.callbacks_factory` entry
+    point adds one to every `Trainer`.
     """
+
+    def __init__(self) -> None:
+        self._trained: dict[str, Tensor] = {}
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         self._check(trainer, pl_module)
         strategy = trainer.strategy
-        if is_overridden("configure_model", pl_module):
+        if is_overridden("configure_model", pl_module) and _may_damage_shards(strategy):
             # No hook comes between building the tables there and the strategy's moving or broadcasting them.
             def checked_setup(trainer: Trainer) -> None:
                 del strategy.setup
@@ -34,7 +44,16 @@ class ShardGuard(Callback):
 
             strategy.setup = checked_setup  # type: ignore[method-assign]
 
+    def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._trained = dict(pl_module.named_parameters()) if tables_of(pl_module) else {}
+
+    def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if self._trained:
+            follow_move(trainer.optimizers, self._trained, pl_module)
+        self._trained = {}
+
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
+        self._trained = {}
         if isinstance(exception, IsADirectoryError) and is_checkpoint_folder(trainer.ckpt_path):
             exception.add_note(
                 f"This is the checkpoint of a sharded run, which {type(trainer.strategy).__name__} cannot "
@@ -51,6 +70,12 @@ class ShardGuard(Callback):
                     f"{type(trainer.strategy).__name__} would damage the sharded table {name!r}; "
                     f"use torchtpuemb.lightning.{needed.__name__}"
                 )
+
+
+def _may_damage_shards(strategy: Strategy) -> bool:
+    """Whether `strategy` is not for sharded tables, though a process group or XLA is there to build one."""
+    can_shard = (dist.is_available() and dist.is_initialized()) or strategy.root_device.type == "xla"
+    return can_shard and not isinstance(strategy, tuple(_STRATEGY_FOR.values()))
 
 
 class TableMonitor(Callback):

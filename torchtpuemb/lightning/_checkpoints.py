@@ -1,24 +1,33 @@
 """Lightning's checkpoints of a model with sharded tables, as folders in the format of `te.checkpoint`."""
 
+import contextlib
 import io
+import os
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
+from lightning.pytorch import Trainer
+from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.plugins import TorchCheckpointIO
 from lightning.pytorch.strategies import SingleDeviceStrategy, Strategy
 from lightning.pytorch.trainer.states import TrainerFn
 from lightning_utilities import apply_to_collection
 from torch import Tensor, nn
 
 import torchtpuemb as te
-from torchtpuemb import _xla
-from torchtpuemb.checkpoint import directory, tree
+from torchtpuemb import _torch, _xla
+from torchtpuemb._paths import is_url, local_path
+from torchtpuemb.checkpoint import contents, directory, tree
+from torchtpuemb.checkpoint.reader import Reader
+from torchtpuemb.checkpoint.restoring import restore
 from torchtpuemb.engines.stack import exchange_of
+from torchtpuemb.lightning import _replacing
+from torchtpuemb.lightning._teardown import StaysOnDevice
 
 _TRAINER = "lightning"  # the extra that holds the loops, callbacks, schedulers and hyperparameters
-_FOLDER = "torchtpuemb_folder"  # the key of a loaded checkpoint whose tensors are still on disk
 
 
 @dataclass
@@ -35,10 +44,13 @@ class Note:
 
     @staticmethod
     def read(folder: Path, name: str) -> Any:
-        extra = directory.read_manifest(folder)["extra"]
-        if name not in extra:
-            raise ValueError(f"{folder} has no {name!r} part; open it with te.checkpoint.load")
-        return tree.decode(extra[name]["state"], str)
+        return _note(folder, directory.read_manifest(folder), name)
+
+
+def _note(folder: Path, manifest: directory.Manifest, name: str) -> Any:
+    if name not in manifest["extra"]:
+        raise ValueError(f"{folder} has no {name!r} part; open it with te.checkpoint.load")
+    return tree.decode(manifest["extra"][name]["state"], str)
 
 
 def has_sharded_tables(module: nn.Module) -> bool:
@@ -46,18 +58,42 @@ def has_sharded_tables(module: nn.Module) -> bool:
 
 
 def is_checkpoint_folder(path: Any) -> bool:
-    return path is not None and Path(path, directory.MANIFEST).exists()
+    return path is not None and not is_url(path) and Path(path, directory.MANIFEST).exists()
 
 
-def on_host(checkpoint: dict[str, Any]) -> dict[str, Any]:
-    """Copy the tensors one by one. torch_xla's batched copy does not know stacked tables."""
-    return apply_to_collection(checkpoint, Tensor, lambda tensor: tensor.cpu(), allow_frozen=True)
+def _on_host(checkpoint: dict[str, Any]) -> dict[str, Any]:
+    """The checkpoint with CPU tensors, copied one by one: torch_xla's batched copy knows no stacked table."""
+    copied = apply_to_collection(checkpoint, Tensor, lambda tensor: tensor.cpu(), allow_frozen=True)
+    if "state_dict" in copied:
+        copied["state_dict"] = _torch.with_versions_of(checkpoint["state_dict"], copied["state_dict"])
+    return copied
 
 
 class ShardedCheckpoints(Strategy):
-    """Saves a folder if tables are sharded, else Lightning's usual file. It loads both."""
+    """A strategy that saves a folder if tables are sharded, else Lightning's usual file. It loads both.
+
+    Either gets its name only when it is whole. Lightning would write a file to the system's temporary folder,
+    and copy it over the old one from there.
+    """
 
     lightning_module: Any
+    _reader: Reader | None = None  # of the folder that is being loaded
+    _latest_saved: Any = None
+
+    def setup_optimizers(self, trainer: Trainer) -> None:
+        if has_sharded_tables(self.lightning_module):
+            for saver in self._savers():
+                local_path(saver.dirpath or "")  # refused now, not after the first epoch
+        super().setup_optimizers(trainer)
+
+    def _savers(self) -> list[ModelCheckpoint]:
+        callbacks = self.lightning_module.trainer.checkpoint_callbacks
+        return [callback for callback in callbacks if isinstance(callback, ModelCheckpoint)]
+
+    def _is_left_to_plugin(self, filepath: Any) -> bool:
+        """Whether `filepath` is remote, or a user's `CheckpointIO` decides where and when to write it."""
+        is_usual = type(self.checkpoint_io) is TorchCheckpointIO
+        return is_url(filepath) or not (is_usual or is_checkpoint_folder(filepath))
 
     def lightning_module_state_dict(self) -> dict[str, Any]:
         state = super().lightning_module_state_dict()
@@ -65,23 +101,50 @@ class ShardedCheckpoints(Strategy):
         return state
 
     def save_checkpoint(self, checkpoint: dict[str, Any], filepath: Any, storage_options: Any = None) -> None:
-        path = Path(filepath)
-        if not (path.is_file() if has_sharded_tables(self.lightning_module) else is_checkpoint_folder(path)):
-            return self._save(checkpoint, filepath, storage_options)
-        # A run that resumed on other shards replaces a file by a folder, or a folder by a file.
-        new, old = (path.with_name(f"{path.name}.{age}") for age in ("new", "old"))
-        self._save(checkpoint, new, storage_options)
-        self.barrier()
-        if self.is_global_zero:
-            path.rename(old)
-            new.rename(path)
-            self.remove_checkpoint(old)
+        if has_sharded_tables(self.lightning_module):
+            if storage_options is not None:
+                raise ValueError("sharded tables are saved to a local folder, which has no storage_options")
+            self._save_folder(checkpoint, local_path(filepath))
+        elif self.is_global_zero:
+            on_host = checkpoint if self.root_device.type == "cpu" else _on_host(checkpoint)
+            self._save_file(on_host, filepath, storage_options)
+        self._latest_saved = filepath
 
-    def _save(self, checkpoint: dict[str, Any], filepath: Any, storage_options: Any) -> None:
-        if not has_sharded_tables(self.lightning_module):
+    def _save_file(self, checkpoint: dict[str, Any], filepath: Any, storage_options: Any) -> None:
+        if self._is_left_to_plugin(filepath):
             return super().save_checkpoint(checkpoint, filepath, storage_options)
-        if storage_options is not None or "://" in str(filepath):
-            raise ValueError(f"sharded tables are saved to a local or mounted folder, not to {filepath}")
+        if _replacing.is_folder(path := Path(filepath)) and not is_checkpoint_folder(path):
+            raise IsADirectoryError(
+                f"{path} is a folder that holds no checkpoint; remove it or save elsewhere"
+            )
+        with _replacing.drafting(path) as draft:
+            super().save_checkpoint(checkpoint, draft, storage_options)
+            self.checkpoint_io.teardown()  # waits for a plugin that writes in a thread
+
+    def _save_folder(self, checkpoint: dict[str, Any], path: Path) -> None:
+        team = contents.team_of(self.lightning_module, {})
+        with team.together():
+            pickled = self._trainer_state(checkpoint)
+        # As in Lightning's file, the first rank's loops and callbacks stand for all.
+        pickled, is_in_place = team.gather((pickled, _replacing.is_folder(path)) if team.rank == 0 else None)[
+            0
+        ]
+        optimizer, others = self._optimizers_to_store() if "optimizer_states" in checkpoint else (None, {})
+        with contextlib.ExitStack() as drafting:
+            with team.together():
+                if team.rank == 0 and is_in_place:
+                    drafting.callback(_replacing.remove_leftovers, path)
+                elif team.rank == 0:
+                    drafting.enter_context(_replacing.drafting(path))
+            folder = path if is_in_place else _replacing.draft_of(path)
+            te.checkpoint.save(
+                folder, self.lightning_module, optimizer, extra={_TRAINER: Note(pickled), **others}
+            )
+            with team.together():
+                drafting.close()
+
+    def _trainer_state(self, checkpoint: dict[str, Any]) -> bytes:
+        """All of `checkpoint` but the model and the optimizers, pickled."""
         given, self._weights_given = self._weights_given, {}
         weights = checkpoint["state_dict"]
         if weights.keys() != given.keys() or any(weights[name] is not given[name] for name in given):
@@ -95,29 +158,53 @@ class ShardedCheckpoints(Strategy):
         if isinstance(settings := rest.get("hyper_parameters"), dict):
             # The next run has a mesh of its own, and loading would refuse to unpickle this one.
             rest["hyper_parameters"] = {k: None if _xla.is_mesh(v) else v for k, v in settings.items()}
-        torch.save(on_host(rest), pickled := io.BytesIO())
-        optimizer, others = self._optimizers_to_store() if "optimizer_states" in rest else (None, {})
-        extra = {_TRAINER: Note(pickled.getvalue()), **others}
-        te.checkpoint.save(filepath, self.lightning_module, optimizer, extra=extra)
+        torch.save(_on_host(rest), pickled := io.BytesIO())
+        return pickled.getvalue()
+
+    def remove_checkpoint(self, filepath: Any) -> None:
+        if self._is_left_to_plugin(filepath):
+            super().remove_checkpoint(filepath)
+        elif self.is_global_zero:
+            # Lightning moves a last.ckpt that is a link only after it has removed what that points to.
+            for link in (Path(saver.last_model_path) for saver in self._savers()):
+                if self._latest_saved and link.is_symlink() and link.resolve() == Path(filepath).resolve():
+                    with _replacing.drafting(link) as draft:
+                        draft.symlink_to(os.path.relpath(self._latest_saved, link.parent))
+            _replacing.remove(Path(filepath))
 
     def load_checkpoint(self, checkpoint_path: Any, weights_only: bool | None = None) -> dict[str, Any]:
-        folder = Path(checkpoint_path)
-        if not folder.is_dir():
-            return super().load_checkpoint(checkpoint_path, weights_only)
-        pickled = io.BytesIO(Note.read(folder, _TRAINER))
-        return torch.load(pickled, weights_only=weights_only is not False) | {_FOLDER: folder}
+        checkpoint, self._reader = contents.team_of(self.lightning_module, {}).read_alike(
+            checkpoint_path,
+            lambda: self._open(checkpoint_path, weights_only),
+            lambda found: found[1].manifest["files"] if found[1] else found[0].get("global_step"),
+        )
+        return checkpoint
+
+    def _open(self, path: Any, weights_only: bool | None) -> tuple[dict[str, Any], Reader | None]:
+        """A folder is held open, so that its weights come from the same save as its loops and schedulers."""
+        if not is_url(path):
+            path = _replacing.current(Path(path))
+        if is_url(path) or not path.is_dir():
+            return super().load_checkpoint(path, weights_only), None
+        reader = Reader(path)
+        pickled = io.BytesIO(_note(path, reader.manifest, _TRAINER))
+        return torch.load(pickled, weights_only=weights_only is not False), reader
 
     def load_model_state_dict(self, checkpoint: Mapping[str, Any], strict: bool = True) -> None:
-        if _FOLDER not in checkpoint:
+        if self._reader is None:
             super().load_model_state_dict(checkpoint, strict)
         elif self.lightning_module.trainer.state.fn != TrainerFn.FITTING:  # else with the optimizer
-            te.checkpoint.load(checkpoint[_FOLDER], self.lightning_module)
+            self._restore(self._reader, None, {})
 
     def load_optimizer_state_dict(self, checkpoint: Mapping[str, Any]) -> None:
-        if _FOLDER not in checkpoint:
-            return super().load_optimizer_state_dict(checkpoint)
-        optimizer, others = self._optimizers_to_store()
-        te.checkpoint.load(checkpoint[_FOLDER], self.lightning_module, optimizer, extra=others)
+        if self._reader is None:
+            super().load_optimizer_state_dict(checkpoint)
+        else:
+            self._restore(self._reader, *self._optimizers_to_store())
+
+    def _restore(self, reader: Reader, optimizer: Any, others: dict[str, Any]) -> None:
+        self._reader = None
+        restore(reader, self.lightning_module, optimizer, others)
 
     def _optimizers_to_store(self) -> tuple[Any, dict[str, Any]]:
         """The optimizer of the tables, whose slots are streamed, and the others as extras."""
@@ -126,7 +213,7 @@ class ShardedCheckpoints(Strategy):
         return next(iter(ordered), None), others
 
 
-class OneDeviceStrategy(ShardedCheckpoints, SingleDeviceStrategy):
+class OneDeviceStrategy(ShardedCheckpoints, SingleDeviceStrategy, StaysOnDevice):
     """Lightning's `SingleDeviceStrategy`, which can also load the checkpoint of a sharded run."""
 
     strategy_name = "torchtpuemb_one_device"

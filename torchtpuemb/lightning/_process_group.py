@@ -9,10 +9,11 @@ from torchtpuemb import _torch
 from torchtpuemb.engines.stack import exchange_of
 from torchtpuemb.lightning._checkpoints import ShardedCheckpoints
 from torchtpuemb.lightning._plan_ahead import PlanAhead
+from torchtpuemb.lightning._teardown import StaysOnDevice
 from torchtpuemb.nn.distributed import distributed_data_parallel
 
 
-class ProcessGroupStrategy(ShardedCheckpoints, DDPStrategy):
+class ProcessGroupStrategy(ShardedCheckpoints, DDPStrategy, StaysOnDevice):
     """`DDPStrategy`, but only the dense layers are replicated and averaged.
 
     Build the tables in `configure_model`, with `shard_over=torch.distributed.group.WORLD`.
@@ -41,6 +42,6 @@ class ProcessGroupStrategy(ShardedCheckpoints, DDPStrategy):
 
     def teardown(self) -> None:
         if self.lightning_module is not None:
-            # Lightning moves the model to the CPU, and a sharded table's gradient cannot follow.
+            # A sharded table that has a gradient could not be moved afterwards.
             self.lightning_module.zero_grad()
         super().teardown()

@@ -6,12 +6,12 @@ from typing import Any
 import torch
 from lightning.pytorch import Trainer
 from lightning.pytorch.accelerators import Accelerator
-from lightning.pytorch.plugins import MixedPrecision, TorchCheckpointIO
+from lightning.pytorch.plugins import MixedPrecision
 from lightning_utilities import apply_to_collection
 from torch import Tensor
 
 from torchtpuemb import _xla
-from torchtpuemb.lightning._checkpoints import OneDeviceStrategy, on_host
+from torchtpuemb.lightning._checkpoints import OneDeviceStrategy
 
 
 class XLAAccelerator(Accelerator):
@@ -51,12 +51,6 @@ class XLAAccelerator(Accelerator):
         return "torchtpuemb_xla"
 
 
-class _HostCheckpointIO(TorchCheckpointIO):
-    def save_checkpoint(self, checkpoint: dict[str, Any], *args: Any, **kwargs: Any) -> None:
-        _xla.wait()
-        super().save_checkpoint(on_host(checkpoint), *args, **kwargs)
-
-
 class XLADeviceStrategy(OneDeviceStrategy):
     """One XLA device: `Trainer(strategy=XLADeviceStrategy())`. The model stays there afterwards."""
 
@@ -65,7 +59,7 @@ class XLADeviceStrategy(OneDeviceStrategy):
     def __init__(self) -> None:
         # Lightning says this of every accelerator but its own, and its advice would be an error here.
         warnings.filterwarnings("ignore", "TPU available but not used")
-        super().__init__(_xla.device(), XLAAccelerator(), _HostCheckpointIO())
+        super().__init__(_xla.device(), XLAAccelerator())
 
     def setup(self, trainer: Trainer) -> None:
         super().setup(trainer)
@@ -76,6 +70,10 @@ class XLADeviceStrategy(OneDeviceStrategy):
             if self.precision_plugin.precision != "bf16-mixed":
                 raise ValueError("XLA's mixed precision is bfloat16: use precision='bf16-mixed'")
             self.precision_plugin.device = "xla"  # the Trainer takes every device but the CPU for CUDA
+
+    def save_checkpoint(self, *args: Any, **kwargs: Any) -> None:
+        _xla.wait()  # or each tensor would run the pending program for itself
+        super().save_checkpoint(*args, **kwargs)
 
     def backward(self, *args: Any, **kwargs: Any) -> Tensor:
         loss = super().backward(*args, **kwargs)
@@ -96,12 +94,6 @@ class XLADeviceStrategy(OneDeviceStrategy):
 
     def predict_step(self, *args: Any, **kwargs: Any) -> Any:
         return _launched(super().predict_step(*args, **kwargs))
-
-    def teardown(self) -> None:
-        """Unlike Lightning's, this does not copy the tables and slots to the host, where they may not fit."""
-        self.precision_plugin.teardown()
-        self.checkpoint_io.teardown()
-        _xla.wait()
 
 
 class XLAMeshStrategy(XLADeviceStrategy):
