@@ -15,8 +15,8 @@ from harness import CRITEO_ROWS, draw_ids, verdict
 from torch import nn
 
 import torchtpuemb as te
-from torchtpuemb.jobs import building, spec
-from torchtpuemb.jobs.dataset import Dataset
+from torchtpuemb.jobs.data.dataset import Dataset
+from torchtpuemb.jobs.job import building, checks
 
 RECIPE = Path(__file__).parents[1] / "recipes" / "criteo_dlrm.pbtxt"
 BATCH_SIZE = 2048
@@ -73,7 +73,7 @@ def main():
     with tempfile.TemporaryDirectory() as name:
         log, test, job_file = (Path(name, file) for file in ("log.tsv", "test.tsv", "job.pbtxt"))
         write_log(log, parser.parse_args().rows), write_log(test, BATCH_SIZE)
-        job = spec.read_job(RECIPE)
+        job = checks.read_job(RECIPE)
         job.batch_size = BATCH_SIZE
         job.ClearField("holdout")
         te.proto.write(job_file, job)

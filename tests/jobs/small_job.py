@@ -4,7 +4,7 @@ import numpy as np
 import torch
 
 import torchtpuemb as te
-from torchtpuemb.jobs import building, spec
+from torchtpuemb.jobs.job import building, checks
 
 JOB = """
 label { column: "y" }
@@ -29,7 +29,7 @@ LINES = [
 
 
 def restored(run):
-    model = building.build_model(spec.read_job(run / "job.pbtxt"), torch.device("cpu"))
+    model = building.build_model(checks.read_job(run / "job.pbtxt"), torch.device("cpu"))
     te.checkpoint.load(run / "checkpoint", model)
     return model
 

@@ -1,4 +1,5 @@
-"""One module for each command: its docstring is the help, with `add_arguments(parser)` and `run(arguments)`.
+"""The commands, each a module with `add_arguments(parser)`, `execute(arguments)` and its help as docstring.
 
-They import Lightning and pyarrow only inside `run`, so that `--help` is quick. `options` is no command.
+They import Lightning and pyarrow only inside `execute`, so that `--help` is quick. `options` holds the
+arguments that several take, and `click_log` the demo's data.
 """

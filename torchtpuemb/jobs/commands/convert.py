@@ -31,7 +31,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("--overwrite", action="store_true", help="replace a checkpoint that is in DIR")
 
 
-def run(arguments: Namespace) -> None:
+def execute(arguments: Namespace) -> None:
     if (arguments.out / MANIFEST).exists() and not arguments.overwrite:
         raise JobError(f"{arguments.out} has a checkpoint already; choose another --out, or add --overwrite")
     try:
@@ -63,7 +63,7 @@ def _convert(arguments: Namespace) -> checkpoint.Imported:
             )
         optimizer = optim.for_model(tables, lr=dict(zip(tags, arguments.lr, strict=True)))
     with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", ".* are not imported")  # `run` lists them all
+        warnings.filterwarnings("ignore", ".* are not imported")  # `execute` lists them all
         imported = checkpoint.import_tensorflow(
             arguments.prefix.removesuffix(".index"),
             tables,

@@ -5,12 +5,12 @@ import tempfile
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
-from torchtpuemb.jobs import spec
 from torchtpuemb.jobs.commands import options
 from torchtpuemb.jobs.errors import JobError
+from torchtpuemb.jobs.job import checks
 from torchtpuemb.jobs.stopping import Stopped
 
-_JOB = Path(__file__).parents[1] / "demo.pbtxt"
+_JOB = Path(__file__).with_name("demo.pbtxt")
 _TEST_ROWS = 50_000
 
 
@@ -21,12 +21,12 @@ def add_arguments(parser: ArgumentParser) -> None:
     options.add_placement(parser)
 
 
-def run(arguments: Namespace) -> None:
-    job = spec.read_job(_JOB, options.placement(arguments))
+def execute(arguments: Namespace) -> None:
+    job = checks.read_job(_JOB, options.placement(arguments))
     if arguments.rows < 1:
         raise JobError(f"--rows must be at least 1, got {arguments.rows}")
-    from torchtpuemb.jobs import metrics, training
-    from torchtpuemb.jobs.click_log import ClickLog
+    from torchtpuemb.jobs.commands.click_log import ClickLog
+    from torchtpuemb.jobs.run import metrics, training
 
     with tempfile.TemporaryDirectory(prefix="torchtpuemb-demo-") as name:
         folder, log = Path(name), ClickLog()

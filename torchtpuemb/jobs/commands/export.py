@@ -10,9 +10,9 @@ def add_arguments(parser: ArgumentParser) -> None:
     options.add_output_file(parser, metavar="FILE.pt2", help="where to write the program")
 
 
-def run(arguments: Namespace) -> None:
-    from torchtpuemb.jobs import exporting
-    from torchtpuemb.jobs.run import Run
+def execute(arguments: Namespace) -> None:
+    from torchtpuemb.jobs.run import exporting
+    from torchtpuemb.jobs.run.folder import Run
 
     trained = Run(arguments.run)
     job = trained.job()

@@ -7,9 +7,9 @@ from pathlib import Path
 from google.protobuf import text_format
 
 from torchtpuemb import proto
-from torchtpuemb.jobs import spec
 from torchtpuemb.jobs.commands import options
 from torchtpuemb.jobs.errors import blame
+from torchtpuemb.jobs.job import checks
 from torchtpuemb.proto.job_pb2 import Job
 
 
@@ -28,7 +28,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     options.add_layout(parser, "text files")
 
 
-def run(arguments: Namespace) -> None:
+def execute(arguments: Namespace) -> None:
     with options.output_file(arguments, ".pbtxt") as path:
         job, notes = _draft(arguments)
         text = text_format.MessageToString(job, as_utf8=True, use_short_repeated_primitives=True)
@@ -40,15 +40,15 @@ def run(arguments: Namespace) -> None:
 
 
 def _draft(arguments: Namespace) -> tuple[Job, list[str]]:
-    from torchtpuemb.jobs import deep_water, drafting
+    from torchtpuemb.jobs.drafting import deep_water, draft
 
-    sample = drafting.Sample(arguments.file, options.lay_out(Job.Input(), arguments), arguments.label)
+    sample = draft.Sample(arguments.file, options.lay_out(Job.Input(), arguments), arguments.label)
     notes: list[str] = []
     if arguments.from_cmd:
         with blame(arguments.from_cmd):
             job = deep_water.job_from_cmd(proto.read(arguments.from_cmd, proto.Cmd), sample)
     else:
-        job, notes = drafting.draft_job(sample, arguments.classes)
-    spec.completed(job)
+        job, notes = draft.draft_job(sample, arguments.classes)
+    checks.completed(job)
     source = f"Drafted from the first {sample.rows:,} rows of {arguments.file.name!r}. Check it before use."
     return job, [source, *notes]

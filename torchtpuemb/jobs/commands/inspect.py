@@ -5,7 +5,7 @@ from pathlib import Path
 
 from torchtpuemb.checkpoint.inspection import summary
 from torchtpuemb.jobs.errors import JobError
-from torchtpuemb.jobs.run_files import CHECKPOINT
+from torchtpuemb.jobs.run.names import CHECKPOINT
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -17,7 +17,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("--verify", action="store_true", help="also read a checkpoint and test its checksums")
 
 
-def run(arguments: Namespace) -> None:
+def execute(arguments: Namespace) -> None:
     of_run = arguments.path / CHECKPOINT
     try:
         print(summary(of_run if of_run.is_dir() else arguments.path, arguments.verify))

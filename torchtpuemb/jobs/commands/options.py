@@ -8,8 +8,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from torchtpuemb.jobs import spec
 from torchtpuemb.jobs.errors import JobError, blame
+from torchtpuemb.jobs.job import checks
 from torchtpuemb.proto.job_pb2 import Job
 
 FILES: dict[str, Any] = {"type": Path, "nargs": "+", "action": "extend", "metavar": "FILE", "default": []}
@@ -21,7 +21,7 @@ def add_run(parser: ArgumentParser) -> None:
 
 
 def add_placement(parser: ArgumentParser) -> None:
-    parser.add_argument("--device", choices=spec.DEVICES, help="auto is a TPU, else CUDA, else the CPU")
+    parser.add_argument("--device", choices=checks.DEVICES, help="auto is a TPU, else CUDA, else the CPU")
     parser.add_argument(
         "--shards", type=int, metavar="N", help="spread each table over N XLA devices, GPUs or CPU processes"
     )
@@ -59,7 +59,7 @@ def lay_out(layout: Job.Input, arguments: Namespace) -> Job.Input:
         layout.ClearField(name)
     with blame("the options for text files"):
         layout.MergeFrom(Job.Input(**given))
-        spec.check_input(layout)
+        checks.check_input(layout)
     return layout
 
 
@@ -77,7 +77,7 @@ def inference_job(trained: Job, arguments: Namespace) -> Job:
     trained.MergeFrom(placement(arguments))
     lay_out(trained.input, arguments)
     trained.batch_size += -trained.batch_size % (arguments.shards or 1)
-    return spec.completed(trained)
+    return checks.completed(trained)
 
 
 def add_output_file(parser: ArgumentParser, **options: Any) -> None:

@@ -10,9 +10,9 @@ def add_arguments(parser: ArgumentParser) -> None:
     options.add_output_file(parser, metavar="FILE", help="a .csv or .parquet file")
 
 
-def run(arguments: Namespace) -> None:
-    from torchtpuemb.jobs import inference
-    from torchtpuemb.jobs.run import Run
+def execute(arguments: Namespace) -> None:
+    from torchtpuemb.jobs.run import inference
+    from torchtpuemb.jobs.run.folder import Run
 
     trained = Run(arguments.run)
     job = options.inference_job(trained.job(), arguments)

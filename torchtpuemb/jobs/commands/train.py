@@ -3,9 +3,9 @@
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
-from torchtpuemb.jobs import spec
 from torchtpuemb.jobs.commands import options
-from torchtpuemb.jobs.run_files import RUN_FILES
+from torchtpuemb.jobs.job import checks
+from torchtpuemb.jobs.run.names import RUN_FILES
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -23,9 +23,9 @@ def add_arguments(parser: ArgumentParser) -> None:
     options.add_placement(parser)
 
 
-def run(arguments: Namespace) -> None:
-    job = spec.read_job(arguments.job, options.placement(arguments))
-    from torchtpuemb.jobs import metrics, training
+def execute(arguments: Namespace) -> None:
+    job = checks.read_job(arguments.job, options.placement(arguments))
+    from torchtpuemb.jobs.run import metrics, training
 
     result = training.train(
         job, arguments.data, arguments.test, arguments.out, arguments.overwrite, arguments.resume

@@ -1,0 +1,54 @@
+"""Runs that commit ca46169 wrote, against the predictions that it made from them."""
+
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pyarrow.csv
+import pytest
+import torch
+
+import torchtpuemb as te
+from torchtpuemb.cli import main
+
+STORED = Path(__file__).parents[2] / "stored" / "format_1" / "jobs"
+
+
+@pytest.fixture(autouse=True)
+def _in_a_copy(tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(STORED, tmp_path / "stored"))
+
+
+def train(job, *more):
+    assert main(["train", job, "--data", "sales.csv", "--device", "cpu", *more]) == 0
+
+
+def check_predictions(run, expected):
+    assert main(["predict", run, "--data", "sales.csv", "--device", "cpu", "--out", "new.csv"]) == 0
+    found, stored = pyarrow.csv.read_csv("new.csv"), pyarrow.csv.read_csv(expected)
+    assert found.column_names == stored.column_names
+    np.testing.assert_allclose(found[0], stored[0], rtol=1e-4)
+
+
+@pytest.mark.parametrize("run", ["classifier", "regression", "stopped"])
+def test_a_stored_run_predicts_what_it_did(run):
+    check_predictions(run, f"{run}.csv")
+
+
+def test_a_stored_run_resumes_to_the_result_of_an_unbroken_one():
+    train("stopped.pbtxt", "--out", "stopped", "--resume")
+    check_predictions("stopped", "unbroken.csv")
+
+
+def test_a_stored_job_trains_the_same_model():
+    train("classifier/job.pbtxt", "--out", "again")
+    check_predictions("again", "classifier.csv")
+
+
+def test_a_stored_run_is_exported():
+    assert main(["export", "regression", "--out", "model.pt2"]) == 0
+    program = torch.export.load("model.pt2").module()
+    price, city = Path("sales.csv").read_text(encoding="utf-8").splitlines()[2].split(";")[2:5:2]
+    ids = {"city": te.hash_ids([{"?": "", "7.0": "7"}.get(city, city)], rows=50)}
+    first = program(torch.tensor([[(float(price) - 30) / 30]]), ids).item()
+    assert first == pytest.approx(pyarrow.csv.read_csv("regression.csv")[0][0].as_py(), rel=1e-4)

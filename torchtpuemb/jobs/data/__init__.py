@@ -1,0 +1,1 @@
+"""The way from files to batches: a format gives chunks of columns, and a dataset featurizes them."""

@@ -1,0 +1,72 @@
+"""The features, columns and outputs that a job specifies."""
+
+from dataclasses import dataclass
+
+from torchtpuemb import proto
+from torchtpuemb.proto.job_pb2 import Job
+
+MISSING_ID = -1
+
+_POWERS_OF_TWO = (0.0, *(2.0**power for power in range(41)))
+
+
+@dataclass(frozen=True)
+class FeatureSpec:
+    """One column or cross of an `embedding` block."""
+
+    name: str
+    columns: tuple[str, ...]
+    block: Job.Embedding
+    table: str
+    table_block: Job.Embedding  # the block that describes the table, which differs only for a shared one
+
+    @property
+    def boundaries(self) -> tuple[float, ...]:
+        is_preset = self.block.ids == Job.Embedding.POWERS_OF_TWO
+        return _POWERS_OF_TWO if is_preset else tuple(self.block.boundaries)
+
+    @property
+    def has_gaps(self) -> bool:
+        """Whether a missing value is passed as `MISSING_ID`, for the lookup to leave out."""
+        return self.block.ids == Job.Embedding.ROW_NUMBERS and not self.block.bags
+
+    @property
+    def is_keyed(self) -> bool:
+        return self.block.ids == Job.Embedding.KEYED
+
+    @property
+    def rows(self) -> int:
+        return len(self.boundaries) + 2 if self.boundaries else self.table_block.rows
+
+
+def features(job: Job) -> list[FeatureSpec]:
+    """The job's features, with the wide ones last so that each kind is one slice of the lookup's result."""
+    owners: dict[str, Job.Embedding] = {}
+    found = []
+    for block in job.embedding:
+        owner = owners.setdefault(block.shared_table, block) if block.shared_table else block
+        for columns in [(column,) for column in block.columns] + [tuple(x.columns) for x in block.crosses]:
+            name = ("wide:" if block.wide else "") + "*".join(columns)
+            table = f"shared:{block.shared_table}" if block.shared_table else name
+            found.append(FeatureSpec(name, columns, block, table, owner))
+    return sorted(found, key=lambda feature: feature.block.wide)
+
+
+def table_optimizer(job: Job, feature: FeatureSpec) -> proto.OptimizationParameters:
+    block = feature.table_block
+    return block.optimizer if block.HasField("optimizer") else job.table_optimizer
+
+
+def numeric_columns(job: Job) -> list[str]:
+    return [column for block in job.numeric for column in block.columns]
+
+
+def input_columns(job: Job) -> list[str]:
+    """The columns that the model reads, each once."""
+    looked_up = [column for feature in features(job) for column in feature.columns]
+    return list(dict.fromkeys(numeric_columns(job) + looked_up))
+
+
+def outputs(job: Job) -> int:
+    """How many numbers the model gives for a row: one, unless there are more than two classes."""
+    return len(job.label.classes) if len(job.label.classes) > 2 else 1

@@ -1,0 +1,55 @@
+"""A trained run as a program for serving."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+from google.protobuf import text_format
+from torch import Tensor, nn
+from torch.export import Dim
+
+import torchtpuemb as te
+from torchtpuemb import _torch
+from torchtpuemb.jobs.job import spec
+from torchtpuemb.jobs.run import inference, placement
+from torchtpuemb.jobs.run.folder import Run
+from torchtpuemb.jobs.run.names import JOB
+from torchtpuemb.proto.job_pb2 import Job
+
+_EXAMPLE_ROWS = 3  # torch.export fixes sizes of 0 and 1
+
+
+class _Predictor(nn.Module):
+    def __init__(self, model: nn.Module, label: Job.Label) -> None:
+        super().__init__()
+        self.model, self.label = model, label
+
+    def forward(self, numeric: Tensor, ids: dict[str, Any]) -> Tensor:
+        return inference.predictions(self.label, self.model(numeric, ids))
+
+
+def export(run: Run, job: Job, out: Path) -> None:
+    """Write a program that gives what `predict` does, for batches and bags of any size."""
+    model = inference.restored(run, job, placement.on_one_device("cpu")).model
+    numeric = torch.zeros(_EXAMPLE_ROWS, len(spec.numeric_columns(job)))
+    ids: dict[str, Any] = {}
+    open_sizes: dict[str, Any] = {}
+    rows = Dim("rows")
+    for feature in spec.features(job):
+        values = torch.zeros(_EXAMPLE_ROWS, dtype=torch.int64)
+        ids[feature.name] = (values, torch.arange(_EXAMPLE_ROWS + 1)) if feature.block.bags else values
+        open_sizes[feature.name] = ({0: Dim.DYNAMIC}, {0: rows + 1}) if feature.block.bags else {0: rows}
+    predictor = _Predictor(te.export(model) if ids else model.eval().requires_grad_(False), job.label)
+    # Otherwise tracing assumes more than one bag, and the program refuses a single row.
+    with _torch.tracing_any_size():
+        program = torch.export.export(predictor, (numeric, ids), dynamic_shapes=({0: rows}, open_sizes))
+    torch.export.save(program, out, extra_files={JOB: text_format.MessageToString(job)})
+
+
+def describe_inputs(job: Job) -> Iterator[str]:
+    yield f"  numeric: float32 [B, {len(spec.numeric_columns(job))}], scaled, of {spec.numeric_columns(job)}"
+    for feature in spec.features(job):
+        shape = "(int64 [N], int64 offsets [B + 1])" if feature.block.bags else "int64 [B]"
+        size = "" if feature.is_keyed else f", {feature.rows} rows"
+        yield f"  ids[{feature.name!r}]: {shape}, {Job.Embedding.Ids.Name(feature.block.ids)}{size}"

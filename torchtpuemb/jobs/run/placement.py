@@ -1,0 +1,113 @@
+"""Where a job runs: one device, a mesh of XLA devices, or one process for each shard."""
+
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from lightning.pytorch.strategies import SingleDeviceStrategy, Strategy
+from torch import Tensor
+from tqdm import tqdm
+
+from torchtpuemb import _xla
+from torchtpuemb.jobs.errors import JobError
+from torchtpuemb.jobs.run.processes import call_on_ranks
+from torchtpuemb.lightning import ProcessGroupStrategy, XLADeviceStrategy, XLAMeshStrategy
+from torchtpuemb.proto.job_pb2 import Job
+
+Result = TypeVar("Result")
+
+
+@dataclass(frozen=True)
+class Place:
+    """This process's part in a job."""
+
+    strategy: Strategy
+    device: torch.device
+    shard_over: Any = None
+    rank: int = 0
+    ranks: int = 1
+
+    def gather(self, part: Tensor) -> Tensor:
+        """The CPU tensors of all ranks, end to end. Every rank must call it."""
+        if self.ranks == 1:
+            return part
+        parts = [torch.empty_like(part) for _ in range(self.ranks)]
+        dist.all_gather(parts, part.contiguous())
+        return torch.cat(parts)
+
+    def say(self, message: str) -> None:
+        if self.rank == 0:
+            print(message, file=sys.stderr)
+
+    def progress_bar(self, action: str, rows: int, initial: int = 0, leave: bool = True) -> tqdm:
+        is_log = not sys.stderr.isatty()  # a log file keeps every redraw
+        return tqdm(
+            desc=action,
+            total=rows,
+            initial=initial,
+            unit=" rows",
+            unit_scale=True,
+            leave=leave,
+            disable=self.rank > 0,
+            mininterval=10 if is_log else 0.2,
+            delay=10 if is_log and not leave else 0,
+        )
+
+
+def call_placed(job: Job, function: Callable[[Place], Result]) -> Result:
+    """Call `function` on the job's device, in as many processes as its shards need."""
+    kind = _device_kind(job)
+    if kind == "xla":
+        return function(_on_xla(job.shards))
+    if job.shards > 1:
+        backend = "cpu:gloo,cuda:nccl" if kind == "cuda" else "gloo"
+        return call_on_ranks(job.shards, backend, partial(_call_on_rank, kind, function))
+    return function(on_one_device(kind))
+
+
+def on_one_device(kind: str) -> Place:
+    device = _device(kind, 0)
+    return Place(SingleDeviceStrategy(device), device)
+
+
+def describe(device: torch.device, shards: int) -> str:
+    names = {"cpu": "the CPU", "cuda": "CUDA", "xla": "XLA's CPU device"}
+    name = "TPU" if device.type == "xla" and _xla.is_tpu() else names[device.type]
+    return name + (f", {shards} shards" if shards > 1 else "")
+
+
+def _device_kind(job: Job) -> str:
+    kind = job.device
+    if kind == "auto":
+        has_tpu = _xla.has_tpu() and _xla.is_installed()
+        kind = "xla" if has_tpu else "cuda" if torch.cuda.is_available() else "cpu"
+    if kind == "cuda" and torch.cuda.device_count() < job.shards:
+        raise JobError(
+            f"the job needs {job.shards} of CUDA's devices, but PyTorch finds {torch.cuda.device_count()} "
+            "here; pass --device cpu, or fewer --shards"
+        )
+    return kind
+
+
+def _on_xla(shards: int) -> Place:
+    try:
+        strategy = XLAMeshStrategy(shards) if shards > 1 else XLADeviceStrategy()
+    except (ImportError, ValueError) as error:
+        raise JobError(str(error)) from error
+    return Place(strategy, strategy.root_device, getattr(strategy, "mesh", None))
+
+
+def _call_on_rank(kind: str, function: Callable[[Place], Result]) -> Result:
+    rank, ranks = dist.get_rank(), dist.get_world_size()
+    return function(Place(ProcessGroupStrategy(), _device(kind, rank), dist.group.WORLD, rank, ranks))
+
+
+def _device(kind: str, rank: int) -> torch.device:
+    if kind == "cpu":
+        return torch.device("cpu")
+    torch.cuda.set_device(rank)
+    return torch.device("cuda", rank)
