@@ -5,6 +5,7 @@ from pathlib import Path
 import pytest
 
 import torchtpuemb as te
+from torchtpuemb.checkpoint.converting import convert_pickle
 from torchtpuemb.checkpoint.inspection import summary
 
 CONFIG = te.proto.TPUEmbeddingConfiguration
@@ -14,6 +15,8 @@ CALLS = {
     "import_tensorflow": lambda path: te.checkpoint.import_tensorflow(path, te.Embedding(3, 2)),
     "proto.read": lambda path: te.proto.read(path, CONFIG),
     "proto.write": lambda path: te.proto.write(path, CONFIG()),
+    "convert from": lambda path: convert_pickle(path, "out"),
+    "convert to": lambda path: convert_pickle("model.pt", path),
     "inspect": lambda path: summary(Path(path)),
 }
 

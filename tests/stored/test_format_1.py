@@ -6,9 +6,20 @@ import pytest
 import torch
 from safetensors.torch import load_file
 from sharding.launch import run
-from stored.format_1.model import STEPS_AFTER, STEPS_BEFORE, Model, Module, fit, optimize, train, values
+from stored.format_1.model import (
+    STEPS_AFTER,
+    STEPS_BEFORE,
+    Model,
+    Module,
+    fit,
+    optimize,
+    train,
+    unusual,
+    values,
+)
 
 import torchtpuemb as te
+from torchtpuemb.cli import main
 from torchtpuemb.lightning import OneDeviceStrategy
 
 STORED = Path(__file__).parent / "format_1"
@@ -81,3 +92,44 @@ def test_lightning_resumes(name):
 
 def test_a_module_is_built_from_lightnings_file():
     assert_weights(Module.load_from_checkpoint(STORED / "lightning_file.ckpt").model, "lightning_file")
+
+
+def convert(name, folder, *options):
+    assert main(["convert", str(STORED / name), "--out", str(folder), *options]) == 0
+
+
+@pytest.mark.parametrize("call", [["module.pt"], ["module_and_optimizer.pt", "--weights-only"]], ids=str)
+def test_a_pickled_module_converts_with_its_keys(call, tmp_path):
+    convert(call[0], tmp_path, *call[1:])
+    te.checkpoint.load(tmp_path, model := Model(keyed=True))
+    assert_weights(model, "keyed")
+    with pytest.raises(ValueError, match="without an optimizer"):
+        te.checkpoint.load(tmp_path, model, optimize(model)[0])
+
+
+@pytest.mark.parametrize(
+    ("file", "name"), [("module_and_optimizer.pt", "keyed"), ("module_on_xla.pt", "xla")]
+)
+def test_a_pickled_module_and_optimizer_convert_and_train_on(file, name, tmp_path):
+    convert(file, tmp_path)
+    model = Model(keyed=True)
+    optimizer, schedule = optimize(model)
+    te.checkpoint.load(tmp_path, model, optimizer)
+    assert_saved(values(model, optimizer), name)
+    schedule.last_epoch = STEPS_BEFORE
+    train(model, optimizer, schedule, AFTER)
+    assert_continued(values(model, optimizer), name)
+
+
+def test_an_unusual_pickle_converts_to_what_its_state_dicts_hold(tmp_path):
+    convert("unusual.pkl", tmp_path)
+    converted, loaded = unusual(), unusual()
+    te.checkpoint.load(
+        tmp_path, converted["model"], converted["optimizer"], extra={"average": converted["average"]}
+    )
+    stored = torch.load(STORED / "unusual_state_dicts.pt", weights_only=True)
+    for name, part in loaded.items():
+        part.load_state_dict(stored[name])
+        found, wanted = converted[name].state_dict(), part.state_dict()
+        assert found.pop("param_groups", None) == wanted.pop("param_groups", None)
+        torch.testing.assert_close(found, wanted, rtol=0, atol=0)

@@ -92,3 +92,20 @@ def fit(module, steps, ckpt_path=None, **options):
     trainer = lightning.Trainer(accelerator="cpu", max_epochs=steps, **quiet, **options)
     trainer.fit(module, ckpt_path=ckpt_path)
     return trainer
+
+
+def unusual():
+    """Ties, half precision, a wrapper, a declared rule, two algorithms and a second model."""
+    declared = te.proto.OptimizationParameters(ftrl={}, learning_rate={"constant": 0.1})
+    table = te.KeyedTable("keys", 4, 2, optimizer=declared, initializer=te.init.RandomNormal())
+    model = nn.ModuleDict({"tables": te.EmbeddingCollection([table]), "words": te.Embedding(3, 2)})
+    model.update({"head": nn.Linear(2, 3), "norm": nn.BatchNorm1d(2), "low": nn.Linear(2, 1).bfloat16()})
+    model.head.weight = model.words.weight
+    model.register_buffer("scratch", torch.ones(1), persistent=False)
+    model.register_buffer("columns", torch.rand(3, 2).T[1:])
+    members = [
+        te.optim.for_model(model.tables),
+        te.optim.Adagrad(model.words.parameters()),
+        torch.optim.AdamW([*model.norm.parameters(), model.head.bias]),
+    ]
+    return {"model": model, "optimizer": te.optim.Combined(members), "average": te.Embedding(3, 2)}

@@ -1,4 +1,4 @@
-"""Turn a TensorFlow checkpoint and its config into a checkpoint that te.checkpoint.load opens."""
+"""Turn a TensorFlow checkpoint, or a pickled module, into a checkpoint that te.checkpoint.load opens."""
 
 import sys
 import warnings
@@ -6,6 +6,7 @@ from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
 from torchtpuemb import checkpoint, init, optim, proto
+from torchtpuemb.checkpoint.converting import convert_pickle
 from torchtpuemb.checkpoint.directory import MANIFEST
 from torchtpuemb.config import Feature
 from torchtpuemb.jobs.errors import JobError
@@ -17,8 +18,12 @@ _FLAGS = {"step=": "--step", "the weights alone": "with --weights-only"}
 
 
 def add_arguments(parser: ArgumentParser) -> None:
-    parser.add_argument("prefix", help="the TensorFlow checkpoint's .index file, without that suffix")
-    parser.add_argument("--config", type=Path, required=True, help="the job's TPUEmbeddingConfiguration")
+    parser.add_argument(
+        "source",
+        metavar="FILE",
+        help="a whole module from torch.save, or a TensorFlow checkpoint's .index file without that suffix",
+    )
+    parser.add_argument("--config", type=Path, help="the TensorFlow job's TPUEmbeddingConfiguration")
     parser.add_argument(
         "--out", type=Path, required=True, metavar="DIR", help="where to write the checkpoint"
     )
@@ -35,18 +40,25 @@ def execute(arguments: Namespace) -> None:
     if (arguments.out / MANIFEST).exists() and not arguments.overwrite:
         raise JobError(f"{arguments.out} has a checkpoint already; choose another --out, or add --overwrite")
     try:
-        imported = _convert(arguments)
+        written, unused = (_from_tensorflow if arguments.config else _from_pickle)(arguments)
     except ValueError as error:
         message = str(error)
         for argument, flag in _FLAGS.items():
             message = message.replace(argument, flag)
         raise JobError(message) from error
-    for key in imported.unused:
+    for key in unused:
         print(f"not converted: {key}", file=sys.stderr)
-    print(f"Wrote {', '.join(imported.keys)} to {arguments.out}")
+    print(f"Wrote {', '.join(written)} to {arguments.out}")
 
 
-def _convert(arguments: Namespace) -> checkpoint.Imported:
+def _from_pickle(arguments: Namespace) -> tuple[list[str], list[str]]:
+    is_tensorflow = Path(f"{arguments.source.removesuffix('.index')}.index").exists()
+    if is_tensorflow or arguments.scope or arguments.step is not None or arguments.lr:
+        raise JobError("a TensorFlow checkpoint needs --config, and only that takes --scope, --step or --lr")
+    return convert_pickle(arguments.source, arguments.out, weights_only=arguments.weights_only)
+
+
+def _from_tensorflow(arguments: Namespace) -> tuple[list[str], list[str]]:
     config = proto.read(arguments.config, proto.TPUEmbeddingConfiguration)
     # A checkpoint holds neither combiners nor features, so any will do.
     features = [Feature(name, name) for name in table_names(config)]
@@ -65,11 +77,11 @@ def _convert(arguments: Namespace) -> checkpoint.Imported:
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", ".* are not imported")  # `execute` lists them all
         imported = checkpoint.import_tensorflow(
-            arguments.prefix.removesuffix(".index"),
+            arguments.source.removesuffix(".index"),
             tables,
             optimizer,
             scope=arguments.scope,
             step=arguments.step,
         )
     checkpoint.save(arguments.out, tables, optimizer)
-    return imported
+    return list(imported.keys), imported.unused
