@@ -71,6 +71,7 @@ def test_a_file_reaches_a_url_and_comes_back(tmp_path, monkeypatch):
     trainer.fit(module)
     trainer.save_checkpoint(url := "memory://bucket/one.ckpt")
     trainer, module = counting_run("file", 2)
+    assert trainer.strategy.load_checkpoint(url)["global_step"] == 1
     trainer.fit(module, ckpt_path=url)
     assert module.started_at == 1 and not list(tmp_path.iterdir())
     trainer.strategy.remove_checkpoint(url)

@@ -126,9 +126,8 @@ class ShardedCheckpoints(Strategy):
         with team.together():
             pickled = self._trainer_state(checkpoint)
         # As in Lightning's file, the first rank's loops and callbacks stand for all.
-        pickled, is_in_place = team.gather((pickled, _replacing.is_folder(path)) if team.rank == 0 else None)[
-            0
-        ]
+        decided = (pickled, _replacing.is_folder(path)) if team.rank == 0 else None
+        pickled, is_in_place = team.gather(decided)[0]
         optimizer, others = self._optimizers_to_store() if "optimizer_states" in checkpoint else (None, {})
         with contextlib.ExitStack() as drafting:
             with team.together():
@@ -173,7 +172,8 @@ class ShardedCheckpoints(Strategy):
             _replacing.remove(Path(filepath))
 
     def load_checkpoint(self, checkpoint_path: Any, weights_only: bool | None = None) -> dict[str, Any]:
-        checkpoint, self._reader = contents.team_of(self.lightning_module, {}).read_alike(
+        module = nn.Module() if self.lightning_module is None else self.lightning_module
+        checkpoint, self._reader = contents.team_of(module, {}).read_alike(
             checkpoint_path,
             lambda: self._open(checkpoint_path, weights_only),
             lambda found: found[1].manifest["files"] if found[1] else found[0].get("global_step"),
