@@ -45,7 +45,7 @@ bench: .venv/ready
 	.venv/bin/pip install --quiet --no-deps torchrec==1.4.0
 	.venv/bin/python benchmarks/accelerator_step.py --device $(DEVICE)
 	.venv/bin/python benchmarks/shapes.py --device $(DEVICE)
-	for name in cpu_step shapes cpu_survey interfaces sharded_step keyed checkpoint train_command; do \
+	for name in cpu_step shapes cpu_survey interfaces sharded_step keyed checkpoint readers train_command; do \
 		.venv/bin/python benchmarks/$$name.py || exit; \
 	done
 

@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 
 from torchtpuemb.cli import main
+from torchtpuemb.jobs.data.formats import streams
 
 sys.path.append(str(Path(__file__).parent))
 from small_job import HEADER, JOB, LINES
@@ -38,3 +39,14 @@ def train(tmp_path):
         return json.loads((out / "metrics.json").read_text())
 
     return run
+
+
+@pytest.fixture
+def small_blocks(monkeypatch):
+    """Have files read in blocks of about so many bytes."""
+
+    def set_size(size):
+        monkeypatch.setattr(streams, "BLOCK_BYTES", size)
+        monkeypatch.setattr(streams, "BLOCK_ROWS", 1)
+
+    return set_size

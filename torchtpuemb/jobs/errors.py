@@ -1,11 +1,15 @@
-"""The one exception that means "the user can put this right"."""
+"""The exceptions that mean "the user can put this right"."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 
 class JobError(ValueError):
     """A mistake in a job, a data file or the command line. The command line prints it without a traceback."""
+
+
+class DataError(JobError):
+    """A file or row that cannot be read. Whatever was trained before it is still sound."""
 
 
 @contextmanager
@@ -22,3 +26,8 @@ def blame(source: object) -> Iterator[None]:
 def too_large(error: MemoryError) -> JobError:
     need = str(error).partition(";")[0]  # the advice after it is for those who write Python
     return JobError(f"out of memory: {need}; use fewer rows, a smaller dim or more devices")
+
+
+def listed(names: Sequence[str]) -> str:
+    """The first few names, for a message."""
+    return ", ".join(repr(name[:60]) for name in names[:10]) + (", ..." if len(names) > 10 else "")

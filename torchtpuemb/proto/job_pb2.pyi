@@ -11,7 +11,15 @@ DESCRIPTOR: _descriptor.FileDescriptor
 class Job(_message.Message):
     __slots__ = ("input", "label", "numeric", "embedding", "perceptron", "wide_and_deep", "dlrm", "dcn_v2", "matrix_factorization", "table_optimizer", "dense_optimizer", "dynamic_rate", "batch_size", "epochs", "seed", "shuffle_rows", "holdout", "device", "shards", "checkpoint_minutes")
     class Input(_message.Message):
-        __slots__ = ("columns", "separator", "encoding", "quotes", "skip_rows", "comment", "missing", "bag_separator")
+        __slots__ = ("columns", "separator", "encoding", "quotes", "skip_rows", "comment", "missing", "bag_separator", "format", "decimal_comma", "summary_row", "spellings")
+        class Format(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+            __slots__ = ()
+            DELIMITED: _ClassVar[Job.Input.Format]
+            JSON_LINES: _ClassVar[Job.Input.Format]
+            LIBSVM: _ClassVar[Job.Input.Format]
+        DELIMITED: Job.Input.Format
+        JSON_LINES: Job.Input.Format
+        LIBSVM: Job.Input.Format
         class Quotes(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
             __slots__ = ()
             ONE_LINE: _ClassVar[Job.Input.Quotes]
@@ -20,6 +28,26 @@ class Job(_message.Message):
         ONE_LINE: Job.Input.Quotes
         MULTILINE: Job.Input.Quotes
         LITERAL: Job.Input.Quotes
+        class Spelling(_message.Message):
+            __slots__ = ("unit", "decimal_comma", "missing", "time_format", "bag_separator")
+            UNIT_FIELD_NUMBER: _ClassVar[int]
+            DECIMAL_COMMA_FIELD_NUMBER: _ClassVar[int]
+            MISSING_FIELD_NUMBER: _ClassVar[int]
+            TIME_FORMAT_FIELD_NUMBER: _ClassVar[int]
+            BAG_SEPARATOR_FIELD_NUMBER: _ClassVar[int]
+            unit: str
+            decimal_comma: bool
+            missing: _containers.RepeatedScalarFieldContainer[str]
+            time_format: str
+            bag_separator: str
+            def __init__(self, unit: _Optional[str] = ..., decimal_comma: bool = ..., missing: _Optional[_Iterable[str]] = ..., time_format: _Optional[str] = ..., bag_separator: _Optional[str] = ...) -> None: ...
+        class SpellingsEntry(_message.Message):
+            __slots__ = ("key", "value")
+            KEY_FIELD_NUMBER: _ClassVar[int]
+            VALUE_FIELD_NUMBER: _ClassVar[int]
+            key: str
+            value: Job.Input.Spelling
+            def __init__(self, key: _Optional[str] = ..., value: _Optional[_Union[Job.Input.Spelling, _Mapping]] = ...) -> None: ...
         COLUMNS_FIELD_NUMBER: _ClassVar[int]
         SEPARATOR_FIELD_NUMBER: _ClassVar[int]
         ENCODING_FIELD_NUMBER: _ClassVar[int]
@@ -28,6 +56,10 @@ class Job(_message.Message):
         COMMENT_FIELD_NUMBER: _ClassVar[int]
         MISSING_FIELD_NUMBER: _ClassVar[int]
         BAG_SEPARATOR_FIELD_NUMBER: _ClassVar[int]
+        FORMAT_FIELD_NUMBER: _ClassVar[int]
+        DECIMAL_COMMA_FIELD_NUMBER: _ClassVar[int]
+        SUMMARY_ROW_FIELD_NUMBER: _ClassVar[int]
+        SPELLINGS_FIELD_NUMBER: _ClassVar[int]
         columns: _containers.RepeatedScalarFieldContainer[str]
         separator: str
         encoding: str
@@ -36,9 +68,13 @@ class Job(_message.Message):
         comment: str
         missing: _containers.RepeatedScalarFieldContainer[str]
         bag_separator: str
-        def __init__(self, columns: _Optional[_Iterable[str]] = ..., separator: _Optional[str] = ..., encoding: _Optional[str] = ..., quotes: _Optional[_Union[Job.Input.Quotes, str]] = ..., skip_rows: _Optional[int] = ..., comment: _Optional[str] = ..., missing: _Optional[_Iterable[str]] = ..., bag_separator: _Optional[str] = ...) -> None: ...
+        format: Job.Input.Format
+        decimal_comma: bool
+        summary_row: str
+        spellings: _containers.MessageMap[str, Job.Input.Spelling]
+        def __init__(self, columns: _Optional[_Iterable[str]] = ..., separator: _Optional[str] = ..., encoding: _Optional[str] = ..., quotes: _Optional[_Union[Job.Input.Quotes, str]] = ..., skip_rows: _Optional[int] = ..., comment: _Optional[str] = ..., missing: _Optional[_Iterable[str]] = ..., bag_separator: _Optional[str] = ..., format: _Optional[_Union[Job.Input.Format, str]] = ..., decimal_comma: bool = ..., summary_row: _Optional[str] = ..., spellings: _Optional[_Mapping[str, Job.Input.Spelling]] = ...) -> None: ...
     class Label(_message.Message):
-        __slots__ = ("column", "regression", "classes", "aliases")
+        __slots__ = ("column", "regression", "classes", "aliases", "drop_missing", "center", "scale", "limit")
         class AliasesEntry(_message.Message):
             __slots__ = ("key", "value")
             KEY_FIELD_NUMBER: _ClassVar[int]
@@ -50,24 +86,42 @@ class Job(_message.Message):
         REGRESSION_FIELD_NUMBER: _ClassVar[int]
         CLASSES_FIELD_NUMBER: _ClassVar[int]
         ALIASES_FIELD_NUMBER: _ClassVar[int]
+        DROP_MISSING_FIELD_NUMBER: _ClassVar[int]
+        CENTER_FIELD_NUMBER: _ClassVar[int]
+        SCALE_FIELD_NUMBER: _ClassVar[int]
+        LIMIT_FIELD_NUMBER: _ClassVar[int]
         column: str
         regression: bool
         classes: _containers.RepeatedScalarFieldContainer[str]
         aliases: _containers.ScalarMap[str, str]
-        def __init__(self, column: _Optional[str] = ..., regression: bool = ..., classes: _Optional[_Iterable[str]] = ..., aliases: _Optional[_Mapping[str, str]] = ...) -> None: ...
+        drop_missing: bool
+        center: float
+        scale: float
+        limit: float
+        def __init__(self, column: _Optional[str] = ..., regression: bool = ..., classes: _Optional[_Iterable[str]] = ..., aliases: _Optional[_Mapping[str, str]] = ..., drop_missing: bool = ..., center: _Optional[float] = ..., scale: _Optional[float] = ..., limit: _Optional[float] = ...) -> None: ...
     class Numeric(_message.Message):
-        __slots__ = ("columns", "log", "center", "scale")
+        __slots__ = ("columns", "log", "center", "scale", "limit", "weight_of", "width", "centers", "scales")
         COLUMNS_FIELD_NUMBER: _ClassVar[int]
         LOG_FIELD_NUMBER: _ClassVar[int]
         CENTER_FIELD_NUMBER: _ClassVar[int]
         SCALE_FIELD_NUMBER: _ClassVar[int]
+        LIMIT_FIELD_NUMBER: _ClassVar[int]
+        WEIGHT_OF_FIELD_NUMBER: _ClassVar[int]
+        WIDTH_FIELD_NUMBER: _ClassVar[int]
+        CENTERS_FIELD_NUMBER: _ClassVar[int]
+        SCALES_FIELD_NUMBER: _ClassVar[int]
         columns: _containers.RepeatedScalarFieldContainer[str]
         log: bool
         center: float
         scale: float
-        def __init__(self, columns: _Optional[_Iterable[str]] = ..., log: bool = ..., center: _Optional[float] = ..., scale: _Optional[float] = ...) -> None: ...
+        limit: float
+        weight_of: str
+        width: int
+        centers: _containers.RepeatedScalarFieldContainer[float]
+        scales: _containers.RepeatedScalarFieldContainer[float]
+        def __init__(self, columns: _Optional[_Iterable[str]] = ..., log: bool = ..., center: _Optional[float] = ..., scale: _Optional[float] = ..., limit: _Optional[float] = ..., weight_of: _Optional[str] = ..., width: _Optional[int] = ..., centers: _Optional[_Iterable[float]] = ..., scales: _Optional[_Iterable[float]] = ...) -> None: ...
     class Embedding(_message.Message):
-        __slots__ = ("columns", "crosses", "ids", "boundaries", "bags", "combiner", "rows", "dim", "initializer", "optimizer", "shared_table", "wide", "admit_after", "evict")
+        __slots__ = ("columns", "crosses", "ids", "boundaries", "bags", "combiner", "weights", "rows", "dim", "initializer", "optimizer", "shared_table", "wide", "admit_after", "evict")
         class Ids(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
             __slots__ = ()
             HASHED: _ClassVar[Job.Embedding.Ids]
@@ -75,11 +129,25 @@ class Job(_message.Message):
             BUCKETS: _ClassVar[Job.Embedding.Ids]
             POWERS_OF_TWO: _ClassVar[Job.Embedding.Ids]
             KEYED: _ClassVar[Job.Embedding.Ids]
+            HOUR: _ClassVar[Job.Embedding.Ids]
+            WEEKDAY: _ClassVar[Job.Embedding.Ids]
+            MONTH: _ClassVar[Job.Embedding.Ids]
         HASHED: Job.Embedding.Ids
         ROW_NUMBERS: Job.Embedding.Ids
         BUCKETS: Job.Embedding.Ids
         POWERS_OF_TWO: Job.Embedding.Ids
         KEYED: Job.Embedding.Ids
+        HOUR: Job.Embedding.Ids
+        WEEKDAY: Job.Embedding.Ids
+        MONTH: Job.Embedding.Ids
+        class Weights(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+            __slots__ = ()
+            UNWEIGHTED: _ClassVar[Job.Embedding.Weights]
+            AS_GIVEN: _ClassVar[Job.Embedding.Weights]
+            LOG: _ClassVar[Job.Embedding.Weights]
+        UNWEIGHTED: Job.Embedding.Weights
+        AS_GIVEN: Job.Embedding.Weights
+        LOG: Job.Embedding.Weights
         class Cross(_message.Message):
             __slots__ = ("columns",)
             COLUMNS_FIELD_NUMBER: _ClassVar[int]
@@ -91,6 +159,7 @@ class Job(_message.Message):
         BOUNDARIES_FIELD_NUMBER: _ClassVar[int]
         BAGS_FIELD_NUMBER: _ClassVar[int]
         COMBINER_FIELD_NUMBER: _ClassVar[int]
+        WEIGHTS_FIELD_NUMBER: _ClassVar[int]
         ROWS_FIELD_NUMBER: _ClassVar[int]
         DIM_FIELD_NUMBER: _ClassVar[int]
         INITIALIZER_FIELD_NUMBER: _ClassVar[int]
@@ -105,6 +174,7 @@ class Job(_message.Message):
         boundaries: _containers.RepeatedScalarFieldContainer[float]
         bags: bool
         combiner: str
+        weights: Job.Embedding.Weights
         rows: int
         dim: int
         initializer: _initializer_pb2.Initializer
@@ -113,7 +183,7 @@ class Job(_message.Message):
         wide: bool
         admit_after: int
         evict: str
-        def __init__(self, columns: _Optional[_Iterable[str]] = ..., crosses: _Optional[_Iterable[_Union[Job.Embedding.Cross, _Mapping]]] = ..., ids: _Optional[_Union[Job.Embedding.Ids, str]] = ..., boundaries: _Optional[_Iterable[float]] = ..., bags: bool = ..., combiner: _Optional[str] = ..., rows: _Optional[int] = ..., dim: _Optional[int] = ..., initializer: _Optional[_Union[_initializer_pb2.Initializer, _Mapping]] = ..., optimizer: _Optional[_Union[_optimization_parameters_pb2.OptimizationParameters, _Mapping]] = ..., shared_table: _Optional[str] = ..., wide: bool = ..., admit_after: _Optional[int] = ..., evict: _Optional[str] = ...) -> None: ...
+        def __init__(self, columns: _Optional[_Iterable[str]] = ..., crosses: _Optional[_Iterable[_Union[Job.Embedding.Cross, _Mapping]]] = ..., ids: _Optional[_Union[Job.Embedding.Ids, str]] = ..., boundaries: _Optional[_Iterable[float]] = ..., bags: bool = ..., combiner: _Optional[str] = ..., weights: _Optional[_Union[Job.Embedding.Weights, str]] = ..., rows: _Optional[int] = ..., dim: _Optional[int] = ..., initializer: _Optional[_Union[_initializer_pb2.Initializer, _Mapping]] = ..., optimizer: _Optional[_Union[_optimization_parameters_pb2.OptimizationParameters, _Mapping]] = ..., shared_table: _Optional[str] = ..., wide: bool = ..., admit_after: _Optional[int] = ..., evict: _Optional[str] = ...) -> None: ...
     class Layer(_message.Message):
         __slots__ = ("size", "activation", "dropout")
         class Activation(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):

@@ -90,7 +90,7 @@ def test_a_create_message_becomes_the_network_and_solver_that_it_describes(flowe
         ({"graph": "lenet"}, "'lenet' cannot be built"),
         ({"solver_type": "LBFGS"}, "'LBFGS' is not one of"),
         ({"sizes": [5, 16, 8, 3]}, "5 inputs, but the file has 2"),
-        ({"sizes": [2, 16, 8, 2]}, "2 classes, but the file's first rows have 3"),
+        ({"sizes": [2, 16, 8, 2]}, "2 classes, but the file has 3"),
         ({"types": ["data", "loss"]}, "one entry for each layer"),
     ],
 )
@@ -123,15 +123,16 @@ def test_integers_that_repeat_are_ids_too_and_row_numbers_are_left_out(tmp_path)
     assert [feature.name for feature in spec.features(job)] == ["user"]
 
 
-@pytest.mark.parametrize("stray", ["#DIV/0!", "1,234.5", "$5"])
-def test_a_stray_text_among_numbers_is_pointed_out(tmp_path, capsys, stray):
+@pytest.mark.parametrize("stray", ["approx. 5", "1.2.3", "inf"])
+def test_a_stray_text_among_numbers_is_pointed_out_and_does_not_make_them_ids(tmp_path, capsys, stray):
     numbers = ["1.5", "2.5", stray, "1.5", "4"]
     job, notes = drafted(tmp_path, {"y": [0, 1, 0, 1, 0], "price": numbers})
     assert f"row 4, column 'price': {stray!r} is not a number" in notes
-    job, _ = drafted(tmp_path, {"y": [0, 1, 0, 1, 0], "price": numbers}, "--missing", stray)
     assert (spec.numeric_columns(job), spec.features(job)) == (["price"], [])
+    job, notes = drafted(tmp_path, {"y": [0, 1, 0, 1, 0], "price": numbers}, "--missing", stray)
+    assert (spec.numeric_columns(job), spec.features(job), "row 4" in notes) == (["price"], [], False)
     assert init(tmp_path / "log.csv", "--label", "price", "--overwrite") == 2
-    assert f"row 4, column 'price': {stray!r} is not a number" in capsys.readouterr().err
+    assert f"row 4, column 'price': {stray!r} is " in capsys.readouterr().err
 
 
 def test_labels_that_differ_in_letter_case_are_one_class(tmp_path):
@@ -147,8 +148,8 @@ def test_every_layout_that_an_error_advises_can_be_given_to_init(tmp_path):
     assert spec.input_columns(checks.read_job(tmp_path / "job.pbtxt")) == ["x", "size"]
 
 
-def test_a_parquet_map_is_left_out(tmp_path):
-    pairs = pa.array([[("a", 1)], []], pa.map_(pa.string(), pa.int64()))
+def test_a_parquet_map_of_texts_is_left_out(tmp_path):
+    pairs = pa.array([[("a", "b")], [("a", "c")]], pa.map_(pa.string(), pa.string()))
     pyarrow.parquet.write_table(pa.table({"y": [0, 1], "x": [0.5, 1], "m": pairs}), tmp_path / "a.parquet")
     assert init(tmp_path / "a.parquet", "--label", "y") == 0
     assert spec.input_columns(checks.read_job(tmp_path / "job.pbtxt")) == ["x"]

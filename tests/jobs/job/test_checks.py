@@ -7,7 +7,13 @@ from torchtpuemb.jobs.errors import JobError
 @pytest.mark.parametrize(
     ("extra", "message"),
     [
-        ('input { separator: "::" }', "one ASCII character"),
+        ('input { separator: ";\\n" }', "cannot hold a line break"),
+        ("label { scale: 2 }", "classes have no scale"),
+        ("label { regression: true scale: 0 }", "label: scale must be above 0"),
+        ('numeric { columns: "a" limit: -1 }', "limit must be 0 or more"),
+        ('numeric { columns: "a" width: 3 centers: [1, 2] }', "need width values"),
+        ('embedding { columns: "a" dim: 2 rows: 9 ids: HOUR }', "work out their own rows"),
+        ('embedding { columns: "a" dim: 2 rows: 9 weights: LOG }', "weights need bags"),
         ('input { encoding: "klingon" }', "'klingon' is unknown"),
         ('input { encoding: "hex" }', "'hex' is unknown"),
         ("dense_optimizer { solver: 9 }", "dense_optimizer.solver must be one of ADAM, SGD"),

@@ -37,9 +37,9 @@ def inputs(names, rows, numbers=1):
 def exported(train, job, data, tmp_path):
     """Train a job, and return its program's file and what `predict` writes."""
 
-    def run(text, rows=data):
+    def run(text, rows=data, training=data):
         job.write_text(text)
-        train(job, "--data", data, out=(folder := tmp_path / "run"))
+        train(job, "--data", training, out=(folder := tmp_path / "run"))
         assert main(["export", str(folder), "--out", str(tmp_path / "model.pt2")]) == 0
         assert main(["predict", str(folder), "--data", str(rows), "--out", str(tmp_path / "out.csv")]) == 0
         columns = pyarrow.csv.read_csv(tmp_path / "out.csv").to_pydict().values()
@@ -63,6 +63,20 @@ def test_a_keyed_table_is_exported_with_its_keys(exported, tmp_path):
     path, predicted = exported(text, tmp_path / "new.csv")
     keys = {"type": te.hash_ids([7, "stranger", 12])}
     torch.testing.assert_close(torch.export.load(path).module()(torch.zeros(3, 0), keys), predicted)
+
+
+def test_weights_vectors_and_a_scaled_label_are_exported(exported, data):
+    data.write_text(json.dumps({"label": 5e6, "v": [1.0, 2.0], "tags": [{"id": 3, "weight": 0.5}]}) + "\n")
+    data = data.rename(data.with_suffix(".jsonl"))
+    text = """label { column: "label" regression: true center: 5e6 scale: 100 }
+    numeric { columns: "v" width: 2 }
+    embedding { columns: "tags" bags: true weights: AS_GIVEN combiner: "sum" ids: ROW_NUMBERS rows: 5 dim: 4 }
+    perceptron {}"""
+    path, predicted = exported(text, data, data)
+    bags = torch.tensor([3]), torch.tensor([0, 1]), torch.tensor([0.5])
+    found = torch.export.load(path).module()(torch.tensor([[1.0, 2.0]]), {"tags": bags})
+    assert found.item() == pytest.approx(predicted.item(), abs=0.5)
+    assert 1 < abs(found.item() - 5e6) < 1000
 
 
 SERVER = """

@@ -77,6 +77,79 @@ def test_a_file_without_a_header_may_lack_the_label_or_be_laid_out_otherwise(tra
     assert predicted(run, backwards, *layout)["probability"] == expected
 
 
+def in_layout(lines, separator, above="", decimal=".", encoding="utf-8"):
+    header, *rows = (line.replace(",", separator) for line in lines)
+    return "\n".join([above + header, *(row.replace(".", decimal) for row in rows)]).encode(encoding)
+
+
+BACKWARDS = [",".join(line.split(",")[:0:-1]) for line in [HEADER, *LINES]]
+OTHER_FILES = [
+    in_layout(BACKWARDS, ","),
+    in_layout(BACKWARDS, "\t", "New rows, by type\nx\n\n", ",", "utf-16"),
+    in_layout([HEADER, *LINES], ";", "Für x\n", ".", "cp1252"),
+    "".join(
+        json.dumps({"x": x, "type": int(kind) if kind >= 0 else None, "tags.all": tags}) + "\n"
+        for x, kind, tags in zip(X, TYPES, TAGS, strict=True)
+    ).encode(),
+]
+
+
+@pytest.mark.parametrize("has_header", [True, False])
+def test_predict_finds_each_files_own_layout(train, job, data, tmp_path, has_header):
+    columns = "" if has_header else 'columns: ["y", "x", "type", "tags.all"]'
+    job.write_text(
+        JOB + f'input {{ separator: ";" skip_rows: 1 decimal_comma: true encoding: "cp1252" {columns} }}'
+    )
+    lines = [HEADER] * has_header + LINES
+    data.write_text(
+        "Title\n" + "\n".join(lines).replace(",", ";").replace(".", ",").replace("tags,", "tags.")
+    )
+    train(job, "--data", data, out=(run := tmp_path / "run"))
+    (folder := tmp_path / "new").mkdir()
+    files = [data.read_bytes(), *OTHER_FILES, *["\n".join(UNLABELLED).encode()] * (not has_header)]
+    for number, content in enumerate(files):
+        (folder / f"part-{number}").write_bytes(content)
+    expected = np.tile(chances_by_hand(run), len(files))
+    assert predicted(run, folder)["probability"] == pytest.approx(expected, abs=1e-5)
+
+
+def test_predict_takes_no_header_for_a_row_and_no_row_for_a_title(train, job, data, tmp_path, capsys):
+    names = 'columns: ["user", "item"]'
+    job.write_text(
+        f'input {{ columns: "y" {names} skip_rows: 1 }} label {{ column: "y" }} perceptron {{}}'
+        f"embedding {{ {names} rows: 99 dim: 2 }}"
+    )
+    train(job, "--data", write(data, "A,B,C", "0,u1,i1", "1,u2,i2"), out=(run := tmp_path / "run"))
+    expected = predicted(run, data)
+    assert len(expected["probability"]) == 2
+    assert predicted(run, write(data, "item,user", "i1,u1", "i2,u2")) == expected
+    assert predicted(run, write(data, "0,u1,i1", "1,u2,i2")) == expected
+    for lines, message in [
+        (["u1,i1", "u2,i2"], "--skip-rows 0"),
+        (["x", "item,shop", "i1,s"], "no column 'user'"),
+    ]:
+        assert call("predict", run, "--data", write(data, *lines), "--out", tmp_path / "no.csv") == 2
+        assert message in capsys.readouterr().err
+    assert predicted(run, write(data, "u1,i1", "u2,i2"), "--skip-rows", 0) == expected
+
+
+@pytest.mark.parametrize("command", ["predict", "evaluate"])
+def test_an_output_that_is_not_finite_is_an_error_that_names_the_row(
+    train, job, data, tmp_path, capsys, command
+):
+    job.write_text(JOB.replace("perceptron { layers { size: 8 activation: TANH } }", "dcn_v2 {}"))
+    train(job, "--data", data, out=(run := tmp_path / "run"))
+    capsys.readouterr()
+    out = ["--out", tmp_path / "out.csv"] * (command == "predict")
+    assert call(command, run, "--data", write(data, HEADER, *LINES[:40], "1,1e30,1,1"), *out) == 2
+    printed, errors = capsys.readouterr()
+    assert (printed, "data row 41 is not finite" in errors, (tmp_path / "out.csv").exists()) == (
+        "",
+        True,
+        False,
+    )
+
+
 def test_quantities_and_several_classes_have_their_own_columns(train, job, data, tmp_path):
     job.write_text(JOB.replace('column: "y"', 'column: "y" regression: true'))
     train(job, "--data", data, out=(run := tmp_path / "quantity"))

@@ -7,8 +7,9 @@ import sys
 
 import pytest
 import torch
-from small_job import JOB, act_at_call, restored
+from small_job import HEADER, JOB, LINES, act_at_call, restored
 
+import torchtpuemb as te
 from torchtpuemb.cli import main
 from torchtpuemb.jobs.run import module
 from torchtpuemb.jobs.run.metrics import Scorer
@@ -111,3 +112,85 @@ def test_ctrl_c_over_two_processes_leaves_a_checkpoint_that_one_process_continue
     assert main(command(job, data, tmp_path / "broken", "--resume")) == 0
     assert main(command(job, data, tmp_path / "whole")) == 0
     torch.testing.assert_close(outcome(tmp_path / "broken"), outcome(tmp_path / "whole"))
+
+
+UNSHUFFLED = STATEFUL.replace("shuffle_rows: 64 holdout: 0.3", "shuffle_rows: 0")
+
+
+def spoil(path, line, text):
+    path.write_text("\n".join([HEADER, *LINES[:line], text, *LINES[line + 1 :], ""]))
+
+
+@pytest.mark.parametrize("spoilt", ["--data", "--test"])
+def test_a_bad_row_is_found_before_training(job, data, tmp_path, small_blocks, capsys, spoilt):
+    small_blocks(100)
+    job.write_text(STATEFUL)
+    spoil(bad := tmp_path / "bad.csv", 149, "1,12 kg,1,1")
+    assert main(command(job, data, tmp_path / "run", spoilt, bad)) == 2
+    errors = capsys.readouterr().err
+    assert ("bad.csv, row 151, column 'x'" in errors, "epoch 1" in errors) == (True, False)
+
+
+@pytest.mark.parametrize(
+    ("mending", "device"), [("row", "cpu"), ("job", "cpu"), pytest.param("row", "xla", marks=pytest.mark.xla)]
+)
+def test_training_up_to_a_bad_row_is_saved_and_continues_once_it_is_mended(
+    job, data, tmp_path, small_blocks, capsys, mending, device
+):
+    small_blocks(100)
+    job.write_text(UNSHUFFLED)
+    spoil(data, 140, "1,,1,1")
+    assert main(command(job, data, tmp_path / "whole", device=device)) == 0
+    spoil(data, 140, "1,unknown,1,1")
+    assert main(command(job, data, tmp_path / "broken", device=device)) == 2
+    assert re.search(r"row 142, column 'x'.* Step [34] is saved.*--resume", capsys.readouterr().err)
+    if mending == "row":
+        spoil(data, 140, "1,,1,1")
+    else:
+        job.write_text(UNSHUFFLED + 'input { missing: "unknown" }')
+    assert main(command(job, data, tmp_path / "broken", "--resume", "--data", data, device=device)) == 2
+    assert main(command(job, data, tmp_path / "broken", "--resume", device=device)) == 0
+    torch.testing.assert_close(outcome(tmp_path / "broken"), outcome(tmp_path / "whole"), rtol=0, atol=0)
+
+
+def test_a_test_file_that_goes_bad_while_training_costs_no_step(job, data, tmp_path, monkeypatch, capsys):
+    job.write_text(STATEFUL)
+    spoil(test := tmp_path / "test.csv", 0, LINES[0])
+    assert main(command(job, data, tmp_path / "whole", "--test", test)) == 0
+    act_at_call(monkeypatch, module, "row_losses", 2, lambda: spoil(test, 99, "Total,1,1,1"))
+    assert main(command(job, data, tmp_path / "broken", "--test", test)) == 2
+    assert "Step 5 is saved" in capsys.readouterr().err
+    spoil(test, 0, LINES[0])
+    assert main(command(job, data, tmp_path / "broken", "--test", test, "--resume")) == 0
+    torch.testing.assert_close(outcome(tmp_path / "broken"), outcome(tmp_path / "whole"), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("wild", ["1e15", "1e30"])
+def test_a_diverging_step_never_replaces_the_checkpoint(job, data, tmp_path, capsys, wild):
+    job.write_text(
+        'label { column: "y" regression: true } numeric { columns: "x" } perceptron { layers { size: 8 } } '
+        "dense_optimizer { solver: SGD } batch_size: 32 shuffle_rows: 0 checkpoint_minutes: 1e-9"
+    )
+    spoil(data, 70, f"1,{wild},1,1")
+    assert main(command(job, data, tmp_path / "run")) == 2
+    assert "lower the learning rates" in capsys.readouterr().err
+    assert max(weight.abs().max() for weight in restored(tmp_path / "run").parameters()) < 2
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("xla", marks=pytest.mark.xla)])
+def test_a_table_with_a_row_that_is_not_finite_is_never_saved(
+    job, data, tmp_path, monkeypatch, capsys, device
+):
+    def spoil_an_unused_row(self):
+        state = te.retrieve(self.model, table_name="type")
+        state["parameters"][25] = torch.nan
+        te.load(self.model, None, state, table_name="type")
+
+    job.write_text(JOB.replace("rows: 20", "rows: 30"))
+    assert main(command(job, data, tmp_path / "run")) == 0
+    before = restored(tmp_path / "run").state_dict()
+    monkeypatch.setattr(module, "_VALUES_AT_ONCE", 50)
+    monkeypatch.setattr(module.TrainingModule, "on_train_start", spoil_an_unused_row)
+    assert main(command(job, data, tmp_path / "run", "--overwrite", device=device)) == 2
+    assert "the weights overflowed" in capsys.readouterr().err
+    torch.testing.assert_close(restored(tmp_path / "run").state_dict(), before, rtol=0, atol=0)

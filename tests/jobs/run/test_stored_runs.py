@@ -1,5 +1,6 @@
 """Runs that commit ca46169 wrote, against the predictions that it made from them."""
 
+import json
 import shutil
 from pathlib import Path
 
@@ -52,3 +53,10 @@ def test_a_stored_run_is_exported():
     ids = {"city": te.hash_ids([{"?": "", "7.0": "7"}.get(city, city)], rows=50)}
     first = program(torch.tensor([[(float(price) - 30) / 30]]), ids).item()
     assert first == pytest.approx(pyarrow.csv.read_csv("regression.csv")[0][0].as_py(), rel=1e-4)
+
+
+def test_a_stored_regression_trains_on_in_its_own_units():
+    Path("longer.pbtxt").write_text(Path("regression.pbtxt").read_text().replace("epochs: 3", "epochs: 4"))
+    before = json.loads(Path("regression/metrics.json").read_text())["rmse"]
+    train("longer.pbtxt", "--out", "regression", "--resume")
+    assert json.loads(Path("regression/metrics.json").read_text())["rmse"] < before

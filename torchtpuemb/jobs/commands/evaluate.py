@@ -7,7 +7,7 @@ from torchtpuemb.jobs.commands import options
 
 
 def add_arguments(parser: ArgumentParser) -> None:
-    options.add_inference(parser, "the files to score on")
+    options.add_inference(parser, "the rows to score on")
 
 
 def execute(arguments: Namespace) -> None:
@@ -16,4 +16,5 @@ def execute(arguments: Namespace) -> None:
 
     trained = Run(arguments.run)
     job = options.inference_job(trained.job(), arguments)
-    print(json.dumps(inference.evaluate(trained, job, arguments.data), indent=2))
+    metrics = inference.evaluate(trained, job, arguments.data, options.given_layout(arguments))
+    print(json.dumps(metrics, indent=2, allow_nan=False))

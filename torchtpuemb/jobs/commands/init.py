@@ -1,4 +1,4 @@
-"""Draft a job from a look at one of your files."""
+"""Draft a job from a sample of your files' rows."""
 
 import shlex
 from argparse import ArgumentParser, Namespace
@@ -14,7 +14,9 @@ from torchtpuemb.proto.job_pb2 import Job
 
 
 def add_arguments(parser: ArgumentParser) -> None:
-    parser.add_argument("file", type=Path, metavar="FILE", help="CSV, TSV or Parquet")
+    parser.add_argument(
+        "data", type=Path, nargs="+", metavar="FILE", help="files, folders or quoted patterns"
+    )
     parser.add_argument("--label", required=True, metavar="COLUMN", help="the column to predict")
     parser.add_argument(
         "--classes", action="store_true", help="the label's numbers are classes, not quantities"
@@ -25,7 +27,10 @@ def add_arguments(parser: ArgumentParser) -> None:
     options.add_output_file(
         parser, default=Path("job.pbtxt"), metavar="JOB.pbtxt", help="default: %(default)s"
     )
-    options.add_layout(parser, "text files")
+    parser.add_argument(
+        "--dates", choices=("day-first", "month-first"), help="how to read dates such as 01/02/2024"
+    )
+    options.add_layout(parser, "text files, where their layout is not found")
 
 
 def execute(arguments: Namespace) -> None:
@@ -34,21 +39,40 @@ def execute(arguments: Namespace) -> None:
         text = text_format.MessageToString(job, as_utf8=True, use_short_repeated_primitives=True)
         path.write_text("".join(f"# {note}\n" for note in notes) + text, encoding="utf-8")
     command = shlex.join(
-        ["torchtpuemb", "train", str(arguments.out), "--data", str(arguments.file), "--out", "runs/first"]
+        [
+            "torchtpuemb",
+            "train",
+            str(arguments.out),
+            "--data",
+            *map(str, arguments.data),
+            "--out",
+            "runs/first",
+        ]
     )
     print(*notes, f"Wrote {arguments.out}. To train it:", f"  {command}", sep="\n")
 
 
 def _draft(arguments: Namespace) -> tuple[Job, list[str]]:
+    from torchtpuemb.jobs.data import sniffing
+    from torchtpuemb.jobs.data.paths import data_files
     from torchtpuemb.jobs.drafting import deep_water, draft
+    from torchtpuemb.jobs.drafting.notes import Notes
+    from torchtpuemb.jobs.drafting.sample import Sample
+    from torchtpuemb.jobs.drafting.spellings import Hints
 
-    sample = draft.Sample(arguments.file, options.lay_out(Job.Input(), arguments), arguments.label)
-    notes: list[str] = []
+    paths, notes = data_files(arguments.data), Notes()
+    given, layout = options.given_layout(arguments), options.lay_out(Job.Input(), arguments)
+    layout = sniffing.find_shared_layout(paths, layout, given, arguments.columns or [arguments.label])
+    if layout.encoding == "cp1252" and "encoding" not in given:
+        notes.add("The text is read as Windows-1252. If it has another encoding, pass --encoding")
+    sample = Sample(paths, layout, arguments.label)
+    name = repr(paths[0].name) if len(paths) == 1 else f"{len(paths)} files"
+    source = f"Drafted from {len(sample):,} of the {sample.file_rows:,} rows of {name}. Check it before use."
+    hints = Hints(arguments.decimal, arguments.dates == "day-first" if arguments.dates else None)
     if arguments.from_cmd:
         with blame(arguments.from_cmd):
-            job = deep_water.job_from_cmd(proto.read(arguments.from_cmd, proto.Cmd), sample)
+            job = deep_water.job_from_cmd(proto.read(arguments.from_cmd, proto.Cmd), sample, hints, notes)
     else:
-        job, notes = draft.draft_job(sample, arguments.classes)
+        job = draft.draft_job(sample, arguments.classes or None, hints, notes)
     checks.completed(job)
-    source = f"Drafted from the first {sample.rows:,} rows of {arguments.file.name!r}. Check it before use."
     return job, [source, *notes]

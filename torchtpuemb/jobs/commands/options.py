@@ -13,7 +13,7 @@ from torchtpuemb.jobs.job import checks
 from torchtpuemb.proto.job_pb2 import Job
 
 FILES: dict[str, Any] = {"type": Path, "nargs": "+", "action": "extend", "metavar": "FILE", "default": []}
-_LAYOUT = ("separator", "encoding", "columns", "missing", "skip_rows", "comment", "quotes")
+_LAYOUT = ("separator", "encoding", "columns", "missing", "skip_rows", "comment", "quotes", "summary_row")
 
 
 def add_run(parser: ArgumentParser) -> None:
@@ -36,12 +36,14 @@ def placement(arguments: Namespace) -> Job:
 
 def add_layout(parser: ArgumentParser, title: str) -> None:
     text = parser.add_argument_group(title)
-    text.add_argument("--separator", help=r"such as ';' or '\t' (default: a tab for .tsv, else a comma)")
-    text.add_argument("--encoding", help="default: UTF-8")
+    text.add_argument("--separator", help=r"such as ';', '\t' or '::'")
+    text.add_argument("--encoding", help="such as cp1251 or shift-jis")
     text.add_argument("--columns", nargs="+", metavar="NAME", help="all names, for a file with no header")
     text.add_argument("--missing", nargs="+", metavar="TEXT", help="texts that mean that there is no value")
     text.add_argument("--skip-rows", type=int, metavar="N", help="rows above the header, such as a title")
     text.add_argument("--comment", metavar="TEXT", help="rows that start with this are not data")
+    text.add_argument("--summary-row", metavar="TEXT", help="a row whose first value is this is not data")
+    text.add_argument("--decimal", choices=(".", ","), metavar="MARK", help="the decimal mark: . or ,")
     text.add_argument(
         "--quotes",
         type=str.upper,
@@ -50,9 +52,18 @@ def add_layout(parser: ArgumentParser, title: str) -> None:
     )
 
 
+def given_layout(arguments: Namespace) -> dict[str, Any]:
+    """The fields of a job's input that the arguments set."""
+    given = {name: value for name in _LAYOUT if (value := getattr(arguments, name)) is not None}
+    return given | ({"decimal_comma": arguments.decimal == ","} if arguments.decimal else {})
+
+
 def lay_out(layout: Job.Input, arguments: Namespace) -> Job.Input:
     """Change `layout` as the arguments say, and return it. Missing texts are added to those that it has."""
-    given = {name: value for name in _LAYOUT if (value := getattr(arguments, name)) is not None}
+    given = given_layout(arguments)
+    if arguments.decimal:
+        for spelling in layout.spellings.values():
+            spelling.ClearField("decimal_comma")
     if given.get("separator") == r"\t":
         given["separator"] = "\t"
     for name in given.keys() - {"missing"}:
@@ -65,9 +76,11 @@ def lay_out(layout: Job.Input, arguments: Namespace) -> Job.Input:
 
 def add_inference(parser: ArgumentParser, data_help: str) -> None:
     add_run(parser)
-    parser.add_argument("--data", required=True, help=data_help, **FILES)
+    parser.add_argument(
+        "--data", required=True, help=f"{data_help}: files, folders or quoted patterns", **FILES
+    )
     add_placement(parser)
-    add_layout(parser, "text files that are laid out unlike the job's")
+    add_layout(parser, "text files, where their layout is not found")
 
 
 def inference_job(trained: Job, arguments: Namespace) -> Job:

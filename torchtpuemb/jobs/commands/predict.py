@@ -6,7 +6,7 @@ from torchtpuemb.jobs.commands import options
 
 
 def add_arguments(parser: ArgumentParser) -> None:
-    options.add_inference(parser, "the rows to predict for; they need no label")
+    options.add_inference(parser, "the rows to predict for, which need no label")
     options.add_output_file(parser, metavar="FILE", help="a .csv or .parquet file")
 
 
@@ -17,5 +17,5 @@ def execute(arguments: Namespace) -> None:
     trained = Run(arguments.run)
     job = options.inference_job(trained.job(), arguments)
     with options.output_file(arguments, ".csv", ".parquet") as path:
-        rows = inference.predict(trained, job, arguments.data, path)
+        rows = inference.predict(trained, job, arguments.data, path, options.given_layout(arguments))
     print(f"Wrote {rows:,} rows to {arguments.out}")

@@ -1,4 +1,4 @@
-"""Train a job on CSV, TSV or Parquet files."""
+"""Train a job on delimited text, Parquet, TFRecords, JSON Lines or libsvm files."""
 
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
@@ -12,7 +12,9 @@ def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument(
         "job", type=Path, metavar="JOB.pbtxt", help="a recipe, or a draft from `torchtpuemb init`"
     )
-    parser.add_argument("--data", required=True, help="the files to train on", **options.FILES)
+    parser.add_argument(
+        "--data", required=True, help="the files, folders or quoted patterns to train on", **options.FILES
+    )
     parser.add_argument(
         "--test", help="the files to score on (default: the job's holdout, else --data)", **options.FILES
     )

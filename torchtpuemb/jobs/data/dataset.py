@@ -1,7 +1,7 @@
 """Batches from files of any size: shuffled in bounded memory, repeatable, and split between ranks."""
 
 import itertools
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Literal
 
@@ -9,9 +9,10 @@ import numpy as np
 import pyarrow as pa
 
 from torchtpuemb.hashing import hash_ids
-from torchtpuemb.jobs.data import files
+from torchtpuemb.jobs.data import formats, shuffling
+from torchtpuemb.jobs.data.chunk import Chunk, Source
 from torchtpuemb.jobs.data.featurizer import Featurizer
-from torchtpuemb.jobs.errors import JobError
+from torchtpuemb.jobs.errors import DataError, JobError, listed
 from torchtpuemb.proto.job_pb2 import Job
 
 Part = Literal["all", "kept", "held out"]
@@ -22,24 +23,70 @@ class Dataset:
     """The rows of some files, or the part of them that the job's `holdout` keeps or holds out.
 
     Batches depend only on the rows, the job and the epoch, never on how a file is formatted or read.
+    `layouts` has one for each file, where they are not the job's.
     """
 
-    def __init__(self, job: Job, paths: Sequence[Path], part: Part = "all", labelled: bool = True) -> None:
+    def __init__(
+        self,
+        job: Job,
+        paths: Sequence[Path],
+        part: Part = "all",
+        labelled: bool = True,
+        layouts: Sequence[Job.Input] = (),
+    ) -> None:
         self.job, self.paths, self.part = job, list(paths), part
         self.featurizer = Featurizer(job, labelled)
+        self.sources = [
+            Source(path, layout, None if labelled else job.label.column)
+            for path, layout in zip(paths, layouts or [job.input] * len(paths), strict=True)
+        ]
+        self._rows: int | None = None
+        self._deck: shuffling.Deck | None = None
 
     def check(self) -> None:
-        """Read the start of every file, so that a wrong one is found before hours of training."""
-        for path in self.paths:
-            for chunk in itertools.islice(self._chunks(path), 1):
-                self.featurizer(chunk)
-        if self.featurizer.labelled and next(self._records(range(len(self.paths))), None) is None:
+        """Read the start of every file, so that a wrong one is found at once."""
+        starts = (chunk for source in self.sources for chunk in itertools.islice(self._chunks(source), 1))
+        rows = 0.0
+        for chunk in starts:
+            self.featurizer(chunk)
+            rows += len(chunk) / chunk.share
+        self._rows = round(
+            rows * {"all": 1, "kept": 1 - self.job.holdout, "held out": self.job.holdout}[self.part]
+        )
+        self._check_columns_occur()
+        if self.featurizer.labelled and next(self._featurized(), None) is None:
             advice = "" if self.part == "all" else f" that a holdout of {self.job.holdout} leaves {self.part}"
-            raise JobError(f"{', '.join(map(str, self.paths))}: there are no rows{advice}")
+            raise JobError(f"{self._files()}: there are no rows{advice}")
 
     def estimate_rows(self) -> int:
-        share = {"all": 1, "kept": 1 - self.job.holdout, "held out": self.job.holdout}[self.part]
-        return round(share * sum(files.estimate_rows(path, self.job.input) for path in self.paths))
+        """About how many rows there are. Good enough for a progress bar."""
+        if self._rows is None:
+            self.check()
+        return self._rows or 0
+
+    def read_through(self, progress: Callable[[int], object], to_shuffle: bool = False) -> None:
+        """Read every row, so that a bad one is found before training.
+
+        Args:
+            progress: It is told how many more rows have been read.
+            to_shuffle: Keep the rows in a deck, if they are more than the shuffle buffer holds. Without
+                this, a row moves no further than the buffer lets it.
+        """
+
+        def counted() -> Iterator[pa.RecordBatch]:
+            rows = 0
+            for part in self._featurized():
+                progress(len(part))
+                rows += len(part)
+                yield part
+            self._rows = rows
+
+        if to_shuffle:
+            random = np.random.default_rng([self.job.seed % 2**64, 0, 1])
+            self._deck = shuffling.Deck.if_needed(counted(), self.job.shuffle_rows, random)
+        else:
+            for _ in counted():
+                pass
 
     def batches(
         self, epoch: int | None = None, start: int = 0, rank: int = 0, ranks: int = 1
@@ -57,74 +104,53 @@ class Dataset:
         if size % ranks or not 0 <= rank < ranks:
             raise JobError(f"rank {rank} of {ranks} has no equal share of a batch of {size}")
         if epoch is None or not self.job.shuffle_rows:
-            records = self._records(range(len(self.paths)))
+            parts = self._featurized()
         else:
             random = np.random.default_rng([self.job.seed % 2**64, epoch])
-            records = _shuffled(
-                self._records(random.permutation(len(self.paths))), self.job.shuffle_rows, random
+            parts = (
+                self._deck.deal(random)
+                if self._deck
+                else self._featurized(random.permutation(len(self.paths)))
             )
+            parts = shuffling.through_buffer(parts, self.job.shuffle_rows, random)
         share = size // ranks
-        for batch in itertools.islice(regrouped(records, size), start, None):
+        for batch in itertools.islice(shuffling.regrouped(parts, size), start, None):
             real = len(batch)
             if real < size:
                 batch = batch.take(np.arange(size) % real)
             yield batch.slice(rank * share, share), min(max(real - rank * share, 0), share)
 
-    def _chunks(self, path: Path) -> Iterator[files.Chunk]:
-        unused_label = None if self.featurizer.labelled else self.job.label.column
-        return files.read_chunks(path, self.job.input, self.featurizer.columns, unused_label)
+    def _chunks(self, source: Source) -> Iterator[Chunk]:
+        return formats.read_chunks(source, self.featurizer.columns)
 
-    def _records(self, order: Iterable[int]) -> Iterator[pa.RecordBatch]:
-        for index in order:
+    def _check_columns_occur(self) -> None:
+        """Where each row names its own columns, a wrong name would read as a value that is always missing."""
+        absent = None
+        for chunk in itertools.chain.from_iterable(map(self._chunks, self.sources)):
+            absent = [name for name in absent or self.featurizer.columns if name not in chunk.arrays]
+            if not absent:
+                return
+        if absent:
+            names = list(next(formats.read_chunks(chunk.source)).arrays)
+            raise JobError(f"{self._files()}: no row has a column {absent[0]!r}; there are {listed(names)}")
+
+    def _files(self) -> str:
+        return ", ".join(map(str, self.paths[:3])) + ", ..." * (len(self.paths) > 3)
+
+    def _featurized(self, order: Iterable[int] | None = None) -> Iterator[pa.RecordBatch]:
+        for index in range(len(self.paths)) if order is None else order:
             position = 0
-            for chunk in self._chunks(self.paths[index]):
-                records = self.featurizer(chunk)
-                if self.part != "all":
-                    # A hash of the position, because every nth row could be in step with the data.
-                    draws = hash_ids(
-                        np.arange(len(chunk)) + position, rows=_HOLDOUT_STEPS, seed=index
-                    ).numpy()
-                    held_out = draws < self.job.holdout * _HOLDOUT_STEPS
-                    records = records.filter(held_out == (self.part == "held out"))
-                position += len(chunk)
-                if len(records):
-                    yield records
+            try:
+                for chunk in self._chunks(self.sources[index]):
+                    rows = self.featurizer(chunk)
+                    part = rows if self.part == "all" else self._own_part(rows, index, position)
+                    position += len(rows)
+                    if len(part):
+                        yield part
+            except JobError as error:
+                raise DataError(str(error)) from error
 
-
-def regrouped(records: Iterable[pa.RecordBatch], size: int) -> Iterator[pa.RecordBatch]:
-    """The same rows in groups of exactly `size`, but for the last."""
-    waiting: list[pa.RecordBatch] = []
-    room = size
-    for group in records:
-        start = 0
-        while len(group) - start >= room:
-            ending = group.slice(start, room)
-            yield _joined([*waiting, ending]) if waiting else ending
-            waiting, start, room = [], start + room, size
-        if start < len(group):
-            waiting.append(group.slice(start))
-            room -= len(group) - start
-    if waiting:
-        yield _joined(waiting)
-
-
-def _joined(records: list[pa.RecordBatch]) -> pa.RecordBatch:
-    return pa.Table.from_batches(records).combine_chunks().to_batches()[0]
-
-
-def _shuffled(
-    records: Iterable[pa.RecordBatch], capacity: int, random: np.random.Generator
-) -> Iterator[pa.RecordBatch]:
-    """Mix each half buffer of new rows with the half that stayed, and let a random half go."""
-    half = (capacity + 1) // 2
-    stayed = None
-    for arrived in regrouped(records, half):
-        if stayed is None:
-            stayed = arrived
-            continue
-        pool = _joined([stayed, arrived])
-        order = random.permutation(len(pool))
-        stayed = pool.take(order[-half:])
-        yield pool.take(order[:-half])
-    if stayed is not None:
-        yield stayed.take(random.permutation(len(stayed)))
+    def _own_part(self, rows: pa.RecordBatch, file: int, position: int) -> pa.RecordBatch:
+        # A hash of the position, because every nth row could be in step with the data.
+        draws = hash_ids(np.arange(len(rows)) + position, rows=_HOLDOUT_STEPS, seed=file).numpy()
+        return rows.filter((draws < self.job.holdout * _HOLDOUT_STEPS) == (self.part == "held out"))

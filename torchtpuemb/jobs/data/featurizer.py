@@ -1,68 +1,109 @@
-"""Turn chunks of raw columns into what a model reads: labels, scaled numbers and ids."""
+"""The step from a chunk of a file's columns to what a model reads: labels, scaled numbers and ids."""
+
+from collections.abc import Callable
+from functools import cache
 
 import numpy as np
 import pyarrow as pa
 
 from torchtpuemb.hashing import hash_ids
-from torchtpuemb.jobs.data import values
-from torchtpuemb.jobs.data.files import Chunk
+from torchtpuemb.jobs.data import ids, times
+from torchtpuemb.jobs.data.chunk import Chunk
+from torchtpuemb.jobs.data.column import Column
+from torchtpuemb.jobs.data.labels import labels
+from torchtpuemb.jobs.data.numbers import LARGEST, numbers, signed_log, vectors
 from torchtpuemb.jobs.job import spec
 from torchtpuemb.proto.job_pb2 import Job
 
 
 class Featurizer:
-    """Its records hold the label, then each numeric column, then each feature's id or list of ids.
+    """A function from a chunk to its featurized rows.
 
-    Unless `labelled`, the label's column is not read and every label is NaN.
+    Their columns are the label, one list of all the numbers if the job has any, and then each feature's id or
+    bag. Unless `labelled`, the label's column is not read and every label is NaN.
     """
 
     def __init__(self, job: Job, labelled: bool = True) -> None:
         self.job, self.labelled = job, labelled
-        self.features = spec.features(job)
+        self.features, self.width = spec.features(job), spec.numeric_width(job)
         self.columns = [job.label.column] * labelled + spec.input_columns(job)
-        self._names = [job.label.column, *spec.numeric_columns(job), *(f.name for f in self.features)]
+        self._names = ["label", *["numeric"] * bool(self.width), *(f.name for f in self.features)]
 
     def __call__(self, chunk: Chunk) -> pa.RecordBatch:
-        labels = values.labels(chunk, self.job.label) if self.labelled else np.full(len(chunk), np.nan)
-        numeric = [_scaled(chunk, column, block) for block in self.job.numeric for column in block.columns]
-        ids = [self._bags(chunk, f) if f.block.bags else _ids(chunk, f) for f in self.features]
-        return pa.record_batch([labels, *numeric, *ids], self._names)
+        label = self.job.label
+        targets = labels(chunk.column(label.column), label) if self.labelled else np.full(len(chunk), np.nan)
+        if self.labelled and not (has_label := ~np.isnan(targets)).all():
+            chunk, targets = chunk.filtered(has_label), targets[has_label]
+        column = cache(chunk.column)
+        bag_items = cache(lambda name: ids.bag_items(column(name)))
+        numeric = [self._numeric(column, bag_items, len(chunk))] if self.width else []
+        features = [
+            _bags(bag_items(f.columns[0]), f, len(chunk))
+            if f.block.bags
+            else _ids(list(map(column, f.columns)), f)
+            for f in self.features
+        ]
+        return pa.record_batch([targets, *numeric, *features], self._names)
 
-    def _bags(self, chunk: Chunk, feature: spec.FeatureSpec) -> pa.Array:
-        items, offsets = values.bags(chunk, feature.columns[0], self.job.input)
-        return pa.LargeListArray.from_arrays(offsets, _ids(items, feature))
+    def _numeric(
+        self, column: Callable[[str], Column], bag_items: Callable[[str], ids.BagItems], rows: int
+    ) -> pa.Array:
+        parts = []
+        for block in self.job.numeric:
+            for name in block.columns:
+                if block.weight_of:
+                    found = ids.weights_of(bag_items(name), block.weight_of, rows)[None]
+                else:
+                    found = (
+                        vectors(column(name), block.width).T if block.width else numbers(column(name))[None]
+                    )
+                parts.append(_scaled(column(name), found, block))
+        return pa.FixedSizeListArray.from_arrays(np.concatenate(parts).T.ravel(), self.width)
 
 
-def signed_log(numbers: np.ndarray) -> np.ndarray:
-    return np.copysign(np.log1p(np.abs(numbers)), numbers)
+def _scaled(column: Column, found: np.ndarray, block: Job.Numeric) -> np.ndarray:
+    """The column's `[width, rows]` numbers as the model takes them."""
+    missing = np.isnan(found)
+    found = np.where(missing, 0, found)  # log1p is several times slower on NaN
+    center = np.array(block.centers)[:, None] if block.centers else block.center
+    scale = np.array(block.scales)[:, None] if block.scales else block.scale or 1
+    scaled = ((signed_log(found) if block.log else found) - center) / scale * ~missing
+    if block.limit:
+        scaled = scaled.clip(-block.limit, block.limit)
+    column.refuse((np.abs(scaled) > LARGEST).any(0), "is too large for a float32, once scaled")
+    return scaled.astype(np.float32)
 
 
-def _scaled(chunk: Chunk, column: str, block: Job.Numeric) -> np.ndarray:
-    numbers = values.numbers(chunk, column)
-    missing = np.isnan(numbers)
-    numbers = np.where(missing, 0, numbers)  # log1p is several times slower on NaN
-    scaled = ((signed_log(numbers) if block.log else numbers) - block.center) / (block.scale or 1)
-    return (scaled * ~missing).astype(np.float32)
+def _bags(items: ids.BagItems, feature: spec.FeatureSpec, bags: int) -> pa.Array:
+    content = _ids([items.ids], feature)
+    if feature.block.weights:
+        weights = np.ones(len(content)) if items.weights is None else items.weights
+        weights = signed_log(weights) if feature.block.weights == Job.Embedding.LOG else weights
+        content = pa.StructArray.from_arrays([content, weights.astype(np.float32)], ["id", "weight"])
+    elif items.weights is not None:
+        items.ids.refuse(items.weights != 1, "has a weight; give its embedding weights: AS_GIVEN")
+    offsets = np.append(0, np.bincount(items.owners, minlength=bags).cumsum())
+    return pa.LargeListArray.from_arrays(offsets, content)
 
 
-def _ids(chunk: Chunk, feature: spec.FeatureSpec) -> np.ndarray:
+def _ids(columns: list[Column], feature: spec.FeatureSpec) -> np.ndarray:
     if feature.is_keyed:
-        return _hashed(chunk, feature, None)
+        return hash_ids(*map(ids.hashable, columns)).numpy()
     # Narrow ids halve the shuffle buffer, and the time that it takes.
-    return _rows_of(chunk, feature).astype(np.int32 if feature.rows <= 2**31 else np.int64, copy=False)
+    return _rows_of(columns, feature).astype(np.int32 if feature.rows <= 2**31 else np.int64, copy=False)
 
 
-def _hashed(chunk: Chunk, feature: spec.FeatureSpec, rows: int | None) -> np.ndarray:
-    return hash_ids(*(values.hashable(chunk, column) for column in feature.columns), rows=rows).numpy()
-
-
-def _rows_of(chunk: Chunk, feature: spec.FeatureSpec) -> np.ndarray:
-    if feature.block.ids == Job.Embedding.HASHED:
-        return _hashed(chunk, feature, feature.rows)
-    (column,) = feature.columns
-    if feature.block.ids == Job.Embedding.ROW_NUMBERS:
-        return values.row_numbers(chunk, column, feature.rows)
-    numbers = values.numbers(chunk, column)
-    return np.where(
-        np.isnan(numbers), feature.rows - 1, np.searchsorted(feature.boundaries, numbers, "right")
-    )
+def _rows_of(columns: list[Column], feature: spec.FeatureSpec) -> np.ndarray:
+    kind = feature.block.ids
+    if kind == Job.Embedding.HASHED:
+        return hash_ids(*map(ids.hashable, columns), rows=feature.rows).numpy()
+    (column,) = columns
+    if kind == Job.Embedding.ROW_NUMBERS:
+        return ids.row_numbers(column, feature.rows)
+    if kind in spec.CALENDAR:
+        found = numbers(column) if column.spelling.time_format else times.seconds(column)
+        rows = times.calendar_part(found, kind)
+    else:
+        found = numbers(column)
+        rows = np.searchsorted(feature.boundaries, found, "right")
+    return np.where(np.isnan(found), feature.rows - 1, rows)

@@ -2,40 +2,37 @@
 
 import numpy as np
 
-from torchtpuemb.jobs.data import values
-from torchtpuemb.jobs.drafting import draft
+from torchtpuemb.jobs.data.numbers import numbers
+from torchtpuemb.jobs.drafting import columns, draft, scales
+from torchtpuemb.jobs.drafting.notes import Notes
+from torchtpuemb.jobs.drafting.sample import Sample
+from torchtpuemb.jobs.drafting.spellings import Hints
 from torchtpuemb.jobs.errors import JobError
 from torchtpuemb.jobs.job import spec
 from torchtpuemb.proto import Cmd
 from torchtpuemb.proto.job_pb2 import Job
 
 
-def job_from_cmd(cmd: Cmd, sample: draft.Sample) -> Job:
+def job_from_cmd(cmd: Cmd, sample: Sample, hints: Hints, notes: Notes) -> Job:
     """A perceptron over all the columns of the sample's file but its label."""
     if cmd.type != Cmd.Create:
         raise JobError("only a Create message describes a network")
     if cmd.graph:
         raise JobError(f"the predefined network {cmd.graph!r} cannot be built; a perceptron's graph is empty")
-    job = Job(seed=cmd.random_seed, device="cuda" if cmd.use_gpu else "cpu", holdout=draft.HOLDOUT)
-    job.input.CopyFrom(sample.layout)
-    job.perceptron.CopyFrom(_perceptron(cmd))
+    perceptron = _perceptron(cmd)
+    job = draft.draft_start(sample, cmd.sizes[-1] != 1, hints, notes)
+    job.MergeFrom(Job(input=sample.layout, seed=cmd.random_seed, device="cuda" if cmd.use_gpu else "cpu"))
+    job.perceptron.CopyFrom(perceptron)
     job.dense_optimizer.CopyFrom(_dense_optimizer(cmd))
     if cmd.input_shape:
         job.batch_size = cmd.input_shape[0]
 
-    if cmd.sizes[0] != len(sample.inputs):
-        raise JobError(
-            f"it has {cmd.sizes[0]} inputs, but the file has {len(sample.inputs)} beside the label"
-        )
-    for column in sample.inputs:
-        numbers = values.numbers(sample.chunk, column)
-        job.numeric.append(draft.draft_numeric(column, numbers[~np.isnan(numbers)]))
-    if cmd.sizes[-1] == 1:
-        job.label.CopyFrom(Job.Label(column=sample.label, regression=True))
-    else:
-        job.label.CopyFrom(draft.draft_label(sample, as_classes=True))
-        if (found := max(spec.outputs(job), 2)) != cmd.sizes[-1]:
-            raise JobError(f"it has {cmd.sizes[-1]} classes, but the file's first rows have {found}")
+    inputs = [column for column in sample.inputs if not columns.INDEX_NAME.fullmatch(column.name)]
+    if cmd.sizes[0] != len(inputs):
+        raise JobError(f"it has {cmd.sizes[0]} inputs, but the file has {len(inputs)} beside the label")
+    job.numeric.extend(scales.draft_numeric(column.name, numbers(column)) for column in inputs)
+    if not job.label.regression and (found := max(spec.outputs(job), 2)) != cmd.sizes[-1]:
+        raise JobError(f"it has {cmd.sizes[-1]} classes, but the file has {found}")
     return job
 
 

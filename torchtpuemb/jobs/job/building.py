@@ -44,7 +44,7 @@ def _check_dense_layers_fit(job: Job) -> None:
 
 
 def _model(job: Job, embeddings: te.EmbeddingCollection | None) -> nn.Module:
-    numeric, outputs = len(spec.numeric_columns(job)), spec.outputs(job)
+    numeric, outputs = spec.numeric_width(job), spec.outputs(job)
     wide = [feature.name for feature in spec.features(job) if feature.block.wide]
     kind = job.WhichOneof("model")
     settings = getattr(job, str(kind))
@@ -68,7 +68,9 @@ def _model(job: Job, embeddings: te.EmbeddingCollection | None) -> nn.Module:
     elif numeric or outputs > 1:
         raise JobError("matrix_factorization takes no numeric columns, and at most two classes")
     else:
-        model = models.MatrixFactorization(embeddings, wide, settings.mean)
+        center, scale = spec.label_scale(job.label)
+        mean = (settings.mean - center) / scale if settings.mean else 0
+        model = models.MatrixFactorization(embeddings, wide, mean)
     return model
 
 

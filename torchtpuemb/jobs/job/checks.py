@@ -10,7 +10,7 @@ from google.protobuf.message import Message
 
 from torchtpuemb import proto
 from torchtpuemb.jobs.errors import JobError, blame
-from torchtpuemb.jobs.job.spec import FeatureSpec, features, input_columns, table_optimizer
+from torchtpuemb.jobs.job.spec import FeatureSpec, features, has_label_scale, input_columns, table_optimizer
 from torchtpuemb.proto.job_pb2 import Job
 
 DEVICES = ("auto", "cpu", "cuda", "xla")
@@ -65,8 +65,8 @@ def _check_values(message: Message, path: str = "") -> None:
 
 def check_input(layout: Job.Input) -> None:
     _require(
-        len(layout.separator.encode()) <= 1 and layout.separator not in ("\r", "\n", '"'),
-        f'input.separator must be one ASCII character, such as ";" or "\\t"; got {layout.separator!r}',
+        not set(layout.separator) & set('\r\n"'),
+        f"input.separator cannot hold a line break or a quote; got {layout.separator!r}",
     )
     try:
         "".encode(layout.encoding or "utf-8")
@@ -78,16 +78,33 @@ def _check_label(label: Job.Label) -> None:
     classes = list(label.classes)
     _require(label.column, 'say which column to predict, as in label { column: "click" }')
     _require(not (label.regression and (classes or label.aliases)), "a regression label has no classes")
+    _require(
+        label.regression or not (has_label_scale(label) or label.limit), "classes have no scale or limit"
+    )
+    _check_scale("label", label)
     _require(len(set(classes)) == len(classes) != 1, "label.classes must be two or more different texts")
     for alias, name in label.aliases.items():
         _require(name in (classes or ["0", "1"]), f"label alias {alias!r} names {name!r}, which is no class")
 
 
+def _check_scale(what: str, scaled: Job.Label | Job.Numeric) -> None:
+    scale = scaled.scale if scaled.HasField("scale") else 1
+    _require(0 < scale < math.inf, f"{what}: scale must be above 0, got {scale}")
+    _require(math.isfinite(scaled.center), f"{what}: center must be finite, got {scaled.center}")
+    _require(scaled.limit >= 0, f"{what}: limit must be 0 or more, got {scaled.limit}")
+
+
 def _check_features(job: Job) -> None:
     for block in job.numeric:
         _require(block.columns, "a numeric block names no columns")
-        scale = block.scale if block.HasField("scale") else 1
-        _require(0 < scale < math.inf, f"numeric {block.columns[0]!r}: scale must be above 0, got {scale}")
+        what = f"numeric {block.columns[0]!r}"
+        _check_scale(what, block)
+        _require(not (block.width and block.weight_of), f"{what}: a weight has no width")
+        _require(
+            {len(block.centers), len(block.scales)} <= {0, block.width},
+            f"{what}: centers and scales need width values",
+        )
+        _require(all(scale > 0 for scale in block.scales), f"{what}: scales must be above 0")
     _require(all(b.columns or b.crosses for b in job.embedding), "an embedding names no columns or crosses")
     names = set()
     for feature in features(job):
@@ -111,6 +128,7 @@ def _check_ids(feature: FeatureSpec) -> None:
         "ids: BUCKETS and boundaries go together",
     )
     _require(all(a < b for a, b in itertools.pairwise(block.boundaries)), "boundaries must increase")
+    _require(block.bags or not block.weights, "weights need bags: true")
     _require(block.bags or not block.combiner, "a combiner needs bags: true")
     _require(
         not block.crosses or (block.ids in (Job.Embedding.HASHED, Job.Embedding.KEYED) and not block.bags),
@@ -137,7 +155,7 @@ def _check_table(feature: FeatureSpec) -> None:
         _require(
             block.combiner in ("", owner.combiner), "a shared table's combiner belongs in its first embedding"
         )
-    _require(not (feature.boundaries and owner.rows), "buckets work out their own rows; remove rows")
+    _require(not (feature.own_rows and owner.rows), "buckets and times work out their own rows; remove rows")
     _require(feature.rows > 0, "give the number of rows, as in rows: 100000")
     _require(owner.wide or owner.dim > 0, "give the width of a row, as in dim: 16")
     _require(not (owner.wide and owner.dim), "a wide table is as wide as the model's output; remove dim")

@@ -7,6 +7,9 @@ from torchtpuemb.proto.job_pb2 import Job
 
 MISSING_ID = -1
 
+# The parts of a time, and how many values each has.
+CALENDAR = {Job.Embedding.HOUR: 24, Job.Embedding.WEEKDAY: 7, Job.Embedding.MONTH: 12}
+
 _POWERS_OF_TWO = (0.0, *(2.0**power for power in range(41)))
 
 
@@ -35,8 +38,15 @@ class FeatureSpec:
         return self.block.ids == Job.Embedding.KEYED
 
     @property
+    def own_rows(self) -> int:
+        """The rows that buckets and times work out, with one for a missing value. 0 for other ids."""
+        if self.block.ids in CALENDAR:
+            return CALENDAR[self.block.ids] + 1
+        return len(self.boundaries) + 2 if self.boundaries else 0
+
+    @property
     def rows(self) -> int:
-        return len(self.boundaries) + 2 if self.boundaries else self.table_block.rows
+        return self.own_rows or self.table_block.rows
 
 
 def features(job: Job) -> list[FeatureSpec]:
@@ -46,7 +56,8 @@ def features(job: Job) -> list[FeatureSpec]:
     for block in job.embedding:
         owner = owners.setdefault(block.shared_table, block) if block.shared_table else block
         for columns in [(column,) for column in block.columns] + [tuple(x.columns) for x in block.crosses]:
-            name = ("wide:" if block.wide else "") + "*".join(columns)
+            part = f"{Job.Embedding.Ids.Name(block.ids).lower()}:" if block.ids in CALENDAR else ""
+            name = ("wide:" if block.wide else "") + part + "*".join(columns)
             table = f"shared:{block.shared_table}" if block.shared_table else name
             found.append(FeatureSpec(name, columns, block, table, owner))
     return sorted(found, key=lambda feature: feature.block.wide)
@@ -61,6 +72,17 @@ def numeric_columns(job: Job) -> list[str]:
     return [column for block in job.numeric for column in block.columns]
 
 
+def number_columns(job: Job) -> list[str]:
+    """The input columns that hold numbers: the numeric ones, and those that are cut into buckets."""
+    bucketed = [feature.columns[0] for feature in features(job) if feature.boundaries]
+    return list(dict.fromkeys(numeric_columns(job) + bucketed))
+
+
+def numeric_width(job: Job) -> int:
+    """How many numbers the model takes for a row."""
+    return sum(len(block.columns) * (block.width or 1) for block in job.numeric)
+
+
 def input_columns(job: Job) -> list[str]:
     """The columns that the model reads, each once."""
     looked_up = [column for feature in features(job) for column in feature.columns]
@@ -70,3 +92,12 @@ def input_columns(job: Job) -> list[str]:
 def outputs(job: Job) -> int:
     """How many numbers the model gives for a row: one, unless there are more than two classes."""
     return len(job.label.classes) if len(job.label.classes) > 2 else 1
+
+
+def label_scale(label: Job.Label) -> tuple[float, float]:
+    """The center and the scale: a quantity is center + scale * the model's output."""
+    return label.center, label.scale or 1
+
+
+def has_label_scale(label: Job.Label) -> bool:
+    return label.HasField("center") or label.HasField("scale")

@@ -21,6 +21,8 @@ _EXAMPLE_ROWS = 3  # torch.export fixes sizes of 0 and 1
 
 
 class _Predictor(nn.Module):
+    """A model whose outputs are the columns that `predict` writes."""
+
     def __init__(self, model: nn.Module, label: Job.Label) -> None:
         super().__init__()
         self.model, self.label = model, label
@@ -32,7 +34,7 @@ class _Predictor(nn.Module):
 def export(run: Run, job: Job, out: Path) -> None:
     """Write a program that gives what `predict` does, for batches and bags of any size."""
     model = inference.restored(run, job, placement.on_one_device("cpu")).model
-    numeric = torch.zeros(_EXAMPLE_ROWS, len(spec.numeric_columns(job)))
+    numeric = torch.zeros(_EXAMPLE_ROWS, spec.numeric_width(job))
     ids: dict[str, Any] = {}
     open_sizes: dict[str, Any] = {}
     rows = Dim("rows")
@@ -40,6 +42,9 @@ def export(run: Run, job: Job, out: Path) -> None:
         values = torch.zeros(_EXAMPLE_ROWS, dtype=torch.int64)
         ids[feature.name] = (values, torch.arange(_EXAMPLE_ROWS + 1)) if feature.block.bags else values
         open_sizes[feature.name] = ({0: Dim.DYNAMIC}, {0: rows + 1}) if feature.block.bags else {0: rows}
+        if feature.block.weights:
+            ids[feature.name] += (torch.ones(_EXAMPLE_ROWS),)
+            open_sizes[feature.name] += ({0: Dim.DYNAMIC},)
     predictor = _Predictor(te.export(model) if ids else model.eval().requires_grad_(False), job.label)
     # Otherwise tracing assumes more than one bag, and the program refuses a single row.
     with _torch.tracing_any_size():
@@ -48,8 +53,9 @@ def export(run: Run, job: Job, out: Path) -> None:
 
 
 def describe_inputs(job: Job) -> Iterator[str]:
-    yield f"  numeric: float32 [B, {len(spec.numeric_columns(job))}], scaled, of {spec.numeric_columns(job)}"
+    yield f"  numeric: float32 [B, {spec.numeric_width(job)}], scaled, of {spec.numeric_columns(job)}"
     for feature in spec.features(job):
-        shape = "(int64 [N], int64 offsets [B + 1])" if feature.block.bags else "int64 [B]"
+        weights = ", float32 weights [N]" if feature.block.weights else ""
+        shape = f"(int64 [N], int64 offsets [B + 1]{weights})" if feature.block.bags else "int64 [B]"
         size = "" if feature.is_keyed else f", {feature.rows} rows"
         yield f"  ids[{feature.name!r}]: {shape}, {Job.Embedding.Ids.Name(feature.block.ids)}{size}"

@@ -3,6 +3,7 @@
 import fcntl
 import json
 import os
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -24,10 +25,13 @@ from torchtpuemb.lightning._checkpoints import Note, has_sharded_tables
 from torchtpuemb.proto.job_pb2 import Job
 
 _MAY_CHANGE = ("device", "shards", "epochs", "checkpoint_minutes")
+_TO_MEND = " until a bad row"
 
 
 @dataclass(frozen=True)
 class Run:
+    """The folder of one run."""
+
     folder: Path
 
     @contextmanager
@@ -54,15 +58,27 @@ class Run:
             )
 
     def check_continues(self, training: Dataset, scoring: Dataset) -> None:
-        """Refuse a job or files with which the run would not end where an unbroken one does."""
+        """Refuse a job or files with which the run would not end where an unbroken one does.
+
+        After a bad row, the files may have been mended, and so may the parts of the job that read them.
+        """
         saved, job = self.job(), training.job
+        then, now = self._note("data"), _identify(training, scoring)
+        if then.endswith(_TO_MEND):
+            saved.input.CopyFrom(job.input)
+            saved.label.aliases.clear()
+            saved.label.aliases.update(job.label.aliases)
+            saved.label.drop_missing = job.label.drop_missing
+            then, now = (
+                re.sub(r" \([\d,]+ bytes\)", "", data) for data in (then.removesuffix(_TO_MEND), now)
+            )
         for field in Job.DESCRIPTOR.fields:
             if field.name not in _MAY_CHANGE and getattr(saved, field.name) != getattr(job, field.name):
                 raise JobError(
                     f"the job's {field.name} is not that of {self.folder / JOB}; "
                     f"with --resume, only {', '.join(_MAY_CHANGE)} may change"
                 )
-        if (then := self._note("data")) != _identify(training, scoring):
+        if then != now:
             raise JobError(f"the run was {then}; resume it with the same --data and --test")
 
     def job(self) -> Job:
@@ -75,13 +91,13 @@ class Run:
         with blame(self.folder):
             return Note.read(self.folder / CHECKPOINT, name)
 
-    def save(self, module: TrainingModule, scoring: Dataset) -> None:
+    def save(self, module: TrainingModule, scoring: Dataset, to_mend: bool) -> None:
         """Replace the checkpoint, and the files that go with it. Every rank must call it."""
         is_first = module.place.rank == 0
         if is_first or has_sharded_tables(module):
             extra: dict[str, Any] = {
                 "job": Note(text_format.MessageToString(module.job)),
-                "data": Note(_identify(module.data, scoring)),
+                "data": Note(_identify(module.data, scoring) + _TO_MEND * to_mend),
                 "history": module.history,
             }
             te.checkpoint.save(self.folder / CHECKPOINT, module.model, module.optimizer, extra=extra)
@@ -100,7 +116,7 @@ class Run:
         return (self.folder / METRICS).exists()
 
     def write_metrics(self, metrics: dict[str, Any]) -> None:
-        (self.folder / METRICS).write_text(json.dumps(metrics, indent=2) + "\n")
+        (self.folder / METRICS).write_text(json.dumps(metrics, indent=2, allow_nan=False) + "\n")
 
 
 def _identify(training: Dataset, scoring: Dataset) -> str:

@@ -14,6 +14,8 @@ _CURVE_POINTS = 100
 
 
 class Epoch(NamedTuple):
+    """The scores after one epoch."""
+
     steps: int  # since the start of the run
     training_rows: int
     scored_rows: int
@@ -22,10 +24,13 @@ class Epoch(NamedTuple):
 
 
 class History:
+    """The losses of a run's steps, and the scores of its epochs."""
+
     def __init__(self) -> None:
         self.loss_sums, self.rows = array("d"), array("d")  # of each step
         self.epochs: list[Epoch] = []  # those that were trained and scored
         self.seconds = 0.0
+        self.uses_deck = True  # a run that was stored without one must go on in the order that it began
 
     @property
     def steps(self) -> int:
@@ -42,6 +47,7 @@ class History:
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.loss_sums, self.rows = array("d", state["loss_sums"]), array("d", state["rows"])
         self.epochs, self.seconds = [Epoch(*epoch) for epoch in state["epochs"]], state["seconds"]
+        self.uses_deck = state.get("uses_deck", False)
 
     def plot(self, path: Path, loss_name: str, scored_on: str) -> None:
         rows, loss_sums = np.array(self.rows), np.array(self.loss_sums)

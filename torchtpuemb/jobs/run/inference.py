@@ -1,6 +1,6 @@
 """Use a trained run: score it on other files, or write its predictions for them."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -11,8 +11,12 @@ import pyarrow.parquet
 import torch
 from torch import Tensor
 
-from torchtpuemb.jobs.data import files
-from torchtpuemb.jobs.data.dataset import Dataset, regrouped
+from torchtpuemb.jobs.data import sniffing
+from torchtpuemb.jobs.data.dataset import Dataset
+from torchtpuemb.jobs.data.formats import parquet
+from torchtpuemb.jobs.data.paths import data_files
+from torchtpuemb.jobs.data.shuffling import regrouped
+from torchtpuemb.jobs.job import spec
 from torchtpuemb.jobs.run import placement
 from torchtpuemb.jobs.run.folder import Run
 from torchtpuemb.jobs.run.metrics import Scorer
@@ -23,18 +27,32 @@ from torchtpuemb.proto.job_pb2 import Job
 _ROW_GROUP = 1 << 17
 
 
-def evaluate(run: Run, job: Job, paths: Sequence[Path]) -> dict[str, Any]:
-    """The run's metrics on all the rows. `job` is the run's, with the device and layout to use now."""
-    data = Dataset(job, paths)
-    data.check()
+def evaluate(run: Run, job: Job, paths: Sequence[Path], given: Collection[str] = ()) -> dict[str, Any]:
+    """The run's metrics on all the rows.
+
+    `job` is the run's, with the device to use now. Each file's layout is found, but for the fields of the
+    job's input that are `given`.
+    """
+    data = _dataset(job, paths, given, labelled=True)
     return placement.call_placed(job, partial(_evaluate, run, data))
 
 
-def predict(run: Run, job: Job, paths: Sequence[Path], out: Path) -> int:
+def predict(run: Run, job: Job, paths: Sequence[Path], out: Path, given: Collection[str] = ()) -> int:
     """Write one row to `out` for each row of the files, in order, and return their number."""
-    data = Dataset(job, paths, labelled=False)
-    data.check()
+    data = _dataset(job, paths, given, labelled=False)
     return placement.call_placed(job, partial(_predict, run, data, out))
+
+
+def _dataset(job: Job, names: Sequence[Path], given: Collection[str], labelled: bool) -> Dataset:
+    paths, columns = data_files(names), [job.label.column] * labelled + spec.input_columns(job)
+    layouts = [sniffing.find_layout(path, job.input, given, columns) for path in paths]
+    data = Dataset(job, paths, labelled=labelled, layouts=layouts)
+    numeric = spec.number_columns(job) + [job.label.column] * (labelled and job.label.regression)
+    if numeric and "decimal_comma" not in given:
+        for source in data.sources:
+            sniffing.adapt_decimal_marks(source, columns, numeric)
+    data.check()
+    return data
 
 
 def restored(run: Run, job: Job, place: Place) -> JobModule:
@@ -57,18 +75,19 @@ def _predict(run: Run, data: Dataset, out: Path, place: Place) -> int:
     batches = restored(run, data.job, place).outputs(data, "predicting")
     if place.rank:
         return sum(len(outputs) for outputs, _ in batches)
-    schema = pa.schema([(name, pa.float32()) for name in _column_names(label)])
+    kind = pa.float64() if spec.has_label_scale(label) else pa.float32()
+    schema = pa.schema([(name, kind) for name in _column_names(label)])
     columns = (predictions(label, outputs).T.numpy() for outputs, _ in batches)
-    records = (pa.record_batch(list(values), schema) for values in columns)
+    parts = (pa.record_batch(list(values), schema) for values in columns)
     with _writer(out, schema) as writer:
-        for group in regrouped(records, _ROW_GROUP):
+        for group in regrouped(parts, _ROW_GROUP):
             writer.write_batch(group)
             rows += len(group)
     return rows
 
 
 def _writer(path: Path, schema: pa.Schema) -> Any:
-    if files.is_parquet(path):
+    if parquet.has_suffix(path):
         return pyarrow.parquet.ParquetWriter(path, schema)
     return pyarrow.csv.CSVWriter(path, schema)
 
@@ -80,6 +99,8 @@ def _column_names(label: Job.Label) -> list[str]:
 
 
 def predictions(label: Job.Label, outputs: Tensor) -> Tensor:
+    """The columns that `predict` writes, from the model's outputs."""
     if label.regression:
-        return outputs
+        center, scale = spec.label_scale(label)
+        return center + scale * outputs.double() if spec.has_label_scale(label) else outputs
     return torch.sigmoid(outputs) if outputs.shape[1] == 1 else torch.softmax(outputs, 1)

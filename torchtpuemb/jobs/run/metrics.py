@@ -6,6 +6,7 @@ import numpy as np
 from torch import Tensor
 from torch.nn import functional
 
+from torchtpuemb.jobs.job import spec
 from torchtpuemb.proto.job_pb2 import Job
 
 _SCORES = ("auc", "log_loss", "accuracy", "rmse", "zero_wide_weights")
@@ -18,6 +19,11 @@ def row_losses(label: Job.Label, outputs: Tensor, labels: Tensor) -> Tensor:
     if outputs.shape[1] == 1:
         return functional.softplus(outputs[:, 0]) - outputs[:, 0] * labels
     return functional.cross_entropy(outputs, labels.long(), reduction="none")
+
+
+def loss_unit(label: Job.Label) -> float:
+    """What brings a loss on scaled labels into the label's own units."""
+    return spec.label_scale(label)[1] ** 2
 
 
 def auc(scores: np.ndarray, labels: np.ndarray) -> float | None:
@@ -50,7 +56,8 @@ class Scorer:
 
     @property
     def loss(self) -> float:
-        return self._loss / self.rows
+        """The mean loss. That of a quantity is in the label's units, squared."""
+        return self._loss / self.rows * loss_unit(self.label)
 
     def metrics(self) -> dict[str, float | None]:
         if self.label.regression:
@@ -62,7 +69,11 @@ class Scorer:
 def summary(metrics: dict[str, Any]) -> str:
     """The scores among `metrics`, on one line."""
     return ", ".join(
-        f"{name} {'undefined (one class only)' if value is None else f'{value:.4f}'}"
+        f"{name} {'undefined (one class only)' if value is None else shown(value)}"
         for name, value in metrics.items()
         if name in _SCORES
     )
+
+
+def shown(score: float) -> str:
+    return f"{score:.4f}" if score >= 0.01 or not score else f"{score:.3g}"

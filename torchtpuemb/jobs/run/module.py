@@ -13,7 +13,7 @@ from torch import Tensor
 import torchtpuemb as te
 from torchtpuemb import _xla
 from torchtpuemb.jobs.data.dataset import Dataset
-from torchtpuemb.jobs.errors import blame
+from torchtpuemb.jobs.errors import DataError, blame
 from torchtpuemb.jobs.job import building, spec
 from torchtpuemb.jobs.run.history import History
 from torchtpuemb.jobs.run.metrics import row_losses
@@ -22,9 +22,12 @@ from torchtpuemb.lightning import PlanAhead
 from torchtpuemb.proto.job_pb2 import Job
 
 _MOST_BATCHES_AHEAD = 256
+_VALUES_AT_ONCE = 1 << 25
 
 
 class Batch(NamedTuple):
+    """The rows of one step, as the model takes them."""
+
     numeric: Tensor
     ids: Any
     labels: Tensor
@@ -58,37 +61,51 @@ class JobModule(LightningModule):
 
     def outputs(self, data: Dataset, action: str) -> Iterator[tuple[Tensor, Tensor]]:
         """The model's outputs and the labels, on the host, in the order of the rows. Every rank gets all."""
-        self.model.eval()
+        done = 0
         with self.place.progress_bar(action, data.estimate_rows(), leave=False) as bar:
             for batch in PlanAhead(_Pass(data, self.place), self._batch, depth=8):
-                with torch.no_grad():
-                    numeric = self.place.strategy.batch_to_device(batch.numeric, self.place.device)
-                    outputs = self.model(numeric, batch.ids)
-                if outputs.is_xla:
-                    _xla.sync()
                 is_real = self.place.gather(batch.weights).bool()
-                yield self.place.gather(outputs.cpu())[is_real], self.place.gather(batch.labels)[is_real]
-                bar.update(int(is_real.sum()))
+                outputs = self.place.gather(self.infer(batch))[is_real]
+                if len(wrong := (~outputs.isfinite()).any(1).nonzero()):
+                    raise DataError(
+                        f"the model's output for data row {done + int(wrong[0]) + 1:,} is not finite; "
+                        "either that row has a wild number, or training diverged and needs lower rates"
+                    )
+                yield outputs, self.place.gather(batch.labels)[is_real]
+                done += len(outputs)
+                bar.update(len(outputs))
+
+    def infer(self, batch: Batch) -> Tensor:
+        """This rank's outputs for a batch, on the host. Nothing is learnt or admitted."""
+        self.model.eval()
+        with torch.no_grad():
+            numeric = self.place.strategy.batch_to_device(batch.numeric, self.place.device)
+            outputs = self.model(numeric, batch.ids)
         self.model.train()
+        if outputs.is_xla:
+            _xla.sync()
+        return outputs.cpu()
 
     def _batch(self, item: tuple[pa.RecordBatch, int]) -> Batch:
-        records, rows = item
-        labels, *columns = records.columns
-        numbers = len(columns) - len(self.features)
-        numeric = np.empty((len(records), numbers), np.float32)
-        for position, column in enumerate(columns[:numbers]):
-            numeric[:, position] = column.to_numpy()
+        featurized, rows = item
+        labels, *columns = featurized.columns
+        has_numbers, size = len(columns) > len(self.features), len(featurized)
+        numeric = (
+            _tensor(columns.pop(0).flatten(), np.float32).view(size, -1)
+            if has_numbers
+            else torch.empty(size, 0)
+        )
         ids = {
             feature.name: _bags(column) if feature.block.bags else _tensor(column)
-            for feature, column in zip(self.features, columns[numbers:], strict=True)
+            for feature, column in zip(self.features, columns, strict=True)
         }
-        weights = torch.from_numpy((np.arange(len(records)) < rows).astype(np.float32))
+        weights = torch.from_numpy((np.arange(size) < rows).astype(np.float32))
         prepared = self._prepare(ids) if self._prepare else None
-        return Batch(torch.from_numpy(numeric), prepared, _tensor(labels, np.float32), weights, rows)
+        return Batch(numeric, prepared, _tensor(labels, np.float32), weights, rows)
 
 
 class TrainingModule(JobModule):
-    """With a loss and an optimizer. It starts wherever its `history` has got to."""
+    """The job's model with a loss and an optimizer. It starts wherever its `history` has got to."""
 
     def __init__(self, job: Job, place: Place, data: Dataset) -> None:
         super().__init__(job, place)
@@ -113,8 +130,31 @@ class TrainingModule(JobModule):
         step = self._first_step + self.global_step
         building.set_dynamic_rates(self.job, self.model, self.optimizer, step)
         self._seed_dropout(step)
-        losses = row_losses(self.job.label, self.model(batch.numeric, batch.ids), batch.labels)
+        limit = self.job.label.limit
+        labels = batch.labels.clamp(-limit, limit) if limit else batch.labels
+        losses = row_losses(self.job.label, self.model(batch.numeric, batch.ids), labels)
         return (losses * batch.weights).mean()
+
+    def is_sound(self, batch: Batch | None) -> bool:
+        """Whether all weights are finite, and give a finite loss for a batch. Every rank must ask."""
+        checks = [batch is None or bool(self.infer(batch).square().isfinite().all())]
+        checks += [bool(values.isfinite().all()) for values in self._trained_values()]
+        return bool(self.place.gather(torch.tensor([all(checks)])).all())
+
+    def _trained_values(self) -> Iterator[Tensor]:
+        """On the host: the dense weights with their optimizer's state, then the tables, a part at a time."""
+        tables = self.model.embeddings.tables if self.features else {}
+        of_tables = {id(table.weight) for table in tables.values()}
+        for parameter in self.model.parameters():
+            if id(parameter) not in of_tables:
+                state = self.optimizer.state.get(parameter, {}).values()
+                yield from (
+                    value.detach().cpu() for value in (parameter, *state) if isinstance(value, Tensor)
+                )
+        for name, table in tables.items():
+            parts = 1 + table.weight.numel() // _VALUES_AT_ONCE
+            for part in range(parts):
+                yield te.retrieve(self.model, table_name=name, num_shards=parts, shard_id=part)["parameters"]
 
     def _seed_dropout(self, step: int) -> None:
         """Anew at each step, so that a resumed run draws the same with no generator to restore."""
@@ -133,10 +173,10 @@ class TrainingModule(JobModule):
         weights = {f.table: te.retrieve(self.model, table_name=f.table)["parameters"] for f in wide}
         # Of a keyed table, only the rows in use are retrieved.
         used = {f.table: np.full(len(weights[f.table]), f.is_keyed) for f in wide}
-        for records, _ in self.data.batches():
-            for feature, column in zip(wide, records.columns[-len(wide) :], strict=True):
+        for featurized, _ in self.data.batches():
+            for feature, column in zip(wide, featurized.columns[-len(wide) :], strict=True):
                 if not feature.is_keyed:
-                    ids = (column.flatten() if feature.block.bags else column).to_numpy()
+                    ids = np.asarray(_bags(column).values if feature.block.bags else column)
                     used[feature.table][ids[ids != spec.MISSING_ID]] = True
         return (torch.cat([weights[name][rows] for name, rows in used.items()]) == 0).float().mean().item()
 
@@ -146,5 +186,7 @@ def _tensor(column: pa.Array, dtype: type = np.int64) -> Tensor:
 
 
 def _bags(column: pa.LargeListArray) -> te.Bags:
-    offsets = column.offsets.to_numpy()
-    return te.Bags(_tensor(column.flatten()), torch.from_numpy(offsets - offsets[0]))
+    offsets, items = column.offsets.to_numpy(), column.flatten()
+    ids, weights = items.flatten() if pa.types.is_struct(items.type) else (items, None)
+    starts = torch.from_numpy(offsets - offsets[0])
+    return te.Bags(_tensor(ids), starts, None if weights is None else _tensor(weights, np.float32))

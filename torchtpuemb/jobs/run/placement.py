@@ -14,6 +14,7 @@ from tqdm import tqdm
 
 from torchtpuemb import _xla
 from torchtpuemb.jobs.errors import JobError
+from torchtpuemb.jobs.progress import progress_bar
 from torchtpuemb.jobs.run.processes import call_on_ranks
 from torchtpuemb.lightning import ProcessGroupStrategy, XLADeviceStrategy, XLAMeshStrategy
 from torchtpuemb.proto.job_pb2 import Job
@@ -44,18 +45,7 @@ class Place:
             print(message, file=sys.stderr)
 
     def progress_bar(self, action: str, rows: int, initial: int = 0, leave: bool = True) -> tqdm:
-        is_log = not sys.stderr.isatty()  # a log file keeps every redraw
-        return tqdm(
-            desc=action,
-            total=rows,
-            initial=initial,
-            unit=" rows",
-            unit_scale=True,
-            leave=leave,
-            disable=self.rank > 0,
-            mininterval=10 if is_log else 0.2,
-            delay=10 if is_log and not leave else 0,
-        )
+        return progress_bar(action, rows, initial, leave, is_shown=self.rank == 0)
 
 
 def call_placed(job: Job, function: Callable[[Place], Result]) -> Result:

@@ -1,5 +1,6 @@
 """Run a job with Lightning, and write the run's folder."""
 
+import copy
 import logging
 import signal
 import warnings
@@ -12,8 +13,15 @@ from lightning.pytorch import Trainer
 from lightning.pytorch.plugins.environments import LightningEnvironment
 from lightning.pytorch.utilities.warnings import PossibleUserWarning
 
+from torchtpuemb.jobs.data.chunk import Source
 from torchtpuemb.jobs.data.dataset import Dataset
+from torchtpuemb.jobs.data.numbers import numbers
+from torchtpuemb.jobs.data.paths import data_files
+from torchtpuemb.jobs.data.sniffing import check_encoding
+from torchtpuemb.jobs.drafting import scales
+from torchtpuemb.jobs.drafting.sample import Sample
 from torchtpuemb.jobs.errors import JobError, too_large
+from torchtpuemb.jobs.job import spec
 from torchtpuemb.jobs.run import placement
 from torchtpuemb.jobs.run.folder import Run
 from torchtpuemb.jobs.run.module import TrainingModule
@@ -37,11 +45,33 @@ def train(
     run = Run(out)
     if not (overwrite or resume):
         run.check_is_new()
+    data, test = data_files(data), data_files(test)
+    for path in (*data, *test):
+        check_encoding(Source(path, job.input))
+    if job.label.regression and not spec.has_label_scale(job.label):
+        job = _with_label_scale(job, run.job().label if resume else _measured_label(job, data))
     training, scoring, scored_on = _datasets(job, data, test)
     if resume:
         run.check_continues(training, scoring)
     with run.claimed():
         return placement.call_placed(job, partial(_train, run, training, scoring, scored_on, resume))
+
+
+def _measured_label(job: Job, data: Sequence[Path]) -> Job.Label:
+    """A label with the center and scale of the files' quantities, unless those are near 1 already."""
+    Dataset(job, data).check()
+    label, sample = Job.Label(), Sample(data, job.input, job.label.column, label_only=True)
+    scales.scale_label(label, numbers(sample.label))
+    # Rates that were tuned for such a label, as for ratings, would not suit the scaled one.
+    return Job.Label() if abs(label.center) <= 10 and 0.1 <= label.scale <= 10 else label
+
+
+def _with_label_scale(job: Job, measured: Job.Label) -> Job:
+    job = copy.deepcopy(job)
+    if spec.has_label_scale(measured):
+        job.label.center, job.label.scale = measured.center, measured.scale
+        job.label.limit = job.label.limit or measured.limit
+    return job
 
 
 def _datasets(job: Job, data: Sequence[Path], test: Sequence[Path]) -> tuple[Dataset, Dataset, str]:
@@ -70,9 +100,10 @@ def _train(
     start = f", from step {history.steps:,}" if resume else ""
     place.say(f"Training {job.WhichOneof('model')} on {device}{start}")
 
-    monitor = Monitor(module, scoring, lambda: run.save(module, scoring))
-    with handling_signals(monitor.stop_request):
-        if len(history.epochs) < job.epochs:
+    if len(history.epochs) < job.epochs:
+        _read_ahead(module, scoring)
+        monitor = Monitor(module, scoring, partial(run.save, module, scoring))
+        with handling_signals(monitor.stop_request):
             _fit(module, monitor)
             monitor.save()
     last = history.epochs[-1]
@@ -86,6 +117,16 @@ def _train(
         history.plot(run.folder / CURVES, loss_name, scored_on)
         run.write_metrics(metrics)  # last, so it marks a finished run
     return metrics
+
+
+def _read_ahead(module: TrainingModule, scoring: Dataset) -> None:
+    """Read the test files, and the rows that are to be shuffled, while a bad one costs no training."""
+    training = module.data
+    readings = [(scoring, False)] * (scoring.paths != training.paths)
+    readings += [(training, True)] * bool(module.job.shuffle_rows and module.history.uses_deck)
+    for data, to_shuffle in readings:
+        with module.place.progress_bar("reading", data.estimate_rows(), leave=False) as bar:
+            data.read_through(bar.update, to_shuffle)
 
 
 def _fit(module: TrainingModule, monitor: Monitor) -> None:

@@ -1,0 +1,205 @@
+import datetime
+import random
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.csv
+import pytest
+from reading import drafted, read, refusal, write
+
+from torchtpuemb.jobs.job import spec
+
+ROWS = 600
+chance = random.Random()
+pick, below = chance.choice, chance.randrange
+
+
+def several(separator, item, most=6):
+    return separator.join(item() for _ in range(1 + below(most)))
+
+
+def moment():
+    return datetime.datetime(2024, 1, 1) + datetime.timedelta(seconds=below(60 * 86400))
+
+
+TIME = {"number", "hour", "weekday"}
+# A column's name: how to make the value of row n, and what the model must get.
+TEXTS = {
+    "price": (lambda n: f"{below(900)}.50 EUR", {"number"}),
+    "salary": (lambda n: f"${below(20, 90) * 1000:,}", {"number"}),
+    "score": (lambda n: "NA" if n % 3 else f"{below(100)},5", {"number"}),
+    "amount": (lambda n: below(10**5) if n else 5 * 10**9, {"number"}),
+    "revenue": (lambda n: below(10**12), {"number"}),
+    "visits": (lambda n: f"{below(5000):,}".replace(",", "."), {"number"}),
+    "age": (lambda n: below(18, 80), {"number", "id"}),
+    "age:float": (lambda n: below(18, 80), {"number"}),
+    "shop_id": (lambda n: pick(["1.1", "1.10", "2.3"]), {"id"}),
+    "user_id:token": (lambda n: below(50), {"id"}),
+    "movieId": (lambda n: below(50), {"id"}),
+    "agent": (lambda n: f"{below(30):03}", {"id"}),
+    "device": (lambda n: 2**63 + below(50) * 10**15 + 1, {"id"}),
+    "room": (lambda n: f"R{below(50)}", {"id"}),
+    "ip": (lambda n: f"10.0.{below(5)}.{below(9)}", {"id"}),
+    "city": (lambda n: pick(["New York", "San José", "Oslo", "Washington, D.C."]), {"id"}),
+    "carets": (lambda n: several("^", lambda: str(below(200))), {"bag"}),
+    "bars": (lambda n: several("|", lambda: pick("abc")), {"bag"}),
+    "spaces": (lambda n: several(" ", lambda: str(below(2000))), {"bag"}),
+    "commas": (lambda n: several(",", lambda: str(below(50))), {"bag"}),
+    "three digits": (lambda n: several(",", lambda: str(below(100, 130))), {"bag"}),
+    "genres": (lambda n: several(", ", lambda: pick(["Drama", "Science Fiction", "War"]), 3), {"bag"}),
+    "pandas": (lambda n: str([pick("abc") for _ in range(below(3))]), {"bag"}),
+    "class:token_seq": (lambda n: pick(["a b", "c"]), {"bag"}),
+    "seen": (lambda n: f"{moment().isoformat()}Z", TIME),
+    "when": (lambda n: moment().strftime("%m/%d/%Y %I:%M %p"), TIME),
+    "timestamp": (lambda n: int(moment().timestamp()), TIME),
+    "created_at": (lambda n: int(moment().timestamp() * 1000), TIME),
+    "hour": (lambda n: moment().strftime("%y%m%d%H"), TIME),
+    "born": (
+        lambda n: f"{below(1, 29)} {pick(['Jan', 'Jul'])} {below(1950, 2000)}",
+        {"number", "weekday", "month"},
+    ),
+    "wait_time": (lambda n: below(10**6) / 7, {"number"}),
+    "line": (lambda n: n + 1, set()),
+    "shuffled": (lambda n: n * 7 % ROWS, set()),
+    "Unnamed: 0": (lambda n: n * n, set()),
+    "uuid": (lambda n: f"{below(2**64):x}-", set()),
+    "blank": (lambda n: "", set()),
+}
+TYPED = {
+    "stamp": (lambda n: moment(), TIME),
+    "date": (lambda n: moment().date(), {"number", "weekday"}),
+    "vector": (lambda n: [chance.random(), 1e6 * chance.random()], {"number"}),
+    "ragged": (lambda n: [chance.random()] * below(4), set()),
+    "list": (lambda n: [below(9), below(9)], {"bag"}),
+    "list of one": (lambda n: [chance.random()] * below(2), {"number"}),
+    "struct": (lambda n: {"a": below(9)}, set()),
+    "flag": (lambda n: n % 3 == 0, {"number", "id"}),
+}
+
+
+def table_of(kinds, seed=0):
+    chance.seed(seed)
+    return {"y": [n % 2 for n in range(ROWS)]} | {
+        name: list(map(make, range(ROWS))) for name, (make, _) in kinds.items()
+    }
+
+
+def as_csv(path, columns):
+    pyarrow.csv.write_csv(pa.table({name: list(map(str, values)) for name, values in columns.items()}), path)
+    return path
+
+
+def uses(job, column):
+    features = (feature for feature in spec.features(job) if feature.columns == (column,))
+    found = {"bag" if f.block.bags else "id" if f.name == column else f.name.split(":")[0] for f in features}
+    return found | ({"number"} if column in spec.numeric_columns(job) else set())
+
+
+@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("kinds", [TEXTS, TYPED], ids=["text", "Parquet"])
+def test_each_column_is_taken_for_what_it_is(tmp_path, kinds, seed):
+    columns = table_of(kinds, seed)
+    path = as_csv(tmp_path / "a.csv", columns) if kinds is TEXTS else write(tmp_path / "a.parquet", columns)
+    job, notes = drafted(path)
+    assert {name: uses(job, name) for name in kinds} == {name: use for name, (_, use) in kinds.items()}
+    assert len(notes.splitlines()) <= 8
+    scaled = np.array([row[1 : 1 + spec.numeric_width(job)] for row in read(job, path)])
+    assert scaled.std(0).min() > 0.5 and scaled.std(0).max() < 1.2
+
+
+def test_amounts_keep_their_values_and_ids_their_spellings(tmp_path):
+    names = ["price", "salary", "score", "visits", "shop_id"]
+    columns = table_of({name: TEXTS[name] for name in names})
+    job, _ = drafted(path := as_csv(tmp_path / "a.csv", columns))
+    centers = {block.columns[0]: block.center for block in job.numeric}
+    assert centers == pytest.approx({"price": 450, "salary": 54_500, "score": 50, "visits": 2500}, rel=0.1)
+    assert len({row[-1] for row in read(job, path)}) == 3
+
+
+@pytest.mark.parametrize("form", ["{:.5E}", "{:.15g}", "{:.0f}"])
+def test_ids_that_a_spreadsheet_rounded_draw_a_note(tmp_path, form):
+    ids = [1234500000000000000 + 10**13 * (n % 40) + 1 for n in range(100)]
+    texts = [form.format(i) if "f" not in form else str(i // 10**4 * 10**4) for i in ids]
+    assert (
+        "'item_id' is rounded" in drafted(as_csv(tmp_path / "a.csv", {"y": [0, 1] * 50, "item_id": texts}))[1]
+    )
+    assert "rounded" not in drafted(as_csv(tmp_path / "a.csv", {"y": [0, 1] * 50, "item_id": ids}))[1]
+
+
+def test_numbers_in_several_units_are_not_mixed_up(tmp_path):
+    columns = table_of({"weight": (lambda n: f"{below(40)} {pick(['kg', 'g'])}", None)})
+    job, notes = drafted(as_csv(tmp_path / "a.csv", columns))
+    assert (uses(job, "weight"), "'weight' is like numbers, but not read so" in notes) == ({"id"}, True)
+
+
+@pytest.mark.parametrize("wild", [[1e15], [-1e12], [999999999] * 30, [1e9, -1e30]])
+@pytest.mark.parametrize("rows", [50, 2000])
+def test_wild_values_do_not_erase_a_column(tmp_path, wild, rows):
+    values = np.random.default_rng(0).normal(40, 10, rows)
+    path = as_csv(tmp_path / "a.csv", {"y": np.arange(rows + len(wild)) % 2, "x": [*values, *wild]})
+    scaled = np.array([row[1] for row in read(drafted(path)[0], path)])
+    np.testing.assert_allclose(scaled[:rows], (values - values.mean()) / values.std(), atol=0.02)
+    assert set(np.abs(scaled[rows:])) == {10}
+
+
+def test_a_wide_file_gets_a_model_and_a_buffer_that_grow_only_with_its_width(tmp_path):
+    vectors = list(np.random.default_rng(0).normal(size=(40, 2000)))
+    job, _ = drafted(write(tmp_path / "a.parquet", {"y": [0, 1] * 20, "v": vectors, "id": ["a", "b"] * 20}))
+    assert (spec.numeric_width(job), job.dcn_v2.rank) == (2000, 128)
+
+
+def classes_for(tmp_path, labels, name="y"):
+    path = as_csv(tmp_path / "a.csv", {name: labels, "x": np.arange(len(labels)) / 7})
+    job, _ = drafted(path, name)
+    return list(job.label.classes), [int(row[0]) for row in read(job, path)]
+
+
+@pytest.mark.parametrize(
+    ("negative", "positive"),
+    [
+        ("-1", "+1"),
+        ("no", "yes"),
+        ("N", "Y"),
+        ("not clicked", "clicked"),
+        ("viewed", "clicked"),
+        ("no_click", "click"),
+        ("unsubscribed", "subscribed"),
+        ("stayed", "Churn"),
+        ("ham", "spam"),
+        ("nein", "ja"),
+        ("2", "10"),
+    ],
+)
+def test_the_positive_class_is_the_one_that_people_mean(tmp_path, negative, positive):
+    for labels in ([0, 1, 1], [1, 0, 0]):
+        texts = [(negative, positive)[label] for label in labels]
+        assert classes_for(tmp_path, texts, "churn") == ([negative, positive], labels)
+
+
+def test_of_two_words_that_do_not_tell_the_rarer_is_the_positive(tmp_path):
+    assert classes_for(tmp_path, ["genuine", "fraud", "genuine"]) == (["genuine", "fraud"], [0, 1, 0])
+
+
+def test_two_spellings_of_a_number_are_one_class(tmp_path):
+    assert classes_for(tmp_path, ["+1", "-1", "1", "1.0"]) == (["-1", "+1"], [1, 0, 1, 1])
+
+
+@pytest.mark.parametrize("stray", ["", "NA", "?", "None", "nan", "Total"])
+@pytest.mark.parametrize("classes", [["no", "yes"], ["0", "1"]])
+def test_a_missing_label_or_a_total_is_no_class(tmp_path, classes, stray):
+    assert classes_for(tmp_path, [*classes, *classes, stray]) == (
+        classes * (classes[0] == "no"),
+        [0, 1, 0, 1],
+    )
+
+
+def test_none_and_total_may_be_classes(tmp_path):
+    assert classes_for(tmp_path, ["Mild", "None", "Severe"])[0] == ["Mild", "None", "Severe"]
+    assert classes_for(tmp_path, ["Partial", "Total", "Partial", "Partial", "Total"])[0] == [
+        "Partial",
+        "Total",
+    ]
+
+
+def test_a_label_with_one_value_is_refused(tmp_path):
+    assert "has only one value" in refusal(as_csv(tmp_path / "a.csv", {"y": [0, 0], "x": [0.5, 1]}))

@@ -1,0 +1,174 @@
+"""A column of values that knows where each came from, so that an error can name the file and the row."""
+
+import bisect
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from torchtpuemb.jobs.errors import JobError
+from torchtpuemb.proto.job_pb2 import Job
+
+# These can only mean "missing" among numbers and times. Among ids, NA may be Namibia.
+NO_VALUE = (
+    *("NA", "N/A", "n/a", "NaN", "nan", "NaT", "<NA>", "null", "NULL", "None", "\\N", "?"),
+    *("#N/A", "#DIV/0!", "#NAME?", "#NULL!", "#NUM!", "#REF!", "#VALUE!"),
+)
+_PLAIN = Job.Input.Spelling()
+
+
+@dataclass
+class Column:
+    """One column of some rows. Its texts have no spaces around them, and a missing value is null."""
+
+    name: str
+    values: pa.Array
+    layout: Job.Input
+    where: Callable[[int], str]  # the file and row of the value at an index
+    numbers: np.ndarray | None = field(default=None, init=False)  # kept, as several features may read them
+
+    def __len__(self) -> int:
+        return len(self.values)
+
+    @property
+    def spelling(self) -> Job.Input.Spelling:
+        return self.layout.spellings.get(self.name, _PLAIN)
+
+    def holding(self, values: pa.Array, owners: np.ndarray | None = None) -> "Column":
+        """The column with other values, each of which came from the index that `owners` gives."""
+        where = self.where if owners is None else lambda index: self.where(owners[index])
+        return replace(self, values=values, where=where)
+
+    def taken(self, indices: np.ndarray) -> "Column":
+        return self.holding(self.values.take(indices), indices)
+
+    def error(self, index: int, problem: str) -> JobError:
+        value = self.values[index].as_py()
+        shown = "a missing value" if value is None else repr(value)[:60]
+        return JobError(f"{self.where(index)}, column {self.name!r}: {shown} {problem}")
+
+    def refuse(self, wrong: np.ndarray | pa.Array, problem: str) -> None:
+        """Raise an error about the first value that is `wrong`, if there is one."""
+        if (wrong := as_mask(wrong)).any():
+            raise self.error(int(wrong.argmax()), problem)
+
+    def scalars(self) -> pa.Array:
+        """One value for each row. A list of one is that value, since a `tf.train.Example` has only lists."""
+        values = self.values
+        if is_list(values):
+            lengths = list_lengths(values)
+            self.refuse(
+                lengths > 1, "is a list, which needs an embedding with bags: true, or a numeric width"
+            )
+            values = values.flatten()
+            if len(values) < len(self):
+                values = values.take(pa.array(lengths.cumsum() - 1, mask=lengths == 0))
+        if pa.types.is_nested(values.type):
+            raise JobError(
+                f"{self.where(0)}, column {self.name!r}: it holds {values.type}, not single values"
+            )
+        return values
+
+    def texts(self) -> pa.Array:
+        return without_zero_fractions(self.cast(self.scalars(), pa.string(), "is not UTF-8 text"))
+
+    def items(self) -> tuple["Column", np.ndarray]:
+        """The values of all the column's lists, and the index of the list that each is in."""
+        owners = np.repeat(np.arange(len(self)), list_lengths(self.values))
+        return self.holding(self.values.flatten(), owners), owners
+
+    def cast(self, values: pa.Array, target: pa.DataType, problem: str) -> pa.Array:
+        """`values`, one for each row, as the `target` type."""
+        result = try_cast(values, target)
+        if result is None:  # Arrow does not say which value it failed on
+            indices = range(len(values) - 1)
+            first = bisect.bisect(indices, False, key=lambda i: try_cast(values[: i + 1], target) is None)
+            raise self.error(first, problem)
+        return result
+
+
+def try_cast(values: pa.Array, target: pa.DataType) -> pa.Array | None:
+    try:
+        # A large integer may round on its way to a float, but a fraction is not an id.
+        return values.cast(target, safe=not pa.types.is_floating(target))
+    except (pa.ArrowInvalid, pa.ArrowNotImplementedError):
+        return None
+
+
+def clean(values: pa.Array, missing: Sequence[str]) -> pa.Array:
+    """Values of any type in the few that a column holds, with nulls where a text file would have them."""
+    if pa.types.is_dictionary(values.type):
+        values = values.dictionary_decode()
+    if pa.types.is_map(values.type):
+        return _lists(values, pa.StructArray.from_arrays([values.keys, values.items], ["id", "weight"]))
+    if isinstance(values.type, pa.LargeListType | pa.FixedSizeListType):
+        values = values.cast(pa.list_(values.type.value_type))
+    if is_list(values):
+        items = values.values
+        return values if (cleaned := clean(items, missing)) is items else _lists(values, cleaned)
+    if values.type in (pa.string(), pa.large_string(), pa.string_view()):
+        return clean_text(values if is_text(values) else values.cast(pa.string()), missing)
+    if missing and (pa.types.is_integer(values.type) or pa.types.is_floating(values.type)):
+        texts = pa.array([text.removesuffix(".0") for text in missing])  # Arrow prints -1.0 as -1
+        return pc.if_else(pc.is_in(values.cast(pa.string()), texts), None, values)
+    return values
+
+
+def _lists(like: pa.Array, items: pa.Array) -> pa.Array:
+    offsets = pa.array(like.offsets.to_numpy())  # Arrow takes a mask only with offsets that are no slice
+    return pa.ListArray.from_arrays(offsets, items, mask=like.is_null())
+
+
+def clean_text(values: pa.Array, missing: Sequence[str]) -> pa.Array:
+    """Strip the spaces around each text, and make the empty and the `missing` ones null."""
+    if not is_printable_ascii(values):
+        values = pc.utf8_trim_whitespace(values)
+    elif not missing and pc.min(pc.binary_length(values)).as_py() != 0:
+        return values
+    return pc.if_else(pc.is_in(values, pa.array(["", *missing], values.type)), None, values)
+
+
+def is_printable_ascii(texts: pa.Array) -> bool:
+    """Whether there is no space either. So it is with most columns of a click log, and one pass tells."""
+    return bool(_bytes_of(texts).min(initial=127) > ord(" "))
+
+
+def may_contain(texts: pa.Array, character: str) -> bool:
+    """Whether the ASCII character is among the texts' bytes. It is far quicker than a regular expression."""
+    return bool((_bytes_of(texts) == ord(character)).any())
+
+
+def _bytes_of(texts: pa.Array) -> np.ndarray:
+    if not len(texts):
+        return np.empty(0, np.int8)
+    _, offsets, content = texts.buffers()
+    start, stop = np.frombuffer(offsets, np.int32)[[texts.offset, texts.offset + len(texts)]]
+    return np.frombuffer(content or b"", np.int8)[start:stop]
+
+
+def without_zero_fractions(texts: pa.Array) -> pa.Array:
+    """7 for 7.0: pandas turns a column of integers into floats as soon as one is missing."""
+    return pc.replace_substring_regex(texts, r"^(-?\d+)\.0+$", r"\1") if may_contain(texts, ".") else texts
+
+
+def is_text(values: pa.Array) -> bool:
+    return pa.types.is_string(values.type)
+
+
+def is_list(values: pa.Array) -> bool:
+    return pa.types.is_list(values.type)
+
+
+def list_lengths(lists: pa.Array) -> np.ndarray:
+    return pc.list_value_length(lists).fill_null(0).to_numpy()
+
+
+def as_mask(flags: np.ndarray | pa.Array) -> np.ndarray:
+    """Flags as a NumPy array, with False for null."""
+    return flags if isinstance(flags, np.ndarray) else flags.fill_null(False).to_numpy(zero_copy_only=False)
+
+
+def matches(texts: pa.Array, pattern: str) -> np.ndarray:
+    return as_mask(pc.match_substring_regex(texts, pattern))

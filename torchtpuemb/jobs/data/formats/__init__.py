@@ -1,0 +1,70 @@
+"""One reader for each file format, and the choice between them.
+
+To add a format, write a `Reader`, and name it in `reader_of`.
+"""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+
+import pyarrow as pa
+
+from torchtpuemb.jobs.data.chunk import Chunk, Reader, Source
+from torchtpuemb.jobs.data.formats import (
+    delimited,
+    json_lines,
+    libsvm,
+    parquet,
+    streams,
+    tfrecord,
+    unreadable,
+)
+from torchtpuemb.jobs.errors import JobError
+from torchtpuemb.proto.job_pb2 import Job
+
+TEXT_READERS: dict[int, Reader] = {
+    Job.Input.DELIMITED: delimited.read,
+    Job.Input.JSON_LINES: json_lines.read,
+    Job.Input.LIBSVM: libsvm.read,
+}
+_HEAD_BYTES = 4096
+
+
+def read_chunks(source: Source, columns: Sequence[str] | None = None) -> Iterator[Chunk]:
+    """Every row of the file, with the given columns under the given names, or with all."""
+    with explained(source.path):
+        yield from filter(len, reader_of(source)(source, columns))
+
+
+def reader_of(source: Source) -> Reader:
+    """The reader that the file's first bytes call for, or else its suffix, or else the layout."""
+    path, suffixes = source.path, set(map(str.lower, source.path.suffixes))
+    if not path.is_file():
+        raise JobError(f"{path}: {'this is not a regular file' if path.exists() else 'no such file'}")
+    with streams.opened(path) as stream:
+        head = stream.content.read(_HEAD_BYTES)
+    if tfrecord.starts_record(head):
+        return tfrecord.read
+    if parquet.starts_file(head) and not stream.compression:
+        return parquet.read
+    unreadable.refuse_by_kind(path, head)
+    if parquet.has_suffix(path):
+        return parquet.read
+    if path.suffix.lower() in (".tfrecord", ".tfrecords") or (not head and "tfrecord" in path.name):
+        return tfrecord.read
+    if suffixes & {".csv", ".tsv"}:
+        return delimited.read
+    if suffixes & {".jsonl", ".ndjson", ".json"}:
+        return json_lines.read
+    if suffixes & {".libsvm", ".svm", ".libfm", ".libffm", ".ffm"} and not source.layout.columns:
+        return libsvm.read
+    return TEXT_READERS[source.layout.format]
+
+
+@contextmanager
+def explained(path: Path) -> Iterator[None]:
+    """Turn what Arrow and the system say of a damaged file into an error that names it."""
+    try:
+        yield
+    except (UnicodeError, pa.ArrowException, OSError) as error:
+        raise JobError(f"{path}: cannot be read: {error}") from error

@@ -1,0 +1,102 @@
+"""The reader of JSON Lines: one object on each line.
+
+A key inside an inner object is the column `outer.inner`.
+"""
+
+import json
+import re
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.json
+
+from torchtpuemb.jobs.data.chunk import Chunk, Source, find_columns
+from torchtpuemb.jobs.data.column import is_list
+from torchtpuemb.jobs.data.formats import streams
+
+
+def read(source: Source, columns: Sequence[str] | None) -> Iterator[Chunk]:
+    def wanted(table: pa.Table) -> dict[str, pa.Array]:
+        positions = find_columns(source.path, table.column_names, columns)
+        return {column: table.column(i).combine_chunks() for column, i in positions.items()}
+
+    for block in streams.text_blocks(source):
+        table = _parse_quickly(block.text)
+        numbers = np.arange(block.lines) + block.first_line
+        if table is None or len(table) != block.lines:
+            numbers = numbers[[bool(line.strip()) for line in block.text.splitlines()]]
+        arrays = wanted(table) if table is not None and len(table) == len(numbers) else None
+        if arrays is None or any(map(_may_be_rounded, arrays.values())):
+            arrays = wanted(_parse_as_texts(source, block))
+        yield Chunk(source, numbers, arrays, block.share)
+
+
+def _parse_quickly(text: bytes) -> pa.Table | None:
+    """The rows as Arrow reads them. None if a line is wrong, or a key holds values of several types."""
+    if text.lstrip().startswith(b"null"):  # Arrow crashes on it
+        return None
+    reading = pyarrow.json.ReadOptions(use_threads=False, block_size=len(text) + 1)
+    try:
+        table = pyarrow.json.read_json(pa.BufferReader(text), reading)
+        # Arrow would turn texts that look like times into UTC, and they may be ids or local times.
+        if texts := [(f.name, _with_texts(f.type)) for f in table.schema if "timestamp[" in str(f.type)]:
+            parsing = pyarrow.json.ParseOptions(explicit_schema=pa.schema(texts))
+            table = pyarrow.json.read_json(pa.BufferReader(text), reading, parsing).select(table.column_names)
+    except pa.ArrowInvalid:
+        return None
+    while any(pa.types.is_struct(field.type) for field in table.schema):
+        table = table.flatten()
+    return table
+
+
+def _with_texts(kind: pa.DataType) -> pa.DataType:
+    if pa.types.is_struct(kind):
+        return pa.struct([(field.name, _with_texts(field.type)) for field in kind])
+    if pa.types.is_list(kind):
+        return pa.list_(_with_texts(kind.value_type))
+    return pa.string() if pa.types.is_timestamp(kind) else kind
+
+
+def _may_be_rounded(values: pa.Array) -> bool:
+    """Arrow makes a float of an integer above 2**63, as many ids are."""
+    values = values.flatten() if is_list(values) else values
+    return pa.types.is_floating(values.type) and (pc.max(pc.abs(values)).as_py() or 0) >= 2**53
+
+
+def _parse_as_texts(source: Source, block: streams.Block) -> pa.Table:
+    """The slow way, with every number as it was written."""
+    rows = []
+    for number, line in enumerate(block.text.splitlines(), block.first_line):
+        if not line.strip():
+            continue
+        try:
+            row = json.loads(line, parse_int=str, parse_float=str, parse_constant=str)
+            if not isinstance(row, dict):
+                raise ValueError("it is not in braces")
+            rows.append(dict(_flattened(row)))
+        except (ValueError, RecursionError) as error:
+            reason = re.sub(r": line 1 column (\d+).*", r" at character \1", str(error))
+            raise source.error(number, f"each line must be one whole JSON object: {reason}") from None
+    names = dict.fromkeys(name for row in rows for name in row)
+    return pa.table({name: _texts([row.get(name) for row in rows]) for name in names})
+
+
+def _flattened(row: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for key, value in row.items():
+        if isinstance(value, dict):
+            yield from _flattened(value, f"{prefix}{key}.")
+        else:
+            yield prefix + key, value
+
+
+def _texts(values: list[Any]) -> pa.Array:
+    def text(value: Any) -> str | None:
+        return value if value is None or isinstance(value, str) else json.dumps(value)
+
+    if not any(isinstance(value, list) for value in values):
+        return pa.array(map(text, values), pa.string())
+    lists = (value if isinstance(value, list) else [value] * (value is not None) for value in values)
+    return pa.array([list(map(text, items)) for items in lists], pa.list_(pa.string()))

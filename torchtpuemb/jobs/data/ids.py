@@ -1,0 +1,95 @@
+"""A column as ids: values to hash, row numbers, or bags of either."""
+
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from torchtpuemb.jobs.data.column import (
+    NO_VALUE,
+    Column,
+    as_mask,
+    clean,
+    clean_text,
+    is_list,
+    is_text,
+    try_cast,
+    without_zero_fractions,
+)
+from torchtpuemb.jobs.data.numbers import numbers
+from torchtpuemb.jobs.job.spec import MISSING_ID
+
+
+class BagItems(NamedTuple):
+    """The ids of all of a column's bags, end to end."""
+
+    ids: Column
+    owners: np.ndarray  # the index of each id's bag
+    weights: np.ndarray | None
+
+
+def row_numbers(column: Column, rows: int) -> np.ndarray:
+    """The column as ids of a table with `rows` rows, with `MISSING_ID` where a value is missing."""
+    advice = f"is not a row number from 0 to {rows - 1}; raise the embedding's rows, or use ids: HASHED"
+    values = column.scalars()
+    if (found := try_cast(values, pa.int64())) is None:
+        values = clean_text(without_zero_fractions(values), NO_VALUE) if is_text(values) else values
+        found = column.cast(values, pa.int64(), advice)
+    column.refuse(pc.or_(pc.less(found, 0), pc.greater_equal(found, rows)), advice)
+    return found.fill_null(MISSING_ID).to_numpy()
+
+
+def hashable(column: Column) -> pa.Array:
+    """The column as strings, bytes or integers that hash as the same values in a text file would."""
+    values = column.scalars()
+    if pa.types.is_floating(values.type):
+        floats = values.to_numpy(zero_copy_only=False)
+        exact = (floats == np.round(floats)) & (np.abs(floats) <= 2.0 ** (np.finfo(floats.dtype).nmant + 1))
+        problem = "is a float that holds no exact id; store ids as integers or text, or use ids: BUCKETS"
+        column.refuse(~exact & ~np.isnan(floats), problem)
+        return pa.array(floats, from_pandas=True).cast(pa.int64())
+    if pa.types.is_integer(values.type) or "binary" in str(values.type):
+        return values
+    return column.holding(values).texts()
+
+
+def is_weighted(values: pa.Array) -> bool:
+    """Whether the values are lists of ids with a weight each."""
+    pair = values.type.value_type if is_list(values) else pa.null()
+    return pa.types.is_struct(pair) and [field.name for field in pair] == ["id", "weight"]
+
+
+def bag_items(column: Column) -> BagItems:
+    """The ids in a column of lists or of separated text, without the missing ones."""
+    own_separator = column.spelling.bag_separator
+    if is_weighted(column.values):
+        pairs, owners = column.items()
+        ids, weights = pairs.values.flatten()
+        return BagItems(pairs.holding(ids), owners, np.nan_to_num(numbers(pairs.holding(weights))))
+    if is_list(column.values):
+        column, outer = column.items()
+        if not (own_separator and is_text(column.values)):
+            return _present(column, outer)
+    else:
+        outer = np.arange(len(column))
+    texts = column.cast(hashable(column), pa.string(), "is not UTF-8 text")
+    separator = own_separator or column.layout.bag_separator or "|"
+    items, owners = column.holding(pc.split_pattern(texts, separator)).items()
+    texts = pc.utf8_trim(items.values, "[]'\" ") if own_separator else items.values
+    return _present(items.holding(clean(texts, column.layout.missing)), outer[owners])
+
+
+def _present(items: Column, owners: np.ndarray) -> BagItems:
+    if (is_missing := as_mask(items.values.is_null(nan_is_null=True))).any():
+        items, owners = items.taken(np.flatnonzero(~is_missing)), owners[~is_missing]
+    return BagItems(items, owners, None)
+
+
+def weights_of(items: BagItems, wanted: str, bags: int) -> np.ndarray:
+    """The weight of one id in each bag, or 0."""
+    ids = items.ids.values
+    key = try_cast(pa.array([wanted]), ids.type)
+    is_wanted = np.zeros(len(ids), bool) if key is None else as_mask(pc.equal(ids, key[0]))
+    weights = None if items.weights is None else items.weights[is_wanted]
+    return np.bincount(items.owners[is_wanted], weights, bags).astype(np.float64)

@@ -1,0 +1,206 @@
+"""The layout of a text file, found by looking at it. `init` and `predict` do so; training never does."""
+
+import codecs
+import itertools
+import re
+import tempfile
+from collections.abc import Collection, Sequence
+from pathlib import Path
+
+import chardet
+import duckdb
+
+from torchtpuemb.jobs.data import formats
+from torchtpuemb.jobs.data.chunk import Source, folded
+from torchtpuemb.jobs.data.column import is_text
+from torchtpuemb.jobs.data.formats import delimited, streams
+from torchtpuemb.jobs.data.formats.dialect import Dialect
+from torchtpuemb.jobs.data.numbers import shown_decimal_mark, uses_decimal_comma
+from torchtpuemb.jobs.errors import JobError
+from torchtpuemb.proto.job_pb2 import Job
+
+_UTF_8 = ("utf-8", "utf-8-sig")
+_ENCODINGS = (*_UTF_8, "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252")
+_LINES = 200
+_LINE_BYTES = 1 << 15  # of each line that DuckDB is shown
+_HEADER_CANDIDATES = 8
+_FIRST_LINES = {
+    Job.Input.JSON_LINES: rb'\s*\{\s*("|\}|$)',
+    Job.Input.LIBSVM: rb"\s*([-+.\w]+\s+)?(qid:\d+\s+)?\d+(:\d+)?:[-+.\deE]+(\s+\d+:|\s*(#|$))",
+}
+
+
+def find_layout(path: Path, expected: Job.Input, given: Collection[str], names: Sequence[str]) -> Job.Input:
+    """The file's encoding, format, separator and rows above the header.
+
+    Args:
+        expected: The layout to start from.
+        given: The fields of it that the user has set for this file, and that stay.
+        names: Columns that the file has, by which its header is known.
+    """
+    layout = Job.Input()
+    layout.CopyFrom(expected)
+    source = Source(path, layout)
+    if not _is_text(source):
+        return layout
+    with formats.explained(path):
+        if "encoding" not in given:
+            found = _detect_encoding(path)
+            # Older encodings cannot be told apart, so one that the job names is believed.
+            is_old = found in (None, "cp1252") and not _is_unicode(expected.encoding)
+            layout.encoding = expected.encoding if is_old else "" if found in (None, *_UTF_8) else found
+        lines = next((block.text for block in streams.text_blocks(source)), b"").splitlines()[:_LINES]
+        if "separator" not in given:
+            layout.format = _format_of(lines, layout)
+        if formats.reader_of(source) is delimited.read:
+            layout.format = Job.Input.DELIMITED
+            if lines:
+                _find_table(source, lines, given, names)
+    return layout
+
+
+def find_shared_layout(
+    paths: Sequence[Path], expected: Job.Input, given: Collection[str], names: Sequence[str]
+) -> Job.Input:
+    """The layout of the first text file, in the encoding of the first that is not plain ASCII."""
+    texts = [path for path in paths if _is_text(Source(path, expected))]
+    layout = find_layout((texts or paths)[0], expected, given, names)
+    if "encoding" not in given and not layout.encoding:
+        found = next(filter(None, map(_detect_encoding, texts)), "")
+        layout.encoding = "" if found in _UTF_8 else found
+    return layout
+
+
+def check_encoding(source: Source) -> None:
+    """Refuse UTF-8 in a file that should have an older encoding, in which it would read as other ids."""
+    path, encoding = source.path, source.layout.encoding
+    if not _is_unicode(encoding) and _is_text(source) and _detect_encoding(path) in _UTF_8:
+        raise JobError(f"{path}: this is UTF-8, but input.encoding is {encoding}; use one for all files")
+
+
+def adapt_decimal_marks(source: Source, names: Sequence[str], numeric: Sequence[str]) -> None:
+    """Give the layout the decimal marks that the `numeric` columns show, if any is not what it expects."""
+    chunk = next(formats.read_chunks(source, names), None)
+    columns = [chunk.column(name) for name in numeric] if chunk else []
+    marks = {
+        c.name: shown_decimal_mark(c.values)
+        for c in columns
+        if is_text(c.values) and not c.spelling.time_format
+    }
+    commas = {name: mark == "," for name, mark in marks.items() if mark}
+    if any(commas[column.name] != uses_decimal_comma(column) for column in columns if column.name in commas):
+        source.layout.decimal_comma = 2 * sum(commas.values()) > len(commas)
+        for name in marks:
+            source.layout.spellings[name].decimal_comma = commas.get(name, source.layout.decimal_comma)
+
+
+def _is_text(source: Source) -> bool:
+    with formats.explained(source.path):
+        return formats.reader_of(source) in formats.TEXT_READERS.values()
+
+
+def _is_unicode(encoding: str) -> bool:
+    return codecs.lookup(encoding or "utf-8").name.startswith("utf-")
+
+
+def _detect_encoding(path: Path) -> str | None:
+    """The encoding of the first bytes that are not plain ASCII. None if there are none, or no text."""
+    with formats.explained(path), streams.opened(path) as stream:
+        blocks = iter(lambda: stream.content.read(streams.BLOCK_BYTES), b"")
+        block = next((block for block in blocks if not block.isascii() or b"\0" in block[:4]), b"")
+        if not (first := re.search(rb"[\0\x80-\xff]", block)):
+            return None
+        telling = block[max(first.start() - 1000, 0) // 4 * 4 :] + stream.content.read(4096)
+    return chardet.detect(telling, include_encodings=_ENCODINGS, compat_names=False)["encoding"]
+
+
+def _format_of(lines: list[bytes], layout: Job.Input) -> Job.Input.Format:
+    # A libsvm row may be a label alone.
+    first = next((line for line in lines if not re.fullmatch(rb"\s*([-+.\d]*\s*|#.*)", line)), b"")
+    for kind, pattern in _FIRST_LINES.items():
+        if re.match(pattern, first) and not (kind == Job.Input.LIBSVM and layout.columns):
+            return kind
+    return Job.Input.DELIMITED
+
+
+def _find_table(source: Source, lines: list[bytes], given: Collection[str], names: Sequence[str]) -> None:
+    """Set the layout's separator and `skip_rows`."""
+    layout = source.layout
+
+    def dialects(start: int) -> list[Dialect]:
+        found = [] if "separator" in given else [_sniff_separator(lines[start:], layout.quotes)]
+        return [Dialect.of(source), *(Dialect(separator, layout.quotes) for separator in found)]
+
+    first, wanted = layout.skip_rows if "skip_rows" in given else 0, set(map(folded, names))
+    filled = [index for index, line in enumerate(lines) if index >= first and _is_filled(line, layout)]
+    some_names = [folded(name) for name in names[:_HEADER_CANDIDATES]]
+    mentions = (i for i in filled if any(name in folded(lines[i].decode()) for name in some_names))
+    best = (0, 0)
+    for index in itertools.islice(mentions, _HEADER_CANDIDATES):
+        for dialect in dialects(index):
+            cells = _cells(lines[index], dialect)
+            # A title may name a column too, but fills fewer cells. Row numbers often have no name.
+            score = len(wanted & set(map(folded, cells))), min(sum(map(bool, cells)) + 1, len(cells))
+            is_replaced = layout.columns and index < layout.skip_rows and score[0] < len(wanted)
+            if score > best and delimited.is_header(cells, names) and not is_replaced:
+                best, header = score, (index, dialect)
+    if best[0]:
+        layout.separator = header[1].separator
+        layout.skip_rows = max([first, *(index + 1 for index in filled if index < header[0])])
+    elif filled:
+        start = next((index for index in filled if index >= layout.skip_rows), filled[-1])
+        widths = (len(layout.columns), len(layout.columns) - 1)
+        options = dialects(start)
+        dialect = next((d for d in options if len(_cells(lines[start], d)) in widths), options[-1])
+        layout.separator = dialect.separator
+        if (
+            layout.columns
+            and layout.skip_rows > filled[0]
+            and _starts_with_data(source, lines, filled, dialect)
+        ):
+            layout.skip_rows = 0
+
+
+def _is_filled(line: bytes, layout: Job.Input) -> bool:
+    return bool(line.strip()) and not (layout.comment and line.lstrip().startswith(layout.comment.encode()))
+
+
+def _cells(line: bytes, dialect: Dialect) -> list[str]:
+    return dialect.cells(dialect.simplified(line), delimited.MOST_COLUMNS + 1)
+
+
+def _sniff_separator(lines: list[bytes], quotes: int) -> str:
+    """The separator of lines that start at the top of a table."""
+    if re.fullmatch(rb"[^:,;\t]*(::[^:]*)+", lines[0]):  # MovieLens's, which DuckDB does not try
+        return "::"
+    enough = max(2, 8 * _LINE_BYTES // (len(lines[0]) + 1))
+    shown = [line[:_LINE_BYTES].decode(errors="ignore").encode() for line in lines[:enough]]
+    quote = "" if quotes == Job.Input.LITERAL else '"'
+    offline = {"autoinstall_known_extensions": False, "autoload_known_extensions": False, "threads": 1}
+    with tempfile.NamedTemporaryFile() as file, duckdb.connect(config=offline) as database:  # type: ignore[arg-type]
+        Path(file.name).write_bytes(b"\n".join(shown) + b"\n")
+        # A malformed row must not spoil the guess: the reader names it later.
+        options = "quote=$2, escape=$2, comment='', all_varchar=true, ignore_errors=true"
+        query = f"SELECT Delimiter FROM sniff_csv($1, {options})"
+        try:
+            return database.execute(query, [file.name, quote]).fetchall()[0][0]
+        except duckdb.Error:
+            return ","
+
+
+def _starts_with_data(source: Source, lines: list[bytes], filled: list[int], dialect: Dialect) -> bool:
+    """Whether the first row is like the rest, in a file that has no header and whose job skips rows."""
+
+    def kind(cell: str) -> tuple[bool, bool]:
+        return bool(re.search(r"\d", cell)), bool(re.search(r"[^\W\d]", cell))
+
+    first, *others = (_cells(lines[index], dialect) for index in filled)
+    if len(source.layout.columns) - len(first) not in (0, 1) or 2 * sum(map(bool, first)) <= len(first):
+        return False
+    kinds = {(position, kind(cell)) for row in others for position, cell in enumerate(row)}
+    if others and any(cell and (position, kind(cell)) not in kinds for position, cell in enumerate(first)):
+        return False
+    if not any(kind(cell) == (True, False) for cell in first):
+        advice = f"pass --skip-rows 0 or --skip-rows {source.layout.skip_rows}"
+        raise source.error(filled[0] + 1, f"it looks like data, but the job skips it; {advice}")
+    return True
