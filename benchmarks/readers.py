@@ -134,7 +134,7 @@ def main():
             {kind: (ours, *file) for kind, file in files.items()}
             | {f"{kind}, by the tfrecord package": (theirs, files[kind][0]) for kind in records}
         )
-        heading("From a file to batches, 40 columns, one thread", "Format", "Thousand rows a second")
+        heading("From a file to batches, 40 columns", "Format", "Thousand rows a second")
         for kind, rate in found.items():
             show(kind, round(rate / 1000))
         print()

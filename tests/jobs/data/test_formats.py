@@ -179,7 +179,8 @@ def test_random_sparse_rows_read_as_they_were_written(tmp_path, small_blocks, se
     assert (found["label"], found["qid"]) == (["-1", "+1"] * 25, list(map(str, range(50))))
     for name in ["field_0", "field_1", "field_2"] if has_fields else ["features"]:
         expected = [
-            [{"id": i, "weight": w} for f, i, w in row if name in ("features", f"field_{f}")] for row in rows
+            [{"id": str(i), "weight": w} for f, i, w in row if name in ("features", f"field_{f}")]
+            for row in rows
         ]
         assert [bag or [] for bag in found[name]] == expected
 

@@ -2,7 +2,7 @@
 
 import bisect
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
 import numpy as np
 import pyarrow as pa
@@ -36,13 +36,12 @@ class Column:
     def spelling(self) -> Job.Input.Spelling:
         return self.layout.spellings.get(self.name, _PLAIN)
 
-    def holding(self, values: pa.Array, owners: np.ndarray | None = None) -> "Column":
-        """The column with other values, each of which came from the index that `owners` gives."""
-        where = self.where if owners is None else lambda index: self.where(owners[index])
-        return replace(self, values=values, where=where)
+    def holding(self, values: pa.Array) -> "Column":
+        """The column with another value for each row."""
+        return Column(self.name, values, self.layout, self.where)
 
     def taken(self, indices: np.ndarray) -> "Column":
-        return self.holding(self.values.take(indices), indices)
+        return Column(self.name, self.values.take(indices), self.layout, lambda i: self.where(indices[i]))
 
     def error(self, index: int, problem: str) -> JobError:
         value = self.values[index].as_py()
@@ -75,9 +74,17 @@ class Column:
         return without_zero_fractions(self.cast(self.scalars(), pa.string(), "is not UTF-8 text"))
 
     def items(self) -> tuple["Column", np.ndarray]:
-        """The values of all the column's lists, and the index of the list that each is in."""
-        owners = np.repeat(np.arange(len(self)), list_lengths(self.values))
-        return self.holding(self.values.flatten(), owners), owners
+        """The values of all the column's lists, and the offsets at which each starts and the last ends."""
+        lists = self.values
+        if lists.null_count:  # a null may still span values
+            offsets = np.append(0, list_lengths(lists).cumsum())
+        else:
+            offsets = lists.offsets.to_numpy() - np.int64(lists.offsets[0].as_py())
+
+        def where(index: int) -> str:
+            return self.where(int(np.searchsorted(offsets, index, "right")) - 1)
+
+        return Column(self.name, lists.flatten(), self.layout, where), offsets
 
     def cast(self, values: pa.Array, target: pa.DataType, problem: str) -> pa.Array:
         """`values`, one for each row, as the `target` type."""

@@ -36,23 +36,19 @@ class Featurizer:
             chunk, targets = chunk.filtered(has_label), targets[has_label]
         column = cache(chunk.column)
         bag_items = cache(lambda name: ids.bag_items(column(name)))
-        numeric = [self._numeric(column, bag_items, len(chunk))] if self.width else []
+        numeric = [self._numeric(column, bag_items)] if self.width else []
         features = [
-            _bags(bag_items(f.columns[0]), f, len(chunk))
-            if f.block.bags
-            else _ids(list(map(column, f.columns)), f)
+            _bags(bag_items(f.columns[0]), f) if f.block.bags else _ids(list(map(column, f.columns)), f)
             for f in self.features
         ]
         return pa.record_batch([targets, *numeric, *features], self._names)
 
-    def _numeric(
-        self, column: Callable[[str], Column], bag_items: Callable[[str], ids.BagItems], rows: int
-    ) -> pa.Array:
+    def _numeric(self, column: Callable[[str], Column], bag_items: Callable[[str], ids.BagItems]) -> pa.Array:
         parts = []
         for block in self.job.numeric:
             for name in block.columns:
                 if block.weight_of:
-                    found = ids.weights_of(bag_items(name), block.weight_of, rows)[None]
+                    found = ids.weights_of(bag_items(name), block.weight_of)[None]
                 else:
                     found = (
                         vectors(column(name), block.width).T if block.width else numbers(column(name))[None]
@@ -74,7 +70,7 @@ def _scaled(column: Column, found: np.ndarray, block: Job.Numeric) -> np.ndarray
     return scaled.astype(np.float32)
 
 
-def _bags(items: ids.BagItems, feature: spec.FeatureSpec, bags: int) -> pa.Array:
+def _bags(items: ids.BagItems, feature: spec.FeatureSpec) -> pa.Array:
     content = _ids([items.ids], feature)
     if feature.block.weights:
         weights = np.ones(len(content)) if items.weights is None else items.weights
@@ -82,8 +78,7 @@ def _bags(items: ids.BagItems, feature: spec.FeatureSpec, bags: int) -> pa.Array
         content = pa.StructArray.from_arrays([content, weights.astype(np.float32)], ["id", "weight"])
     elif items.weights is not None:
         items.ids.refuse(items.weights != 1, "has a weight; give its embedding weights: AS_GIVEN")
-    offsets = np.append(0, np.bincount(items.owners, minlength=bags).cumsum())
-    return pa.LargeListArray.from_arrays(offsets, content)
+    return pa.LargeListArray.from_arrays(items.offsets, content)
 
 
 def _ids(columns: list[Column], feature: spec.FeatureSpec) -> np.ndarray:

@@ -25,7 +25,7 @@ class BagItems(NamedTuple):
     """The ids of all of a column's bags, end to end."""
 
     ids: Column
-    owners: np.ndarray  # the index of each id's bag
+    offsets: np.ndarray  # at which each bag starts, and the last one ends
     weights: np.ndarray | None
 
 
@@ -64,32 +64,36 @@ def bag_items(column: Column) -> BagItems:
     """The ids in a column of lists or of separated text, without the missing ones."""
     own_separator = column.spelling.bag_separator
     if is_weighted(column.values):
-        pairs, owners = column.items()
+        pairs, offsets = column.items()
         ids, weights = pairs.values.flatten()
-        return BagItems(pairs.holding(ids), owners, np.nan_to_num(numbers(pairs.holding(weights))))
+        found = numbers(pairs.holding(weights))
+        return BagItems(pairs.holding(ids), offsets, np.where(np.isnan(found), 0, found))
     if is_list(column.values):
         column, outer = column.items()
         if not (own_separator and is_text(column.values)):
             return _present(column, outer)
     else:
-        outer = np.arange(len(column))
+        outer = np.arange(len(column) + 1)
     texts = column.cast(hashable(column), pa.string(), "is not UTF-8 text")
     separator = own_separator or column.layout.bag_separator or "|"
-    items, owners = column.holding(pc.split_pattern(texts, separator)).items()
+    items, offsets = column.holding(pc.split_pattern(texts, separator)).items()
     texts = pc.utf8_trim(items.values, "[]'\" ") if own_separator else items.values
-    return _present(items.holding(clean(texts, column.layout.missing)), outer[owners])
+    return _present(items.holding(clean(texts, column.layout.missing)), offsets[outer])
 
 
-def _present(items: Column, owners: np.ndarray) -> BagItems:
+def _present(items: Column, offsets: np.ndarray) -> BagItems:
     if (is_missing := as_mask(items.values.is_null(nan_is_null=True))).any():
-        items, owners = items.taken(np.flatnonzero(~is_missing)), owners[~is_missing]
-    return BagItems(items, owners, None)
+        present = np.flatnonzero(~is_missing)
+        items, offsets = items.taken(present), np.searchsorted(present, offsets)
+    return BagItems(items, offsets, None)
 
 
-def weights_of(items: BagItems, wanted: str, bags: int) -> np.ndarray:
+def weights_of(items: BagItems, wanted: str) -> np.ndarray:
     """The weight of one id in each bag, or 0."""
     ids = items.ids.values
     key = try_cast(pa.array([wanted]), ids.type)
-    is_wanted = np.zeros(len(ids), bool) if key is None else as_mask(pc.equal(ids, key[0]))
-    weights = None if items.weights is None else items.weights[is_wanted]
-    return np.bincount(items.owners[is_wanted], weights, bags).astype(np.float64)
+    found = np.flatnonzero([] if key is None else as_mask(pc.equal(ids, key[0])))
+    bags, weights = np.searchsorted(items.offsets, found, "right") - 1, items.weights
+    return np.bincount(bags, None if weights is None else weights[found], len(items.offsets) - 1).astype(
+        np.float64
+    )

@@ -163,7 +163,7 @@ def _as_weighted_bag(job: Job, found: Evidence) -> None:
             and np.ptp(weights[codes == code])
             and (text := encoded.dictionary[code].as_py())
         ):
-            job.numeric.append(scales.draft_numeric(found.name, ids.weights_of(items, text, rows)))
+            job.numeric.append(scales.draft_numeric(found.name, ids.weights_of(items, text)))
             job.numeric[-1].weight_of = text
 
 

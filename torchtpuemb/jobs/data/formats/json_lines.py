@@ -35,10 +35,8 @@ def read(source: Source, columns: Sequence[str] | None) -> Iterator[Chunk]:
 
 
 def _parse_quickly(text: bytes) -> pa.Table | None:
-    """The rows as Arrow reads them. None if a line is wrong, or a key holds values of several types."""
-    if text.lstrip().startswith(b"null"):  # Arrow crashes on it
-        return None
-    reading = pyarrow.json.ReadOptions(use_threads=False, block_size=len(text) + 1)
+    """The rows as Arrow reads them. None if a line is wrong or very long, or a key has several types."""
+    reading = pyarrow.json.ReadOptions(block_size=max(len(text) // pa.cpu_count() + 1, 1 << 20))
     try:
         table = pyarrow.json.read_json(pa.BufferReader(text), reading)
         # Arrow would turn texts that look like times into UTC, and they may be ids or local times.

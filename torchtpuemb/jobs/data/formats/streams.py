@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
+import numpy as np
 import pyarrow as pa
 
 from torchtpuemb.jobs.data.chunk import Source
@@ -16,7 +17,7 @@ from torchtpuemb.jobs.errors import JobError
 
 LONGEST_ROW = 64 << 20
 BLOCK_BYTES = 2 << 20
-BLOCK_ROWS = 512  # each column of each block costs a few calls, so wide rows come in larger blocks
+BLOCK_ROWS = 8192  # each column of each block costs a few calls, so wide rows come in larger blocks
 
 _COMPRESSIONS = {
     "gzip": rb"\x1f\x8b\x08",
@@ -103,4 +104,5 @@ def _encoded(source: Source, text: str, line: int) -> bytes:
 
 def _count_lines(text: bytes) -> int:
     lone_returns = text.count(b"\r") - text.count(b"\r\n") if b"\r" in text else 0
-    return text.count(b"\n") + lone_returns + (not text.endswith((b"\n", b"\r")))
+    newlines = int(np.count_nonzero(np.frombuffer(text, np.uint8) == ord("\n")))  # quicker than bytes.count
+    return newlines + lone_returns + (not text.endswith((b"\n", b"\r")))

@@ -13,6 +13,7 @@ import pyarrow as pa
 from torchtpuemb.jobs.data.chunk import Chunk, Source, find_columns
 from torchtpuemb.jobs.data.column import try_cast
 from torchtpuemb.jobs.data.formats import streams, wire
+from torchtpuemb.jobs.data.formats.gathering import gather, gather_strings
 from torchtpuemb.tensorflow.leveldb_table import masked
 
 _HEADER, _FOOTER = struct.Struct("<QI"), struct.Struct("<I")  # a length with its checksum; the record's
@@ -85,7 +86,7 @@ def _parse(chunk: Chunk, records: list[bytes], columns: Sequence[str] | None) ->
     lists = wire.fields(buffer, features)
     if len(other := lists.rows[lists.numbers > _INTEGERS]):
         raise wire.Malformed(other[0])
-    encoded = _byte_strings(buffer, keys).dictionary_encode()
+    encoded = gather_strings(buffer, keys.starts, keys.stops, pa.binary()).dictionary_encode()
     names = [name.decode(errors="replace") for name in encoded.dictionary.to_pylist()]
     key_of_entry = np.full(len(entries.rows), len(names), np.min_scalar_type(len(names)))
     key_of_entry[keys.parents] = encoded.indices.to_numpy()
@@ -108,10 +109,10 @@ def _column(chunk: Chunk, name: str, buffer: np.ndarray, lists: wire.Spans) -> p
         problem = f"{name!r} is another kind of list (bytes, float or int64) than in the rows before"
         raise chunk.source.error(chunk.row_numbers[other[0]], problem)
     if kinds[0] == _BYTES:
-        values, offsets = _byte_strings(buffer, items), np.arange(len(items.rows) + 1, dtype=np.int32)
-        values = try_cast(values, pa.string()) or values
+        values = gather_strings(buffer, items.starts, items.stops, pa.binary())
+        values, offsets = try_cast(values, pa.string()) or values, np.arange(len(values) + 1, dtype=np.int32)
     elif kinds[0] == _FLOATS:
-        content, offsets = wire.joined(buffer, items)
+        content, offsets = gather(buffer, items.starts, items.stops)
         if len(other := items.rows[offsets[1:] % 4 != 0]):
             raise wire.Malformed(other[0])
         values, offsets = content.view("<f4"), offsets // 4
@@ -119,8 +120,3 @@ def _column(chunk: Chunk, name: str, buffer: np.ndarray, lists: wire.Spans) -> p
         values, offsets = wire.integers(buffer, items)
     items_before = np.append(0, np.bincount(items.rows, minlength=len(chunk)).cumsum())
     return pa.ListArray.from_arrays(offsets[items_before], values)
-
-
-def _byte_strings(buffer: np.ndarray, spans: wire.Spans) -> pa.Array:
-    content, offsets = wire.joined(buffer, spans)
-    return pa.Array.from_buffers(pa.binary(), len(spans.rows), [None, *map(pa.py_buffer, (offsets, content))])

@@ -43,15 +43,6 @@ def fields(buffer: np.ndarray, messages: Spans) -> Spans:
     return Spans(starts, stops, numbers, parents, messages.rows[parents])
 
 
-def joined(buffer: np.ndarray, spans: Spans) -> tuple[np.ndarray, np.ndarray]:
-    """The bytes of the spans end to end, and the offsets at which they start and the last one ends."""
-    offsets = np.zeros(len(spans.starts) + 1, np.int32)
-    np.cumsum(spans.stops - spans.starts, out=offsets[1:])
-    content = np.empty(offsets[-1], np.uint8)
-    _copy(buffer, spans.starts, offsets, content)
-    return content, offsets
-
-
 def integers(buffer: np.ndarray, spans: Spans) -> tuple[np.ndarray, np.ndarray]:
     """The varints that the spans hold, and the offsets at which those of each span start and the last end."""
     values = np.empty((spans.stops - spans.starts).sum(), np.int64)
@@ -93,13 +84,6 @@ def _find_fields(buffer: np.ndarray, starts: np.ndarray, stops: np.ndarray, foun
             found[0, count], found[1, count], found[2, count], found[3, count] = start, at, tag >> 3, message
             count += 1
     return count
-
-
-@_jit.kernel
-def _copy(buffer: np.ndarray, starts: np.ndarray, offsets: np.ndarray, content: np.ndarray) -> None:
-    for span in range(len(starts)):
-        for byte in range(offsets[span + 1] - offsets[span]):
-            content[offsets[span] + byte] = buffer[starts[span] + byte]
 
 
 @_jit.kernel
