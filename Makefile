@@ -2,7 +2,7 @@
 PYTHON ?= python3
 DEVICE ?= xla
 
-# Google's PCI vendor and its TPU chips, as in torchtpuemb/_xla.py.
+# Google's PCI vendor and its TPU chips, as in torchtpuemb/backends/xla/xla.py.
 HAS_TPU := $(shell grep -sliE 'PCI_ID=1AE0:00(27|56|5E|62|63|6F|76)' /sys/bus/pci/devices/*/uevent)
 XLA := $(if $(HAS_TPU),tpu,xla)
 
@@ -27,7 +27,7 @@ test-latest: .venv-latest/ready
 
 # The tests that run on one accelerator: DEVICE=xla (a TPU, if there is one) or DEVICE=cuda.
 test-device: .venv/ready
-	.venv/bin/pytest -m $(DEVICE) tests/nn tests/optim tests/test_init.py
+	.venv/bin/pytest -m $(DEVICE) $(addprefix tests/,lookup nn gradient rules optim keys test_init.py)
 
 lint: .venv/ready .venv-protoc/ready
 	.venv/bin/ruff check

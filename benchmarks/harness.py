@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from torchtpuemb import _xla
+from torchtpuemb.backends.xla import xla
 
 # The number of values of each categorical column of the Criteo Kaggle data.
 CRITEO_ROWS = (
@@ -75,7 +75,7 @@ def training(
 ) -> Callable[[Any], None]:
     """A whole step. It waits for the device, so that all of its work is counted."""
     parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
-    finish = {"xla": _xla.wait, "cuda": torch.cuda.synchronize}.get(parameters[0].device.type, lambda: None)
+    finish = {"xla": xla.wait, "cuda": torch.cuda.synchronize}.get(parameters[0].device.type, lambda: None)
 
     def step(batch: Any) -> None:
         for _ in range(accumulate):
@@ -90,7 +90,7 @@ def training(
 
 
 def device_named(name: str) -> torch.device:
-    return _xla.device() if name == "xla" else torch.device(name)
+    return xla.device() if name == "xla" else torch.device(name)
 
 
 def peak_bytes() -> int:

@@ -1,5 +1,6 @@
 import importlib
 import os
+import re
 from pathlib import Path
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")  # hides XLA's deprecation notices
@@ -7,18 +8,28 @@ os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")  # tests start more processe
 
 import pytest
 import torch
+from support import tensor_backend_on_the_cpu
 
 import torchtpuemb as te
-from torchtpuemb import _xla
-from torchtpuemb.engines import choice
+from torchtpuemb.backends.xla import xla
 
-# "eager" is the engine of XLA and CUDA, run on CPU tensors: what CUDA does, without a GPU.
+# "eager" is the back end of XLA and CUDA, run on CPU tensors: what CUDA does, without a GPU. Torch's "lazy"
+# device takes a GPU's path too, and is not the CPU; it cannot share a process with torch_xla.
 DEVICES = [
     "cpu",
     "eager",
     pytest.param("xla", marks=pytest.mark.xla),
+    *["lazy"] * (not xla.is_installed()),
     *[pytest.param("cuda", marks=pytest.mark.cuda)] * torch.cuda.is_available(),
 ]
+LAZY_LACKS = {
+    r"pickle|-state_dict|saved_state_resumes|torch_save|random_program": "cannot pickle its tensors",
+    r"'sparse': True": "has no sparse tensors",
+    r"in_inference_mode\[": "has no inference mode",
+    r"autocast": "has no autocast",
+    r"lookup first": "cannot add its tensors to a wrapper in place",
+    r"survives_wrappers": "draws a dense layer's random weights again each time that they are read",
+}
 
 
 def pytest_addoption(parser):
@@ -26,21 +37,26 @@ def pytest_addoption(parser):
 
 
 def pytest_collection_modifyitems(config, items):
-    if config.getoption("--require-xla") and not _xla.is_installed():
+    if config.getoption("--require-xla") and not xla.is_installed():
         raise pytest.UsageError("--require-xla was given, but torch_xla is not installed")
     for item in items:
-        if item.get_closest_marker("xla") and not _xla.is_installed():
+        for name, lack in LAZY_LACKS.items():
+            if re.search(r"\[(.*-)?lazy\b", item.name) and re.search(name, item.name):
+                item.add_marker(pytest.mark.skip(reason=f"torch's lazy device {lack}"))
+        if item.get_closest_marker("xla") and not xla.is_installed():
             item.add_marker(pytest.mark.skip(reason="torch_xla is not installed"))
-        elif item.get_closest_marker("xla") and "float64" in item.name and _xla.is_tpu():
+        elif item.get_closest_marker("xla") and "float64" in item.name and xla.is_tpu():
             item.add_marker(pytest.mark.skip(reason="a TPU only emulates float64"))
 
 
 @pytest.fixture(scope="session", autouse=True)
-def _start_xla():
-    if _xla.is_installed():
+def _start_devices():
+    if xla.is_installed():
         te.xla_device()  # autograd must see the device before its first backward()
-        if _xla.is_tpu():  # or the dense references would round to bfloat16
+        if xla.is_tpu():  # or the dense references would round to bfloat16
             importlib.import_module("torch_xla.backends").set_mat_mul_precision("highest")
+    else:
+        importlib.import_module("torch._lazy.ts_backend").init()
 
 
 @pytest.fixture(autouse=True)
@@ -50,11 +66,14 @@ def _seed():
 
 @pytest.fixture(params=DEVICES)
 def device(request, monkeypatch):
-    """Each engine on each device that there is."""
+    """Each back end on each device that there is."""
+    if request.param == "lazy":  # whose `split` gives CPU tensors
+        monkeypatch.setattr(torch.Tensor, "split", lambda x, n, dim=0: x.tensor_split(x.shape[dim] // n, dim))
     if request.param == "eager":
-        monkeypatch.setattr(choice, "is_fused", lambda device: False)
-        return torch.device("cpu")
-    return te.xla_device() if request.param == "xla" else torch.empty(0, device=request.param).device
+        with tensor_backend_on_the_cpu():
+            yield torch.device("cpu")
+    else:
+        yield te.xla_device() if request.param == "xla" else torch.empty(0, device=request.param).device
 
 
 @pytest.fixture(scope="session")

@@ -1,15 +1,38 @@
 """Golden cases, random batches, and a plain dense model to compare with."""
 
+import contextlib
 import itertools
 import json
 from pathlib import Path
 
 import numpy as np
+import pytest
 import torch
 
 import torchtpuemb as te
+from torchtpuemb.backends import HOST
+from torchtpuemb.backends.tensor.backend import TensorBackend
+from torchtpuemb.storage import runtime
 
 GOLDEN = Path(__file__).parent / "golden"
+
+
+class EagerBackend(TensorBackend):
+    """What a GPU runs, on CPU tensors."""
+
+    rebinds_parameters = True
+    memory, is_shared = HOST.memory, HOST.is_shared
+
+
+@contextlib.contextmanager
+def tensor_backend_on_the_cpu():
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setitem(runtime._by_device_type, "cpu", EagerBackend)
+        runtime.runtime_of.cache_clear()
+        try:
+            yield
+        finally:
+            runtime.runtime_of.cache_clear()
 
 
 def golden_cases(kind):

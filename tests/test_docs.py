@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from torchtpuemb import _xla
+from torchtpuemb.backends.xla import xla
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -43,7 +43,7 @@ def run(folder, code, *launcher):
     ],
 )
 def test_a_pages_examples_run_in_order(page, tmp_path):
-    run(tmp_path, "\n".join(examples(page, "", *["xla"] * _xla.is_installed())))
+    run(tmp_path, "\n".join(examples(page, "", *["xla"] * xla.is_installed())))
 
 
 @pytest.mark.parametrize(

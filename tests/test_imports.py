@@ -1,5 +1,6 @@
 import ast
 import graphlib
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -18,15 +19,19 @@ MODULES = {
 
 # Each part may import only those on earlier lines. `__init__` is the package's public face.
 LAYERS = [
-    ["_paths"],
-    ["_jit", "_torch", "_xla", "proto", "bags"],
+    ["_paths", "_threading"],
+    ["_jit", "_torch", "proto", "bags"],
     ["rules", "hashing"],
     ["init"],
     ["config"],
     ["plan"],
-    ["engines"],
+    ["distributed"],
+    ["storage"],
+    ["gradient"],
+    ["backends"],
     ["keys"],
-    ["traits"],
+    ["table"],
+    ["lookup", "stock_optimizers"],
     ["nn", "optim"],
     ["transfer"],
     ["tensorflow", "serving"],
@@ -44,13 +49,11 @@ NAMED_TUPLE = {"_asdict", "_fields", "_make", "_replace"}
 
 
 def imports(tree):
-    """The dotted name of everything that is imported, other than for type checkers alone."""
+    """The dotted name of everything that is imported, also inside functions and for type checkers."""
     if isinstance(tree, ast.Import):
         return [alias.name for alias in tree.names]
     if isinstance(tree, ast.ImportFrom):
         return [f"{tree.module}.{alias.name}" for alias in tree.names]
-    if isinstance(tree, ast.If) and ast.unparse(tree.test) == "TYPE_CHECKING":
-        return []
     return [name for child in ast.iter_child_nodes(tree) for name in imports(child)]
 
 
@@ -112,7 +115,7 @@ def test_one_module_imports_torch_xla():
         for module, tree in MODULES.items()
         if any(name.split(".")[0] == "torch_xla" for name in imports(tree))
     ]
-    assert importers == ["_xla"]
+    assert importers == ["backends.xla.xla"]
 
 
 def test_imports_run_one_way():
@@ -129,12 +132,49 @@ def test_imports_run_one_way():
     graphlib.TopologicalSorter(inside).prepare()
 
 
+def device_questions(tree):
+    """The places where `tree` asks what kind of device something is on, or which back end it has."""
+    for node in ast.walk(tree):
+        match node:
+            case ast.Attribute(_, "is_cpu" | "is_cuda" | "is_xla"):
+                yield ast.unparse(node)
+            case ast.Compare() | ast.Match() if re.search(
+                r"device\w*\.type|['\"](cpu|cuda|xla)['\"]", ast.unparse(getattr(node, "subject", node))
+            ):
+                yield ast.unparse(node).splitlines()[0]
+    # The public names come from there, and the key map runs on the host whatever the device.
+    allowed = ("xla.xla.device", "xla.xla.mesh", "cpu.threads.threaded", "cpu.threads.threads_for")
+    for name in imports(tree):
+        if re.match(r"torchtpuemb\.backends\.(cpu|tensor|xla)\b", name) and not name.endswith(allowed):
+            yield name
+
+
+def test_only_back_ends_strategies_and_the_choice_of_device_ask_which_device_it_is():
+    asking = {module: found for module, tree in MODULES.items() if (found := list(device_questions(tree)))}
+    may_ask = ("backends.", "lightning.", "jobs.run.placement")
+    assert {module: found for module, found in asking.items() if not module.startswith(may_ask)} == {}
+
+
+@pytest.mark.parametrize(
+    "code",
+    [
+        "weight.is_xla",
+        "weight.device.type == kind",
+        "where == torch.device('cpu')",
+        "match place.device.type:\n case _: pass",
+        "from torchtpuemb.backends.xla import xla",
+    ],
+)
+def test_a_question_about_the_device_is_found(code):
+    assert len(list(device_questions(ast.parse(code)))) == 1
+
+
 def test_private_apis_are_used_only_in_the_file_for_their_library():
     ours = {name for tree in MODULES.values() for name in defined_names(tree)}
     strays = {
         f"{module}: {use}"
         for module, tree in MODULES.items()
-        if module not in ("_torch", "_xla", "_jit")
+        if module not in ("_torch", "backends.xla.xla", "_jit")
         for use in private_uses(tree, ours)
     }
     assert strays == set()

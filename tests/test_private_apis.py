@@ -10,12 +10,13 @@ import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
-from sharding import launch
+from distributed import launch
 from torch import nn
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 import torchtpuemb as te
-from torchtpuemb import _jit, _torch, _xla
+from torchtpuemb import _jit, _torch
+from torchtpuemb.backends.xla import xla
 
 
 class Hollow(torch.Tensor):
@@ -93,7 +94,7 @@ def test_optimizer_leaves_a_hooked_step_unwrapped_and_profiler_enabled_sees_a_pr
     assert [event.name for event in profile.function_events] == ["Optimizer.step#Fresh.step"]
 
 
-def test_version_rises_with_a_write_through_a_view_and_base_is_the_first_tensor():
+def test_version_rises_with_a_write_through_a_view_and_is_alias_of_knows_views():
     tensor = torch.ones(4)
     before, view = _torch.version(tensor), tensor[1:]
     view.sum()
@@ -104,22 +105,21 @@ def test_version_rises_with_a_write_through_a_view_and_base_is_the_first_tensor(
     assert not _torch.is_view_of(view.clone(), tensor)
 
 
-def test_the_base_class_applies_a_function_and_transforms_still_get_torchs_advice():
+def test_the_base_class_applies_a_function():
     class Double(torch.autograd.Function):
         forward = backward = staticmethod(lambda _, tensor: tensor * 2)
 
     leaf = torch.ones(1, requires_grad=True)
     _torch.apply(Double, leaf).backward()
     assert leaf.grad.item() == 2
-    with pytest.raises(RuntimeError, match="setup_context"):
-        torch.func.vmap(lambda tensor: _torch.apply(Double, tensor))(leaf)
 
 
-def test_set_grad_enabled_is_the_switch_of_no_grad():
-    seen = []
-    with pytest.raises(ZeroDivisionError):
-        _torch.call_without_grad(lambda: (seen.append(torch.is_grad_enabled()), 1 / 0))
-    assert (seen, torch.is_grad_enabled()) == ([False], True)
+def test_transforms_and_dual_levels_say_that_they_are_active():
+    seen = [_torch.is_transforming()]
+    torch.vmap(lambda x: (seen.append(_torch.is_transforming()), x)[1])(torch.ones(1))
+    with torch.autograd.forward_ad.dual_level():
+        seen.append(_torch.is_transforming())
+    assert [*seen, _torch.is_transforming()] == [False, True, True, False]
 
 
 def test_sparse_indices_and_values_are_not_coalesced():
@@ -202,7 +202,7 @@ def under_ddp(place):
     model, ranks = nn.Linear(1, 1), []
     for parameter in model.parameters():
         nn.init.constant_(parameter, place.rank)
-    model.register_forward_hook(lambda *_: ranks.append(_torch.ranks_of_enclosing_ddp()))
+    model.register_forward_hook(lambda *_: ranks.append(_torch.group_of_enclosing_ddp() is dist.group.WORLD))
     _torch.keep_from_ddp(model, ["weight", ".weight"])
     wrapped, x = nn.parallel.DistributedDataParallel(model), torch.tensor([[float(dist.get_rank())]])
     wrapped(x).backward()
@@ -211,7 +211,7 @@ def under_ddp(place):
 
 
 def test_ddp_neither_broadcasts_nor_averages_what_it_ignores_and_is_active_only_in_its_forward():
-    assert launch.run("ranks", 2, under_ddp) == [(0, 0, 0, [2, 1]), (1, 1, 0, [2, 1])]
+    assert launch.run("ranks", 2, under_ddp) == [(0, 0, 0, [True, False]), (1, 1, 0, [True, False])]
 
 
 def test_lightning_should_accumulate_is_false_after_a_batch_that_steps():
@@ -283,7 +283,7 @@ def test_functionalization_can_be_turned_on_again_inside_a_dispatch():
     class Dispatching(torch.Tensor):
         @classmethod
         def __torch_dispatch__(cls, function, types, args=(), kwargs=None):
-            return _torch.dispatch_on_xla(write_through_a_view, args, {})
+            return _torch.outside_dispatch(write_through_a_view, args, {})
 
     ones = torch.ones(3, device=te.xla_device())
     result = _torch.wrapper(Dispatching, (3,), dtype=ones.dtype, device=ones.device) + ones
@@ -293,9 +293,9 @@ def test_functionalization_can_be_turned_on_again_inside_a_dispatch():
 @pytest.mark.xla
 def test_uncached_compile_counts_each_new_graph_once():
     ones, counts = torch.ones(3, 1009).to(te.xla_device()), []
-    _xla.wait()
+    xla.wait()
     for _ in range(3):
-        counts.append(_xla.compiles())
+        counts.append(xla.compiles())
         ones.cumsum(1).cpu()
     assert np.diff(counts).tolist() == [1, 0]
 
@@ -303,7 +303,7 @@ def test_uncached_compile_counts_each_new_graph_once():
 def on_a_shuffled_mesh(place):
     from torch_xla.distributed.spmd import Mesh, wrap_if_sharded
 
-    spmd = _xla.Spmd(Mesh([2, 0, 3, 1], (4,)))
+    spmd = xla.Spmd(Mesh([2, 0, 3, 1], (4,)))
     whole = spmd.from_host(torch.arange(8.0).view(4, 2, 1).unbind())
     shard = spmd.to_shard(whole)
     sums = spmd.to_whole(shard.cumsum(0))

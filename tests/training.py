@@ -73,7 +73,12 @@ def through_state_dicts(place):
     tables = [
         table for weight in target[0].parameters() for table in (weight, *target[1].slots(weight).values())
     ]
-    return flat(*target[:2]), flat(*source[:2]), shapes, {table.stack.layout.shards for table in tables}
+    return (
+        flat(*target[:2]),
+        flat(*source[:2]),
+        shapes,
+        {table.span.stack.partition.shards for table in tables},
+    )
 
 
 def with_a_head(place):

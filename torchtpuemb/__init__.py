@@ -1,16 +1,17 @@
 """Large embedding tables for PyTorch on TPU."""
 
-from torchtpuemb import _xla, checkpoint, init, ops, optim, proto
-from torchtpuemb._xla import device as xla_device
-from torchtpuemb._xla import mesh as xla_mesh
+from torchtpuemb import checkpoint, init, ops, optim, proto
+from torchtpuemb.backends.xla.xla import device as xla_device
+from torchtpuemb.backends.xla.xla import mesh as xla_mesh
 from torchtpuemb.bags import Bags
 from torchtpuemb.config import Feature, KeyedTable, Table
-from torchtpuemb.engines.gradient import RowGradient
+from torchtpuemb.gradient.row_gradient import RowGradient
 from torchtpuemb.hashing import hash_ids
+from torchtpuemb.lookup.output import Embeddings
 from torchtpuemb.nn.collection import EmbeddingCollection
+from torchtpuemb.nn.converting import convert
 from torchtpuemb.nn.distributed import distributed_data_parallel, uneven_batches
-from torchtpuemb.nn.embedding import Embedding, EmbeddingBag, convert
-from torchtpuemb.nn.output import Embeddings
+from torchtpuemb.nn.embedding import Embedding, EmbeddingBag
 from torchtpuemb.serving.export import export
 from torchtpuemb.transfer.rows import load, load_all, retrieve, retrieve_all
 
@@ -41,5 +42,3 @@ __all__ = [
     "xla_device",
     "xla_mesh",
 ]
-
-_xla.stay_offline_without_tpu()

@@ -3,17 +3,14 @@
 import contextlib
 import functools
 import operator
+import sys
 from collections import OrderedDict
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
-from torch.optim.optimizer import (
-    _global_optimizer_post_hooks,
-    _global_optimizer_pre_hooks,
-    register_optimizer_step_pre_hook,
-)
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 __all__ = ["tree_leaves", "tree_map_only"]
@@ -38,19 +35,14 @@ def never_compiled(function: Function) -> Function:
 
 
 def apply(function: Any, *arguments: Any) -> Any:
-    """`function.apply`, skipping its slow Python layer while no `torch.func` transform needs that."""
+    """`function.apply` without the Python layer that only `torch.func` needs."""
     base: Any = super(torch.autograd.Function, function)
-    return (function if torch._C._are_functorch_transforms_active() else base).apply(*arguments)
+    return base.apply(*arguments)
 
 
-def call_without_grad(function: Callable[[], None]) -> None:
-    """`torch.no_grad()` takes several times as long."""
-    was_enabled = torch.is_grad_enabled()
-    torch._C._set_grad_enabled(False)
-    try:
-        function()
-    finally:
-        torch._C._set_grad_enabled(was_enabled)
+def is_transforming() -> bool:
+    """Whether this is inside a transform of `torch.func`, or forward-mode AD."""
+    return torch._C._are_functorch_transforms_active() or torch.autograd.forward_ad._current_level >= 0
 
 
 def before_stock_steps(hook: Callable[..., None]) -> None:
@@ -63,12 +55,15 @@ def watched_only_if_needed(step: Function) -> Function:
 
     It costs a tenth of a small step.
     """
+    hooks = sys.modules[torch.optim.Optimizer.__module__]
     watched = torch.optim.Optimizer.profile_hook_step(step)
 
     @functools.wraps(step)
     def choose(optimizer: Any, *args: Any, **kwargs: Any) -> Any:
         has_hooks = optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks
-        has_global_hooks = len(_global_optimizer_pre_hooks) > len(_stock_only) or _global_optimizer_post_hooks
+        has_global_hooks = (
+            len(hooks._global_optimizer_pre_hooks) > len(_stock_only) or hooks._global_optimizer_post_hooks
+        )
         is_watched = has_hooks or has_global_hooks or torch.autograd._profiler_enabled()
         is_wrapped = type(optimizer).step is not choose  # by torch, around a subclass's `step`
         return (watched if is_watched and not is_wrapped else step)(optimizer, *args, **kwargs)
@@ -83,7 +78,7 @@ def version(tensor: Tensor) -> int:
 
 
 def is_view_of(tensor: Tensor, base: Tensor) -> bool:
-    return tensor is base or tensor._base is (base if base._base is None else base._base)
+    return torch._C._is_alias_of(tensor, base)  # type: ignore[attr-defined]
 
 
 def sparse_parts(tensor: Tensor) -> tuple[Tensor, Tensor]:
@@ -142,10 +137,10 @@ def keep_from_ddp(model: torch.nn.Module, names: list[str]) -> None:
     torch.nn.parallel.DistributedDataParallel._set_params_and_buffers_to_ignore_for_model(model, names)
 
 
-def ranks_of_enclosing_ddp() -> int:
-    """The size of the group of the `DistributedDataParallel` whose forward pass is running, or 1."""
+def group_of_enclosing_ddp() -> Any:
+    """The process group of the DDP wrapper whose forward pass is running, if it has several ranks."""
     wrapper = torch.nn.parallel.DistributedDataParallel._get_active_ddp_module()
-    return 1 if wrapper is None else wrapper.process_group.size()
+    return None if wrapper is None or wrapper.process_group.size() == 1 else wrapper.process_group
 
 
 def is_in_backward() -> bool:
@@ -157,17 +152,27 @@ def is_in_custom_function() -> bool:
     return not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
 
 
-def dispatch_on_xla(operation: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+@functools.cache
+def _is_functionalized(device: torch.device) -> bool:
+    with torch._C._SetExcludeDispatchKeyGuard(torch._C.DispatchKey.Functionalize, False):
+        return torch._is_functional_tensor(torch.empty(0, device=device))
+
+
+def outside_dispatch(operation: Callable[..., Any], args: Any, kwargs: Any) -> Any:
     """Run `operation(args, kwargs)` inside `__torch_dispatch__` as if it were outside.
 
-    XLA tensors have a wrapper that makes views and in-place operations work. The dispatcher takes it off
-    the arguments, switches it off, and puts it on the result.
+    On a device that records operations, tensors have a wrapper that makes views and in-place operations
+    work. The dispatcher takes it off the arguments, switches it off, and puts it on the result.
     """
     stripped = False
 
     def wrap(tensor: Tensor) -> Tensor:
         nonlocal stripped
-        if type(tensor) is not Tensor or tensor.device.type != "xla" or torch._is_functional_tensor(tensor):
+        if (
+            type(tensor) is not Tensor
+            or torch._is_functional_tensor(tensor)
+            or not _is_functionalized(tensor.device)
+        ):
             return tensor
         stripped = True
         return torch._to_functional_tensor(tensor)

@@ -6,7 +6,9 @@ from dataclasses import KW_ONLY, dataclass, field
 from numbers import Integral
 from typing import Any, Literal
 
-from torchtpuemb import init
+import torch
+
+from torchtpuemb import init, proto
 from torchtpuemb.proto import OptimizationParameters
 from torchtpuemb.rules import protos
 
@@ -16,6 +18,8 @@ MAX_ROWS = 2**40
 MAX_DIM = 2**16
 MAX_KEYS = 2**31 - 1
 MAX_ADMIT_AFTER = 2**16 - 1
+
+_MESSAGES = [kind for name in proto.__all__ if isinstance(kind := getattr(proto, name), type)]
 
 
 def check_size(owner: str, name: str, value: Any, limit: int) -> None:
@@ -179,3 +183,8 @@ class Feature:
     @property
     def is_combined(self) -> bool:
         return self.combine and self.max_sequence_length is None
+
+
+# `save_hyperparameters()` pickles them into checkpoints, which `torch.load` opens only if it trusts them.
+# An empty message is pickled as a call of `bytes`.
+torch.serialization.add_safe_globals([Table, KeyedTable, Feature, *_MESSAGES, bytes])

@@ -209,3 +209,7 @@ class LecunUniform(_Scaled):
     """Uniform, with variance `1/rows`."""
 
     variance, uniform = _lecun, True
+
+
+# As the tables that name them are, in config.py.
+torch.serialization.add_safe_globals([globals()[name] for name in _KINDS])

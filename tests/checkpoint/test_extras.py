@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from sharding.launch import run, run_here
+from distributed.launch import run, run_here
 
 import torchtpuemb as te
 

@@ -6,7 +6,7 @@ import threading
 
 import pytest
 import torch
-from sharding.launch import Cluster, run, run_here
+from distributed.launch import Cluster, run, run_here
 from support import assert_same_bits
 from training import build, flat, save_and_die, stint, train
 

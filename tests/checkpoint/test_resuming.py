@@ -3,8 +3,8 @@
 import numpy as np
 import pytest
 import torch
+from distributed.launch import Place, run, run_here
 from safetensors.torch import load_file
-from sharding.launch import Place, run, run_here
 from support import GOLDEN, assert_close, assert_same_bits
 from torch import nn
 from training import (

@@ -5,12 +5,12 @@ from typing import NamedTuple
 import numpy as np
 import pytest
 import torch
+from distributed.scenarios import placed, share_of
 from keys.reference import EDGE_KEYS, Policy
-from sharding.scenarios import placed, share_of
 from support import assert_close, assert_same_bits, host, random_bags
 
 import torchtpuemb as te
-from torchtpuemb import _xla
+from torchtpuemb.backends.xla import xla
 from torchtpuemb.optim._generated import CLASSES
 
 COMBINERS = ("sum", "mean", "sqrtn")
@@ -154,7 +154,7 @@ def compiles_once_settled(place, admit_after):
     keys, unseen = UNIVERSE[:128].clone(), 128
     for step, new in enumerate([128, 128, 0, 64, 0, 1, 0, 128, 5, 128, 128, 0, 0, 30, 128, 100]):
         if step == 4:
-            settled = _xla.compiles()
+            settled = xla.compiles()
         keys[:new], unseen = UNIVERSE[unseen : unseen + new], unseen + new
         dense = bottom(torch.ones(128, 3).to(place.device))
         batch = {
@@ -164,7 +164,7 @@ def compiles_once_settled(place, admit_after):
         (dense * embeddings(batch).concat()).sum().backward()
         optimizer.step(), optimizer.zero_grad()
     assert embeddings.describe().keyed[0].evictions > 0
-    return _xla.compiles() - settled
+    return xla.compiles() - settled
 
 
 def uneven_calls(place):

@@ -1,14 +1,12 @@
 """The key map alone, against a dict and a plain model of the policy."""
 
-import pickle
-
 import numpy as np
 import pytest
 from keys.reference import EDGE_KEYS, Policy
 
 import torchtpuemb as te
 from torchtpuemb.keys.index import ABSENT, Index
-from torchtpuemb.keys.map import KeyMap
+from torchtpuemb.keys.map import KeyMap, SavedMap
 
 
 def random_keys(generator, count):
@@ -72,7 +70,9 @@ def test_ten_thousand_keys_follow_the_policy_step_by_step(evict, admit_after, wi
         assert key_map.keys().tolist() == policy.keys()
         held = keys.tolist() if step % 2 else []
         if step % 97 == 0:
-            key_map = pickle.loads(pickle.dumps(key_map))
+            key_map = KeyMap.from_saved(
+                key_map.config, SavedMap(key_map.config, key_map.saved().array.copy())
+            )
     totals = key_map.totals
     assert (totals.admissions, totals.evictions) == (policy.admissions, policy.evictions)
     assert totals.misses == policy.misses

@@ -1,9 +1,9 @@
 """One logical map, whatever the shards."""
 
 import pytest
+from distributed.launch import Place, run, run_here
 from keys import programs
 from keys.programs import Stream, assert_same_state
-from sharding.launch import Place, run, run_here
 from support import assert_same_bits
 
 RANKS, MESH = ("ranks", 4), ("mesh", 4)

@@ -7,9 +7,9 @@ import pickle
 import numpy as np
 import pytest
 import torch
+from distributed.launch import Place
 from keys.programs import Stream, assert_same_state, keyed_state, run_stream
 from keys.reference import EDGE_KEYS
-from sharding.launch import Place
 from support import GOLDEN, assert_close, assert_same_bits, host
 
 import torchtpuemb as te

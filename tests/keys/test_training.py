@@ -3,9 +3,9 @@
 import numpy as np
 import pytest
 import torch
+from distributed.launch import Place
 from keys.programs import COMBINERS, Stream, assert_follows, train_beside_a_dict
 from keys.reference import EDGE_KEYS
-from sharding.launch import Place
 from support import assert_close, assert_same_bits, host
 
 import torchtpuemb as te

@@ -11,8 +11,8 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 from user_module import EPOCHS, Regression, by_hand, fit_and_predict, make_trainer
 
 import torchtpuemb as te
-from torchtpuemb.engines.stack import TableView, exchange_of
 from torchtpuemb.lightning import OneDeviceStrategy, XLAMeshStrategy
+from torchtpuemb.storage.view import TableView, exchange_of
 
 
 def on_the_mesh(epochs=EPOCHS, **options):
@@ -53,7 +53,7 @@ with pytest.raises(ValueError, match=r"use torchtpuemb\.lightning\.XLAMeshStrate
 
 with (
     mock.patch("torch_xla.runtime.process_count", return_value=2),
-    mock.patch("torchtpuemb._xla.mesh") as mesh,
+    mock.patch("torchtpuemb.backends.xla.xla.mesh") as mesh,
 ):
     mesh.return_value = trainer.strategy.mesh
     with pytest.raises(ValueError, match="one host, but these are on 2"):

@@ -4,8 +4,8 @@ import faults
 import fsspec
 import pytest
 from counting import counting_run
+from distributed.launch import Cluster
 from lightning.pytorch.plugins import AsyncCheckpointIO
-from sharding.launch import Cluster
 
 
 def cluster_of(ranks):

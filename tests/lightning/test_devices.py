@@ -3,7 +3,7 @@
 import on_lazy
 import pytest
 import torch
-from sharding.launch import Cluster
+from distributed.launch import Cluster
 
 
 def on_the_lazy_device(ranks):

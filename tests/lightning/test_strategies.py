@@ -12,7 +12,7 @@ from lightning.pytorch.loggers import CSVLogger
 from user_module import BATCHES, DIM, STEPS, Regression, by_hand, fit_and_predict, make_trainer
 
 import torchtpuemb as te
-from torchtpuemb import _xla
+from torchtpuemb.backends.xla import xla
 from torchtpuemb.lightning import OneDeviceStrategy, ShardGuard, TableMonitor, XLADeviceStrategy
 
 HERE = Path(__file__).parent
@@ -52,7 +52,7 @@ def test_training_resumed_from_a_checkpoint_ends_where_an_unbroken_run_does(devi
 @pytest.mark.xla
 def test_compiling_stops_and_the_model_stays_on_the_xla_device():
     compiles = []
-    counter = LambdaCallback(on_train_batch_end=lambda *_: compiles.append(_xla.compiles()))
+    counter = LambdaCallback(on_train_batch_end=lambda *_: compiles.append(xla.compiles()))
     trainer, module = trainer_and_module("xla", epochs=4, callbacks=[counter])
     trainer.fit(module, module.loader(), module.loader())
     assert 0 < compiles[2 * STEPS] == compiles[-1]

@@ -133,6 +133,6 @@ def test_a_model_trains_on_xla_without_fallbacks_or_recompiles(name):
         loss.backward()
         optimizer.step()
         optimizer.zero_grad()
-        compiles.append(te._xla.compiles())
+        compiles.append(te.backends.xla.xla.compiles())
     assert [counter for counter in metrics.counter_names() if counter.startswith("aten::")] == []
     assert 0 < compiles[3] == compiles[-1]

@@ -433,8 +433,9 @@ def test_for_model_leaves_nothing_untrained(left_out, message):
     ("kind", "message"), [(te.optim.Adagrad, "has adagrad"), (te.optim.Ftrl, r"l1=0\.0 ")]
 )
 def test_a_table_declared_with_another_proto_is_refused(kind, message):
+    model = declared_model("cpu")
     with pytest.raises(ValueError, match=f"table 'wide' was declared .*{message}"):
-        kind(declared_model("cpu").parameters())
+        kind(model.parameters())
 
 
 def test_non_lazy_adam_on_stacked_tables_is_torchs_adam(device):

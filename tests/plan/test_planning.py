@@ -3,7 +3,7 @@ import pytest
 
 from torchtpuemb.plan.capacity import Capacities
 from torchtpuemb.plan.distinct import distinct
-from torchtpuemb.plan.layout import Layout
+from torchtpuemb.plan.partition import Partition
 
 
 @pytest.mark.parametrize("seed", range(20))
@@ -19,7 +19,7 @@ def test_distinct_keeps_the_order_of_first_appearance(seed):
 @pytest.mark.parametrize("shards", [1, 2, 3, 8])
 @pytest.mark.parametrize("rows", [1, 3, 4091])
 def test_every_id_has_one_place(rows, shards):
-    layout = Layout([5, rows], shards)
+    layout = Partition([5, rows], shards)
     owners, places = layout.locate(1, np.arange(rows))
     for shard in range(shards):
         held = layout.ids(1, shard)

@@ -4,8 +4,8 @@ from pathlib import Path
 
 import pytest
 import torch
+from distributed.launch import run
 from safetensors.torch import load_file
-from sharding.launch import run
 from stored.format_1.model import (
     STEPS_AFTER,
     STEPS_BEFORE,

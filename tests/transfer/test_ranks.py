@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from sharding.launch import run
+from distributed.launch import run
 
 import torchtpuemb as te
 

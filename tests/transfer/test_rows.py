@@ -6,7 +6,7 @@ import json
 import numpy as np
 import pytest
 import torch
-from sharding.launch import Place, run, run_here
+from distributed.launch import Place, run, run_here
 from support import GOLDEN, assert_close, assert_same_bits
 from torch import nn
 from training import (

@@ -6,12 +6,12 @@ from typing import Any, Protocol
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from torchtpuemb.engines.stack import TableView
+from torchtpuemb.distributed.team import Team
 from torchtpuemb.optim.combined import Combined
 from torchtpuemb.optim.optimizer import RuleOptimizer
-from torchtpuemb.traits import traits_of
+from torchtpuemb.storage import view
+from torchtpuemb.table import check_current, table_of
 from torchtpuemb.transfer.catalog import tables_of, unwrapped_names
-from torchtpuemb.transfer.team import Team
 
 
 class Stateful(Protocol):
@@ -23,20 +23,20 @@ class Stateful(Protocol):
 
 
 def is_table(value: object) -> bool:
-    return isinstance(value, TableView) or (isinstance(value, Tensor) and traits_of(value) is not None)
+    return isinstance(value, view.TableView) or (isinstance(value, Tensor) and table_of(value) is not None)
 
 
 def team_of(model: nn.Module, extra: Mapping[str, Stateful]) -> Team:
     modules = [model, *(value for value in extra.values() if isinstance(value, nn.Module))]
-    return Team(table.weight for module in modules for table in tables_of(module))
+    return view.team_of(table.weight for module in modules for table in tables_of(module))
 
 
 def check_arguments(optimizer: Optimizer | None, extra: Mapping[str, Stateful]) -> None:
     """Raise for an extra that has no state, or an optimizer that holds a table from before a move."""
     for given in (optimizer, *extra.values()):
         for group in given.param_groups if isinstance(given, Optimizer) else ():
-            for traits in filter(None, map(traits_of, group["params"])):
-                traits.check_current()
+            for parameter in group["params"]:
+                check_current(parameter)
     for name, value in extra.items():
         if not (isinstance(name, str) and hasattr(value, "state_dict") and hasattr(value, "load_state_dict")):
             raise TypeError(

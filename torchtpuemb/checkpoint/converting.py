@@ -17,8 +17,9 @@ from torchtpuemb.checkpoint import directory as files
 from torchtpuemb.checkpoint import pickles, saving
 from torchtpuemb.checkpoint.pickles import Pickled, entries, plain
 from torchtpuemb.checkpoint.tree import Encoder
+from torchtpuemb.distributed.team import Team
+from torchtpuemb.nn.holder import QUANTIZATION
 from torchtpuemb.transfer.catalog import WEIGHTS
-from torchtpuemb.transfer.team import Team
 
 # What a pickle that is damaged, or holds something else, leads to.
 _UNREADABLE = (
@@ -38,7 +39,7 @@ def convert_pickle(
     Returns:
         What was written, and the names of what else the file holds.
     """
-    file, directory, encoder, team = local_path(file), local_path(directory), Encoder(), Team([])
+    file, directory, encoder, team = local_path(file), local_path(directory), Encoder(), Team()
     try:
         manifest, unused = _describe(encoder, _parts(pickles.read(file)), weights_only)
     except _UNREADABLE as error:
@@ -144,6 +145,8 @@ def _module_state(module: Pickled) -> dict[str, Tensor]:
         for name, tensor in (entries(own["_parameters"]) | entries(own["_buffers"])).items():
             if tensor is not None and name not in skipped:
                 state[prefix + name] = plain(tensor)
+        if "_traits" in own and (levels := own["_traits"].state["lookup_rules"].arguments[0]):
+            state[prefix + QUANTIZATION] = torch.tensor(plain(levels), dtype=torch.float64, device="cpu")
         if "_traits" in own and "_keys" in own:
             _, key_map = own["_keys"].state["map"].arguments
             state[f"{prefix}_extra_state"] = torch.from_numpy(plain(key_map))

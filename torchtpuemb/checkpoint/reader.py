@@ -12,7 +12,7 @@ from torch import Tensor
 
 from torchtpuemb.checkpoint import directory as files
 from torchtpuemb.checkpoint.tensor_file import TensorFile
-from torchtpuemb.engines.stack import block_rows, fill_rows
+from torchtpuemb.storage.view import span_of
 from torchtpuemb.transfer.progress import progress_bar
 
 
@@ -81,7 +81,7 @@ class Reader:
     def fill(self, table: Tensor, stored: Stored, advance: Callable[[int], object]) -> None:
         """Set the rows of `table` that this process holds."""
 
-        def fill_block(ids: np.ndarray, out: Tensor) -> None:
+        def fill_chunk(ids: np.ndarray, out: Tensor) -> None:
             if not len(ids):
                 return
             if stored.ids is None and ids[-1] - ids[0] == len(ids) - 1 and out.is_contiguous():
@@ -91,7 +91,7 @@ class Reader:
                     _pick_rows(file, stored, ids, out)
             advance(out.nbytes)
 
-        fill_rows(table, fill_block)
+        span_of(table).fill(fill_chunk)
 
 
 def _pick_rows(file: TensorFile, stored: Stored, wanted: np.ndarray, out: Tensor) -> None:
@@ -108,8 +108,9 @@ def _pick_rows(file: TensorFile, stored: Stored, wanted: np.ndarray, out: Tensor
         bisect.bisect_left(range(file.rows(stored.name)), edge, key=lambda row: ids_at(row, row + 1)[0])
         for edge in (wanted[0], wanted[-1] + 1)
     )
-    for start in range(first, last, block_rows(out)):
-        ids = ids_at(start, min(start + block_rows(out), last))
+    step = span_of(out).chunk_length
+    for start in range(first, last, step):
+        ids = ids_at(start, min(start + step, last))
         places = np.searchsorted(wanted, ids)
         if len(found := np.flatnonzero(wanted[places] == ids)):
             rows = file.read_rows(stored.name, start, out.new_empty(len(ids), out.shape[1]))

@@ -17,14 +17,15 @@ from torchtpuemb._paths import local_path
 from torchtpuemb.checkpoint import contents, tree
 from torchtpuemb.checkpoint.contents import Stateful
 from torchtpuemb.checkpoint.reader import Reader, Stored
-from torchtpuemb.engines.stack import exchange_of
+from torchtpuemb.distributed.team import Team
 from torchtpuemb.keys.map import KeyMap
-from torchtpuemb.nn.collection import StoredKeyedTable
+from torchtpuemb.nn.holder import QUANTIZATION, Holder, read_quantization
+from torchtpuemb.nn.stored import StoredKeyedTable
 from torchtpuemb.optim.optimizer import RowOptimizer
-from torchtpuemb.traits import traits_of
+from torchtpuemb.storage.view import exchange_of
+from torchtpuemb.table import Quantization
 from torchtpuemb.transfer import catalog
 from torchtpuemb.transfer.progress import progress_bar
-from torchtpuemb.transfer.team import Team
 
 Fills = list[tuple[Tensor, Stored]]  # tables and slots, which are streamed into place
 
@@ -92,8 +93,16 @@ def _parts(
             modules.append(_Module(own_reader, saved["state"], value))
         else:
             objects.append(_Extra(own_reader, saved, name, value))
-    modules.append(_Module(reader, reader.manifest["model"], model))
+    modules.append(_Module(reader, reader.manifest["model"], model, _quantization_in_optimizer(reader)))
     return [*objects, *modules, *([] if optimizer is None else [_Optimizer(reader, model, optimizer)])]
+
+
+def _quantization_in_optimizer(reader: Reader) -> dict[str, Quantization]:
+    """The simulated quantization of parameters by name. The first release saved it only here."""
+    if (saved := reader.manifest["optimizer"]) is None:
+        return {}
+    groups = tree.decode(tree.entries(saved["state"])["param_groups"], reader.read)
+    return {one["name"]: groups[one["group"]].get(QUANTIZATION) for one in saved["parameters"]}
 
 
 def _check_fit(name: str, stored: Stored, tensor: Tensor) -> None:
@@ -124,9 +133,24 @@ class _Extra:
 class _Module:
     """A module, and a saved state that fits it."""
 
-    def __init__(self, reader: Reader, encoded: Any, module: nn.Module) -> None:
+    def __init__(
+        self,
+        reader: Reader,
+        encoded: Any,
+        module: nn.Module,
+        trained: Mapping[str, Quantization] | None = None,
+    ) -> None:
         self._reader, self._module, self._saved = reader, module, tree.entries(encoded)
-        current = contents.module_state(module)
+        current, unwrapped = contents.module_state(module), catalog.unwrapped_names(module)
+        self._quantization: dict[Holder, Quantization | None] = {}
+        for path, holder in module.named_modules(remove_duplicate=False):
+            if isinstance(holder, Holder):  # the entry is optional on both sides
+                key, weight = (unwrapped(f"{path}.{name}".lstrip(".")) for name in (QUANTIZATION, "weight"))
+                current.pop(key, None)
+                saved = read_quantization(tree.decode(self._saved.pop(key, None), reader.read))
+                self._quantization[holder] = (
+                    saved or (trained or {}).get(weight) or self._quantization.get(holder)
+                )
         if current.keys() != self._saved.keys():
             lacking, unknown = sorted(current.keys() - self._saved), sorted(self._saved.keys() - current)
             raise ValueError(f"it lacks the model's entries {lacking}, and the model lacks its {unknown}")
@@ -148,7 +172,7 @@ class _Module:
         state = {
             key: tree.decode(self._saved[unwrapped(key)], self._reader.read)
             for key in current
-            if unwrapped(key) not in self._tables
+            if unwrapped(key) in self._saved and unwrapped(key) not in self._tables
         }
         for path, table in self._module.named_modules(remove_duplicate=False):
             if isinstance(table, StoredKeyedTable):  # its keys change only once its rows have
@@ -162,10 +186,9 @@ class _Module:
 
     def finish(self) -> None:
         for table, key_map in self._maps:
-            table.replace_map(key_map)
-        for weight, _ in self._tables.values():
-            if traits := traits_of(weight):
-                traits.hits = None
+            table._table.replace_keys(key_map)
+        for holder, quantization in self._quantization.items():
+            holder._table.note_load(quantization)
 
 
 def _snapshot(value: Any) -> Any:

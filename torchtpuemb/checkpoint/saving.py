@@ -11,17 +11,18 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from torchtpuemb import _xla
 from torchtpuemb._paths import local_path
+from torchtpuemb.backends import backend_of
 from torchtpuemb.checkpoint import contents, tensor_file
 from torchtpuemb.checkpoint import directory as files
 from torchtpuemb.checkpoint.contents import Stateful
 from torchtpuemb.checkpoint.tensor_file import Stream
 from torchtpuemb.checkpoint.tree import Encoder, tensor_names
-from torchtpuemb.engines.stack import exchange_of, local_ids, local_part, read_rows
+from torchtpuemb.distributed.team import Team
+from torchtpuemb.storage.proxy import Proxy
+from torchtpuemb.storage.view import exchange_of, span_of
 from torchtpuemb.transfer import catalog
 from torchtpuemb.transfer.progress import progress_bar
-from torchtpuemb.transfer.team import Team
 
 
 def save(
@@ -116,7 +117,7 @@ def _extras_by_rank(
                 continue  # like the model, whose dense layers are the first rank's
             held = [key for key in tensor_names(saved["state"]) if "ids" not in manifest["tensors"][key]]
             streams[name] = {
-                key: Stream(tensors[key].dtype, tuple(tensors[key].shape), list(_blocks(tensors[key])))
+                key: Stream(tensors[key].dtype, tuple(tensors[key].shape), list(_chunks(tensors[key])))
                 for key in held
             }
             checksums = [zlib.crc32(part.data) for s in streams[name].values() for part in s.contents()]
@@ -138,8 +139,8 @@ def streams_of(tensors: Mapping[str, Tensor], team: Team) -> tuple[dict[str, Any
     """What the manifest says of each tensor, and what this process writes."""
     described: dict[str, Any] = {}
     streams: dict[str, Stream] = {}
-    if any(tensor.device.type == "xla" for tensor in tensors.values()):
-        _xla.wait()
+    for device in {tensor.device for tensor in tensors.values()}:
+        backend_of(device).wait()
     for name, tensor in tensors.items():
         catalog.check_has_values(name, tensor)
         shape = tuple(tensor.shape)
@@ -148,22 +149,24 @@ def streams_of(tensors: Mapping[str, Tensor], team: Team) -> tuple[dict[str, Any
             # The ids are written out, so that the format does not depend on how rows are dealt.
             ids = described[name]["ids"] = f"ids/{shape[0]}"
             if ids not in streams:
-                count = sum(map(len, local_ids(tensor)))
-                streams[ids] = Stream(torch.int64, (count,), map(torch.from_numpy, local_ids(tensor)))
-            streams[name] = Stream(tensor.dtype, (*streams[ids].shape, shape[1]), _blocks(tensor))
+                count = sum(map(len, span_of(tensor).local_ids()))
+                streams[ids] = Stream(
+                    torch.int64, (count,), map(torch.from_numpy, span_of(tensor).local_ids())
+                )
+            streams[name] = Stream(tensor.dtype, (*streams[ids].shape, shape[1]), _chunks(tensor))
         else:
-            blocks = _blocks(tensor)
-            if tensor.device.type == "xla" and team.size > 1:  # a read may run a program on every host
-                blocks = iter(list(blocks))
+            chunks = _chunks(tensor)
+            if (
+                backend_of(tensor.device).fixed_shapes and team.size > 1
+            ):  # a read may run a program on every host
+                chunks = iter(list(chunks))
             if team.rank == 0:
-                streams[name] = Stream(tensor.dtype, shape, blocks)
+                streams[name] = Stream(tensor.dtype, shape, chunks)
     return described, streams
 
 
-def _blocks(tensor: Tensor) -> Iterator[Tensor]:
-    if not contents.is_table(tensor):
-        yield tensor.detach().cpu()
-    elif tensor.is_cpu:
-        yield local_part(tensor).detach()[: sum(map(len, local_ids(tensor)))]
+def _chunks(tensor: Tensor) -> Iterator[Tensor]:
+    if contents.is_table(tensor):
+        yield from span_of(tensor).local_chunks()
     else:
-        yield from (read_rows(tensor.detach(), ids) for ids in local_ids(tensor))
+        yield (tensor.read() if isinstance(tensor, Proxy) else tensor).detach().cpu()

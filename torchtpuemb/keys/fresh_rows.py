@@ -1,4 +1,4 @@
-"""Giving newly admitted keys their starting weights and slots, on any engine."""
+"""Giving newly admitted keys their starting weights and slots, on any back end."""
 
 import functools
 from collections import defaultdict
@@ -9,19 +9,20 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchtpuemb import _xla
-from torchtpuemb.engines.engine import Engine
-from torchtpuemb.engines.rows import RowValues
-from torchtpuemb.keys.state import Keys
+from torchtpuemb.backends import backend_of
+from torchtpuemb.gradient.space import RowSpace
+from torchtpuemb.gradient.sparse import RowValues
+from torchtpuemb.keys.keys import Keys
 from torchtpuemb.rules.tracing import Scope, Symbol, to_program
 from torchtpuemb.rules.update import Formula, Update
+from torchtpuemb.storage.view import stack_id
 
-# XLA writes this many values to each shard at a time, so one program serves any number of new keys.
-_STATIC_ELEMENTS = 1 << 17
+# Where shapes are fixed, each shard is written this many values at a time, so one program serves all counts.
+_FIXED_ELEMENTS = 1 << 17
 
 
 class Admitted(NamedTuple):
-    """The new keys of the table `number` of an engine."""
+    """The new keys of the table `number` of a row space."""
 
     number: int
     weight: Tensor
@@ -44,50 +45,50 @@ def _restart(starts: tuple[tuple[bool, float | None], ...]) -> Update:
 
 
 @torch.no_grad()
-def start_rows(engine: Engine, tables: Sequence[Admitted]) -> None:
-    """Tables whose weights and slots are stored and started alike are written together."""
+def start_rows(space: RowSpace, tables: Sequence[Admitted]) -> None:
+    """Write the new rows, together for tables whose weights and slots are stored and started alike."""
+    backend = backend_of(space.device)
     alike: dict[Any, list[tuple[Admitted, list[Tensor]]]] = defaultdict(list)
     for table in tables:
-        slots = [slot for optimizer in table.state.optimizers for slot in optimizer.slot_starts(table.weight)]
-        tensors = [table.weight, *(tensor for tensor, _, _ in slots)]
-        stacks = tuple(id(getattr(tensor, "stack", None)) for tensor in tensors)
-        alike[tuple(slot[1:] for slot in slots), stacks].append((table, tensors))
+        slots = [slot for owner in table.state.owners for slot in owner.slot_starts()]
+        tensors = [table.weight, *(start.slot for start in slots)]
+        stacks = tuple(map(stack_id, tensors)) if backend.stacks_tables else None
+        alike[tuple(start[1:] for start in slots), stacks].append((table, tensors))
     for (starts, _), members in alike.items():
         states = {table.number: tensors for table, tensors in members}
-        for values in _batches(engine, [table for table, _ in members]):
-            engine.update(values, states, _restart(starts))
-            if engine.is_static:
-                _xla.sync()  # XLA copies a table that one program both writes and looks up
+        for values in _chunks(space, [table for table, _ in members]):
+            backend.update(values, states, _restart(starts))
+            backend.launch()  # a program that both writes a table and looks it up may copy it
 
 
-def _batches(engine: Engine, tables: Sequence[Admitted]) -> Iterator[RowValues]:
-    layout, exchange = engine.layout, engine.exchange
-    located = [layout.locate(table.number, table.rows) for table in tables]
+def _chunks(space: RowSpace, tables: Sequence[Admitted]) -> Iterator[RowValues]:
+    partition, exchange = space.partition, space.exchange
+    located = [partition.locate(table.number, table.rows) for table in tables]
     most = int(np.bincount(np.concatenate([owners for owners, _ in located]), minlength=1).max())
-    shards = [_of_shard(engine, tables, located, shard) for shard in exchange.local_shards]
+    shards = [_of_shard(space, tables, located, shard) for shard in exchange.local_shards]
     numbers = frozenset(table.number for table in tables)
-    if not engine.is_static:
+    if not space.runtime.fixed_shapes:
         ((rows, values),) = shards
         if len(rows):
-            yield RowValues(engine, numbers, [rows], values.to(engine.device))
+            yield RowValues(space, numbers, [rows], values.to(space.device))
         return
-    size = min(layout.shard_rows, max(_STATIC_ELEMENTS // engine.dim, 1))
+    size = min(partition.shard_length, max(_FIXED_ELEMENTS // space.dim, 1))
     for start in range(0, most, size):
         parts = [values[start : start + size] for _, values in shards]
         padded = [torch.nn.functional.pad(part, (0, 0, 0, size - len(part))) for part in parts]
         targets = [rows[start : start + size] for rows, _ in shards]
-        yield RowValues(engine, numbers, targets, exchange.from_host(padded, engine.device))
+        yield RowValues(space, numbers, targets, space.send(padded))
 
 
 def _of_shard(
-    engine: Engine, tables: Sequence[Admitted], located: Sequence[tuple[np.ndarray, np.ndarray]], shard: int
+    space: RowSpace, tables: Sequence[Admitted], located: Sequence[tuple[np.ndarray, np.ndarray]], shard: int
 ) -> tuple[np.ndarray, Tensor]:
     """The new rows of a shard's stack, and their values."""
     stacked_rows, values = [], []
     for table, (owners, rows) in zip(tables, located, strict=True):
-        is_own, config = owners == shard, table.state.table
-        stacked_rows.append(rows[is_own] + engine.layout.starts[table.number])
-        values.append(torch.empty(len(stacked_rows[-1]), engine.dim, dtype=engine.dtype, device="cpu"))
+        is_own, config = owners == shard, table.state.config
+        stacked_rows.append(rows[is_own] + space.partition.starts[table.number])
+        values.append(torch.empty(len(stacked_rows[-1]), space.dim, dtype=space.dtype, device="cpu"))
         fill = config.starting_values().filler(config.capacity, config.dim, table.state.map.seed)
         fill(table.keys[is_own], values[-1])
     return np.concatenate(stacked_rows), values[0] if len(values) == 1 else torch.cat(values)

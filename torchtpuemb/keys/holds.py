@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from torchtpuemb._threading import Lock
 from torchtpuemb.plan.distinct import distinct
 
 _MOST_LISTS = 8  # more are merged, so that a long accumulation holds each row once
@@ -31,8 +32,15 @@ class Call:
 
 
 class Holds:
-    def __init__(self, name: str) -> None:
-        self._name = name
+    """The rows of one keyed table that must not be evicted, because a gradient is or may be on its way.
+
+    Args:
+        lock: That of the table. Lookups hold it; a backward pass or a step may be in another thread.
+    """
+
+    def __init__(self, name: str, lock: Lock) -> None:
+        self._name, self.lock = name, lock
+        self._has_hits = False
         self._calls: list[Call] = []  # that have had no backward pass
         # Rows with a gradient: those that all processes know of, and those of calls without a number.
         self._waiting: list[np.ndarray] = []
@@ -50,11 +58,11 @@ class Holds:
         self._calls = [call for call in self._calls if call.number is None or call.number in numbers]
 
     def common_rows(self) -> list[np.ndarray]:
-        """Those that every process holds."""
+        """The rows that every process holds."""
         return [*self._waiting, *(call.held for call in self._calls if call.number is not None)]
 
     def own_rows(self) -> list[np.ndarray]:
-        """Those that the other processes have to be told of."""
+        """The rows that the other processes have to be told of."""
         return [*self._waiting_here, *(c.held for c in self._calls if c.number is None and c.is_open)]
 
     def replay(self, keys: np.ndarray) -> Call | None:
@@ -79,17 +87,25 @@ class Holds:
         if len(waiting) > _MOST_LISTS:
             waiting[:] = [distinct(np.concatenate(waiting))[0].copy()]
 
+    def note_hits(self, call: Call) -> None:
+        """Hold a call's rows until a step counts them. Unlike a gradient, hits cannot be dropped."""
+        self.note_gradient(call)
+        self._has_hits = True
+
     def note_eviction(self) -> None:
         self._round_of_eviction = self._round
 
     def drop_gradients(self) -> None:
-        self._waiting, self._waiting_here = [], []
-        self._round += 1
+        if not self._has_hits:
+            self._waiting, self._waiting_here = [], []
+            self._round += 1
 
     def note_step(self) -> None:
-        self.drop_gradients()
-        for call in self._calls:
-            call.awaits_replay = False
+        with self.lock:
+            self._has_hits = False
+            self.drop_gradients()
+            for call in self._calls:
+                call.awaits_replay = False
 
 
 class Watch:
@@ -109,4 +125,5 @@ class Watch:
 
     def __call__(self, _gradients: Any) -> None:
         for holds, call in self._calls:
-            holds.note_gradient(call)
+            with holds.lock:
+                holds.note_gradient(call)

@@ -14,8 +14,9 @@ from numba.core import cgutils
 from numba.extending import intrinsic
 
 from torchtpuemb._jit import inline, kernel, prefetch, scramble
-from torchtpuemb.engines.cpu.threads import threaded, threads_for
-from torchtpuemb.engines.memory import empty_table
+from torchtpuemb.backends import HOST
+from torchtpuemb.backends.cpu.threads import threaded, threads_for
+from torchtpuemb.storage.host_memory import empty_matrix
 
 ABSENT = -1
 NOTHING = np.empty(0, np.int64)
@@ -29,11 +30,12 @@ _ELEMENTS_PER_KEY = 16  # what a key costs, in the terms of `threads_for`
 
 
 class Index:
-    """Each of the rows `0 .. capacity - 1` has one key or none."""
+    """A map between keys and the rows `0 .. capacity - 1`, each of which has one key or none."""
 
     def __init__(self, capacity: int) -> None:
         count = int(capacity / _KEYS_PER_BUCKET) + 1
-        self._buckets = empty_table(count, _WORDS, torch.float64).zero_().numpy().view(np.int64)  # aligned
+        HOST.check_room(count * _LINE)
+        self._buckets = empty_matrix(count, _WORDS, torch.float64).zero_().numpy().view(np.int64)  # aligned
         self._bucket_of = np.zeros(capacity, np.uint32)  # by row; half the size of its key
 
     @property

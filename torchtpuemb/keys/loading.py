@@ -21,7 +21,7 @@ def as_keys(owner: object, given: Any) -> np.ndarray:
 def check_fit(key_map: KeyMap, shards: Sequence[np.ndarray]) -> None:
     """Raise unless the keys of all `shards` can be inserted."""
     keys, counts = np.unique(np.concatenate(shards), return_counts=True)
-    name, capacity, size = key_map.table.name, key_map.table.capacity, key_map.totals.size
+    name, capacity, size = key_map.config.name, key_map.config.capacity, key_map.totals.size
     if len(repeated := keys[counts > 1]):
         raise ValueError(f"table {name!r}: the key {repeated[0]} is given more than once")
     if size + (new := np.count_nonzero(key_map.index.find(keys) < 0)) > capacity:

@@ -1,8 +1,9 @@
 """The policy of a keyed table: which keys get a row, and whose."""
 
-from collections.abc import Sequence
-from dataclasses import astuple, dataclass, fields
-from typing import Any, NamedTuple, Self
+import weakref
+from collections.abc import Callable, Sequence
+from dataclasses import astuple, dataclass, fields, replace
+from typing import NamedTuple, Self
 
 import numpy as np
 
@@ -12,7 +13,7 @@ from torchtpuemb.keys.usage import Usage
 from torchtpuemb.keys.waiting import WaitingKeys
 
 _SMALLEST_WINDOW = 4_096
-_FORMAT = 1  # of `to_array`
+_FORMAT = 1  # of a `SavedMap`
 
 
 class TableFull(RuntimeError):
@@ -21,6 +22,8 @@ class TableFull(RuntimeError):
 
 @dataclass
 class Totals:
+    """A map's counts."""
+
     size: int = 0  # the rows in use, which are the first ones
     clock: int = 0  # lookups in training
     admissions: int = 0
@@ -41,14 +44,22 @@ class Decision(NamedTuple):
 
 
 class KeyMap:
-    """No decision depends on the order of a lookup's keys, so none depends on how ranks share a batch."""
+    """Which key has each row, and the policy that changes that.
 
-    def __init__(self, table: KeyedTable, seed: int) -> None:
-        self.table, self.seed, self.totals = table, seed, Totals()  # `seed` is for the rows' starting values
-        self.index = Index(table.capacity)
-        self.usage = Usage(table.capacity, table.evict == "lfu") if table.evict else None
-        window = table.admission_window or max(table.capacity // 2, _SMALLEST_WINDOW)
-        self.waiting = WaitingKeys(window) if table.admit_after > 1 else None
+    No decision depends on the order of a lookup's keys, so none depends on how ranks share a batch.
+    """
+
+    def __init__(self, config: KeyedTable, seed: int) -> None:
+        self.config, self.seed, self.totals = (
+            config,
+            seed,
+            Totals(),
+        )  # `seed` is for the rows' starting values
+        self.index = Index(config.capacity)
+        self.usage = Usage(config.capacity, config.evict == "lfu") if config.evict else None
+        window = config.admission_window or max(config.capacity // 2, _SMALLEST_WINDOW)
+        self.waiting = WaitingKeys(window) if config.admit_after > 1 else None
+        self._latest_saved: Callable[[], SavedMap | None] = lambda: None
 
     @property
     def nbytes(self) -> int:
@@ -72,13 +83,13 @@ class KeyMap:
         seen = counts = NOTHING
         if self.waiting is not None:
             seen, counts = keys, self.waiting.counts(keys) + uses
-            is_admitted = counts >= self.table.admit_after
+            is_admitted = counts >= self.config.admit_after
             keys, uses, counts[is_admitted] = keys[is_admitted], uses[is_admitted], 0
         rows = self._make_room(len(keys), [found, *held])
         return Decision(found, keys, rows, uses, seen, counts, len(missing) - int(uses.sum()))
 
     def _make_room(self, count: int, kept: Sequence[np.ndarray]) -> np.ndarray:
-        name, capacity, size = self.table.name, self.table.capacity, self.totals.size
+        name, capacity, size = self.config.name, self.config.capacity, self.totals.size
         free = np.arange(size, min(size + count, capacity))
         if len(free) == count:
             return free
@@ -127,45 +138,64 @@ class KeyMap:
         self._admit(new, free, np.ones_like(new))
         return rows
 
-    def to_array(self) -> np.ndarray:
-        """All that later decisions depend on, as int64. Its length follows from the table's declaration."""
-        keys = np.pad(self.keys(), (0, self.table.capacity - self.totals.size))
-        scores = NOTHING if self.usage is None else self.usage.scores
-        waiting = (NOTHING, NOTHING) if self.waiting is None else self.waiting.oldest_first()
-        parts = [np.array([self.seed, *astuple(self.totals)]), keys, scores, *waiting]
-        return np.concatenate([[_FORMAT, *map(len, parts)], *parts], dtype=np.int64)
+    def saved(self) -> "SavedMap":
+        """The map as it is now. While it does not change, those who ask share one copy."""
+        saved = self._latest_saved()
+        if saved is None or (saved.seed, saved.totals) != (self.seed, self.totals):
+            keys = np.pad(self.keys(), (0, self.config.capacity - self.totals.size))
+            scores = NOTHING if self.usage is None else self.usage.scores
+            waiting = (NOTHING, NOTHING) if self.waiting is None else self.waiting.oldest_first()
+            parts = [np.array([self.seed, *astuple(self.totals)]), keys, scores, *waiting]
+            saved = SavedMap(
+                self.config, np.concatenate([[_FORMAT, *map(len, parts)], *parts], dtype=np.int64)
+            )
+            self._latest_saved = weakref.ref(saved)
+        return saved
 
     @classmethod
-    def from_array(cls, table: KeyedTable, saved: np.ndarray) -> Self:
-        """The inverse of `to_array`. The table may differ from the saved one in all but its capacity."""
-        (seed, *totals), keys, scores, waiting_keys, waiting_counts = _split(table, saved)
-        self = cls(table, int(seed))
-        self.totals = Totals(*map(int, totals))
-        rows = np.arange(self.totals.size)
-        self.index.add(keys[rows], rows)
-        if self.usage is not None and len(scores):
-            self.usage.assign(rows, scores[rows])
+    def from_saved(cls, config: KeyedTable, saved: "SavedMap") -> Self:
+        """The inverse of `saved`. The table may differ from the saved one in all but its capacity."""
+        self = cls(config, saved.seed)
+        self.totals, rows = replace(saved.totals), np.arange(saved.totals.size)
+        self.index.add(np.array(saved.keys), rows)
+        if self.usage is not None and len(saved.scores):
+            self.usage.assign(rows, saved.scores[rows])
         if self.waiting is not None:
-            self.waiting.append(waiting_keys, waiting_counts)
+            self.waiting.append(*saved.waiting)
         return self
 
-    def __reduce__(self) -> Any:
-        return self.from_array, (self.table, self.to_array())  # a plain copy would not be aligned
 
+class SavedMap:
+    """A map as one int64 `array`: all that later decisions depend on. Its declaration fixes the length."""
 
-def _split(table: KeyedTable, saved: np.ndarray) -> list[np.ndarray]:
-    damaged = ValueError(f"table {table.name!r}: the saved key map is damaged, or is from a later release")
-    if saved.dtype != np.int64 or saved.ndim != 1 or len(saved) < 6 or saved[0] != _FORMAT:
-        raise damaged
-    *parts, rest = np.split(saved[6:], np.cumsum(saved[1:6]))
-    header, capacity, scores, waiting, counts = lengths = [len(part) for part in parts]
-    if len(rest) or lengths != saved[1:6].tolist() or header != 1 + len(fields(Totals)):
-        raise damaged
-    if scores not in (0, capacity) or waiting != counts or not 0 <= parts[0][1] <= capacity:
-        raise damaged
-    if capacity != table.capacity:
-        raise ValueError(
-            f"table {table.name!r} has a capacity of {table.capacity:,}, but the saved one has {capacity:,}; "
-            "te.retrieve and te.load move keys between tables of different capacities"
+    def __init__(self, config: KeyedTable, array: np.ndarray) -> None:
+        damaged = ValueError(
+            f"table {config.name!r}: the saved key map is damaged, or is from a later release"
         )
-    return parts
+        if array.dtype != np.int64 or array.ndim != 1 or len(array) < 6 or array[0] != _FORMAT:
+            raise damaged
+        *parts, rest = np.split(array[6:], np.cumsum(array[1:6]))
+        header, capacity, scores, waiting, counts = lengths = [len(part) for part in parts]
+        if len(rest) or lengths != array[1:6].tolist() or header != 1 + len(fields(Totals)):
+            raise damaged
+        if scores not in (0, capacity) or waiting != counts or not 0 <= parts[0][1] <= capacity:
+            raise damaged
+        if capacity != config.capacity:
+            raise ValueError(
+                f"table {config.name!r} has a capacity of {config.capacity:,}, but the saved one has "
+                f"{capacity:,}; te.retrieve and te.load move keys between tables of different capacities"
+            )
+        self.seed, *totals = parts[0].tolist()
+        self.array, self.totals, self.scores, self.waiting = array, Totals(*totals), parts[2], parts[3:]
+        self.keys = parts[1][: self.totals.size]  # of each row in use
+
+    def rows_unlike(self, other: "SavedMap") -> np.ndarray:
+        """The rows that are in use here, and are unused or another key's in `other`."""
+        common = min(len(self.keys), len(other.keys))
+        changed = np.flatnonzero(self.keys[:common] != other.keys[:common])
+        return np.concatenate([changed, np.arange(common, len(self.keys))])
+
+    def can_follow(self, earlier: "SavedMap") -> bool:
+        """Whether admissions and evictions could have made this map of an `earlier` one."""
+        evictions = max(self.totals.evictions - earlier.totals.evictions, 0)
+        return len(earlier.keys) <= len(self.keys) and len(earlier.rows_unlike(self)) <= evictions

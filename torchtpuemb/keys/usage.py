@@ -10,7 +10,7 @@ import numpy as np
 from numba import prange
 
 from torchtpuemb._jit import inline, kernel, prefetch
-from torchtpuemb.engines.cpu.threads import threaded, threads_for
+from torchtpuemb.backends.cpu.threads import threaded, threads_for
 
 _CLOCK_BITS, _COUNT_BITS = 40, 22
 _MOST_USES = (1 << _COUNT_BITS) - 1

@@ -18,14 +18,15 @@ from lightning_utilities import apply_to_collection
 from torch import Tensor, nn
 
 import torchtpuemb as te
-from torchtpuemb import _torch, _xla
+from torchtpuemb import _torch
 from torchtpuemb._paths import is_url, local_path
+from torchtpuemb.backends.xla import xla
 from torchtpuemb.checkpoint import contents, directory, tree
 from torchtpuemb.checkpoint.reader import Reader
 from torchtpuemb.checkpoint.restoring import restore
-from torchtpuemb.engines.stack import exchange_of
 from torchtpuemb.lightning import _replacing
 from torchtpuemb.lightning._teardown import StaysOnDevice
+from torchtpuemb.storage.view import exchange_of
 
 _TRAINER = "lightning"  # the extra that holds the loops, callbacks, schedulers and hyperparameters
 
@@ -156,7 +157,7 @@ class ShardedCheckpoints(Strategy):
             rest["optimizer_states"] = []  # Lightning looks for the key before it asks to load them
         if isinstance(settings := rest.get("hyper_parameters"), dict):
             # The next run has a mesh of its own, and loading would refuse to unpickle this one.
-            rest["hyper_parameters"] = {k: None if _xla.is_mesh(v) else v for k, v in settings.items()}
+            rest["hyper_parameters"] = {k: None if xla.is_mesh(v) else v for k, v in settings.items()}
         torch.save(_on_host(rest), pickled := io.BytesIO())
         return pickled.getvalue()
 

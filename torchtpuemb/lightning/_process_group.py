@@ -6,11 +6,11 @@ from lightning.pytorch.strategies import DDPStrategy
 from torch import nn
 
 from torchtpuemb import _torch
-from torchtpuemb.engines.stack import exchange_of
 from torchtpuemb.lightning._checkpoints import ShardedCheckpoints
 from torchtpuemb.lightning._plan_ahead import PlanAhead
 from torchtpuemb.lightning._teardown import StaysOnDevice
 from torchtpuemb.nn.distributed import distributed_data_parallel
+from torchtpuemb.storage.view import exchange_of
 
 
 class ProcessGroupStrategy(ShardedCheckpoints, DDPStrategy, StaysOnDevice):

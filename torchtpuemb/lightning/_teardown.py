@@ -6,6 +6,8 @@ from lightning.pytorch.strategies import Strategy
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from torchtpuemb.optim.optimizer import RowOptimizer
+
 
 class StaysOnDevice(Strategy):
     """A strategy that leaves the model where it was trained: the host may have no room for its tables.
@@ -27,3 +29,5 @@ def follow_move(optimizers: Iterable[Optimizer], before: Mapping[str, Tensor], m
             group["params"][:] = [moved.get(parameter, parameter) for parameter in group["params"]]
         for old in moved.keys() & optimizer.state.keys():
             optimizer.state[moved[old]] = optimizer.state.pop(old)
+        if isinstance(optimizer, RowOptimizer):
+            optimizer.relink()

@@ -10,7 +10,7 @@ from lightning.pytorch.plugins import MixedPrecision
 from lightning_utilities import apply_to_collection
 from torch import Tensor
 
-from torchtpuemb import _xla
+from torchtpuemb.backends.xla import xla
 from torchtpuemb.lightning._checkpoints import OneDeviceStrategy
 
 
@@ -21,10 +21,10 @@ class XLAAccelerator(Accelerator):
         """The strategy has started XLA already."""
 
     def teardown(self) -> None:
-        _xla.wait()
+        xla.wait()
 
     def get_device_stats(self, device: Any) -> dict[str, Any]:
-        return {"compiles": _xla.compiles()}
+        return {"compiles": xla.compiles()}
 
     @staticmethod
     def parse_devices(devices: Any) -> int:
@@ -36,7 +36,7 @@ class XLAAccelerator(Accelerator):
 
     @staticmethod
     def get_parallel_devices(devices: Any) -> list[torch.device]:
-        return [_xla.device()]
+        return [xla.device()]
 
     @staticmethod
     def auto_device_count() -> int:
@@ -44,7 +44,7 @@ class XLAAccelerator(Accelerator):
 
     @staticmethod
     def is_available() -> bool:
-        return _xla.is_installed()
+        return xla.is_installed()
 
     @staticmethod
     def name() -> str:
@@ -59,7 +59,7 @@ class XLADeviceStrategy(OneDeviceStrategy):
     def __init__(self) -> None:
         # Lightning says this of every accelerator but its own, and its advice would be an error here.
         warnings.filterwarnings("ignore", "TPU available but not used")
-        super().__init__(_xla.device(), XLAAccelerator())
+        super().__init__(xla.device(), XLAAccelerator())
 
     def setup(self, trainer: Trainer) -> None:
         super().setup(trainer)
@@ -72,18 +72,18 @@ class XLADeviceStrategy(OneDeviceStrategy):
             self.precision_plugin.device = "xla"  # the Trainer takes every device but the CPU for CUDA
 
     def save_checkpoint(self, *args: Any, **kwargs: Any) -> None:
-        _xla.wait()  # or each tensor would run the pending program for itself
+        xla.wait()  # or each tensor would run the pending program for itself
         super().save_checkpoint(*args, **kwargs)
 
     def backward(self, *args: Any, **kwargs: Any) -> Tensor:
         loss = super().backward(*args, **kwargs)
         # Otherwise accumulated batches pile up in one graph, which differs with their number.
-        _xla.sync()
+        xla.sync()
         return loss
 
     def optimizer_step(self, *args: Any, **kwargs: Any) -> Any:
         result = super().optimizer_step(*args, **kwargs)
-        _xla.sync()  # a stock optimizer does not do it
+        xla.sync()  # a stock optimizer does not do it
         return result
 
     def validation_step(self, *args: Any, **kwargs: Any) -> Any:
@@ -109,8 +109,8 @@ class XLAMeshStrategy(XLADeviceStrategy):
     strategy_name = "torchtpuemb_xla_mesh"
 
     def __init__(self, shards: int | None = None) -> None:
-        self.mesh = _xla.mesh(shards)
-        self._spmd = _xla.Spmd(self.mesh)
+        self.mesh = xla.mesh(shards)
+        self._spmd = xla.Spmd(self.mesh)
         if self._spmd.hosts > 1:
             # Each host would take itself for the only one, and its own batch for the global one.
             raise ValueError(
@@ -132,5 +132,5 @@ class XLAMeshStrategy(XLADeviceStrategy):
 
 
 def _launched(result: Any) -> Any:
-    _xla.sync()
+    xla.sync()
     return result

@@ -8,9 +8,10 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from torchtpuemb import _torch
-from torchtpuemb.engines.exchange import GroupExchange
-from torchtpuemb.engines.stack import exchange_of
+from torchtpuemb.distributed.exchange import GroupExchange
+from torchtpuemb.lookup import pipeline
 from torchtpuemb.nn.module import TableModule
+from torchtpuemb.storage.view import exchange_of
 
 
 def _sharded_modules(model: nn.Module) -> tuple[list[TableModule], GroupExchange | None]:
@@ -32,7 +33,7 @@ def distributed_data_parallel(model: nn.Module, **options: Any) -> nn.Module:
         options: For `DistributedDataParallel`. `process_group` defaults to that of the tables.
     """
     if exchange := _sharded_modules(model)[1]:
-        options.setdefault("process_group", exchange.group)
+        options.setdefault("process_group", exchange.group())
     parameters = dict(model.named_parameters(remove_duplicate=False))
     sharded = [name for name, parameter in parameters.items() if exchange_of(parameter).is_sharded]
     if not any(parameter.requires_grad for name, parameter in parameters.items() if name not in sharded):
@@ -53,6 +54,6 @@ def uneven_batches(model: nn.Module) -> Iterator[None]:
     for number, module in enumerate(modules):  # copies and modules built on `meta` may share a number
         module._number = -1 - number
     yield
-    while exchange and (heard := exchange.hosts.listen()):
-        tag, content = heard
-        modules[-1 - tag.module]._groups().serve(tag.group, content)
+    while exchange and (heard := exchange.team.listen()):
+        tag, messages = heard
+        pipeline.serve(modules[-1 - tag.module]._cohorts(), tag, messages)

@@ -1,27 +1,29 @@
 """`nn.EmbeddingBag` and `nn.Embedding`, at the cost of the rows that a batch touches."""
 
 from collections.abc import Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from torchtpuemb import init
+from torchtpuemb import _torch, init
+from torchtpuemb._threading import Lock
+from torchtpuemb.backends import backend_of, exchange_over
 from torchtpuemb.bags import Bags
-from torchtpuemb.config import MAX_DIM, MAX_ROWS, Feature, check_choice, check_size
-from torchtpuemb.engines.stack import write_rows
-from torchtpuemb.nn import storage
-from torchtpuemb.nn.groups import Binding, Options
+from torchtpuemb.config import MAX_DIM, MAX_ROWS, Feature, Table, check_choice, check_size
+from torchtpuemb.lookup.cohort import BagOptions
+from torchtpuemb.nn.holder import Holder, empty_weights, restack
 from torchtpuemb.nn.module import TableModule
-from torchtpuemb.nn.storage import Weighted
 from torchtpuemb.plan.inputs import as_bags
-from torchtpuemb.traits import Traits
+from torchtpuemb.plan.planner import BoundFeature
+from torchtpuemb.storage.view import span_of
+from torchtpuemb.table import EmbeddingTable, table_of
 
-Model = TypeVar("Model", bound=nn.Module)
 
+class _OneTable(TableModule, Holder):
+    """A module that is one table, with the attributes of torch's two."""
 
-class _OneTable(TableModule, Weighted):
     num_embeddings: int
     embedding_dim: int
     padding_idx: int | None
@@ -31,7 +33,7 @@ class _OneTable(TableModule, Weighted):
     sparse: bool
 
     def _build(
-        self, shape: tuple[int, int], padding_idx: int | None, options: Options, weight: Tensor | None,
+        self, shape: tuple[int, int], padding_idx: int | None, options: BagOptions, weight: Tensor | None,
         device: Any, dtype: torch.dtype | None, shard_over: Any,
     ) -> None:  # fmt: skip
         nn.Module.__init__(self)  # not that of torch's class, which would make a dense table
@@ -46,22 +48,25 @@ class _OneTable(TableModule, Weighted):
         self.padding_idx = None if padding_idx is None else padding_idx % shape[0]
         self.max_norm, self.norm_type, self.scale_grad_by_freq, self.sparse = options
         if weight is not None:
-            self._adopt(nn.Parameter(weight), device, dtype, shard_over)
-            return
-        self._traits = Traits(owner)
-        dtype, device = self._settle(device, dtype, shard_over)
-        self.weight = nn.Parameter(storage.empty_tables([shape], dtype, device, self._exchange)[0])
+            return self._adopt(nn.Parameter(weight), device, dtype, shard_over)
+        dtype, self._half, backend = self._settle(device, dtype, shard_over)
+        self._hold(nn.Parameter(empty_weights([shape], dtype, backend, self._exchange)[0]))
         self.reset_parameters()
 
-    def _adopt(self, weight: Tensor, device: Any, dtype: torch.dtype | None, shard_over: Any) -> None:
-        self._traits = Traits(type(self).__name__)
+    def _adopt(
+        self, weight: Tensor, device: Any, dtype: torch.dtype | None, shard_over: Any, name: str = ""
+    ) -> None:
+        """Take an existing parameter as the table, and move it only if it has to be stored otherwise."""
+        if device is None:
+            device = exchange_over(shard_over).device_type or weight.device
+        dtype, self._half, backend = self._settle(device, dtype or weight.dtype, shard_over)
+        self._hold(weight, name)
+        restack([self], dtype, backend)
+
+    def _hold(self, weight: Tensor, name: str = "") -> None:
+        config = Table(name or type(self).__name__, self.num_embeddings, self.embedding_dim)
+        self._table = table_of(weight) or EmbeddingTable(config, weight, Lock(), keys=None)
         self.weight = weight
-        device = weight.device if device is None and (shard_over is None or weight.is_cuda) else device
-        dtype, device = self._settle(device, dtype or weight.dtype, shard_over)
-        if (weight.dtype, weight.device) != (dtype, device) or not storage.is_in_place(
-            [weight], self._exchange
-        ):
-            storage.move([self], dtype, device, self._exchange)
 
     @classmethod
     def _pretrained(cls, embeddings: Tensor, freeze: bool, **arguments: Any) -> Any:
@@ -71,17 +76,17 @@ class _OneTable(TableModule, Weighted):
 
     def reset_parameters(self) -> None:
         """Standard normal values, and zeros in the padding row."""
-        storage.initialize(self.weight, init.RandomNormal(stddev=1.0))
-        if self.padding_idx is not None and not self.weight.is_meta:
-            write_rows(
-                self.weight, np.array([self.padding_idx]), torch.zeros(1, self.embedding_dim, device="cpu")
-            )
+        if not self.weight.is_meta:
+            self._initialize(init.RandomNormal(stddev=1.0))
+            if self.padding_idx is not None:
+                zeros = torch.zeros(1, self.embedding_dim, device="cpu")
+                span_of(self.weight).write(np.array([self.padding_idx]), zeros)
 
-    def _holders(self) -> Sequence[Weighted]:
+    def _holders(self) -> Sequence[Holder]:
         return (self,)
 
-    def _options(self) -> Options:
-        return Options(self.max_norm, self.norm_type, self.scale_grad_by_freq, self.sparse)
+    def _options(self) -> BagOptions:
+        return BagOptions(self.max_norm, self.norm_type, self.scale_grad_by_freq, self.sparse)
 
 
 class EmbeddingBag(_OneTable, nn.EmbeddingBag):
@@ -113,7 +118,7 @@ class EmbeddingBag(_OneTable, nn.EmbeddingBag):
     ) -> None:
         check_choice(type(self).__name__, "mode", mode, ("sum", "mean", "sqrtn", "max"))
         self.mode, self.include_last_offset = mode, include_last_offset
-        options = Options(max_norm, norm_type, scale_grad_by_freq, sparse)
+        options = BagOptions(max_norm, norm_type, scale_grad_by_freq, sparse)
         self._build((num_embeddings, embedding_dim), padding_idx, options, _weight, device, dtype, shard_over)
 
     @classmethod
@@ -131,14 +136,14 @@ class EmbeddingBag(_OneTable, nn.EmbeddingBag):
         **placement: Any,
     ) -> "EmbeddingBag":
         """As torch's. `placement` is `device=`, `dtype=` or `shard_over=`."""
-        options = Options(max_norm, norm_type, scale_grad_by_freq, sparse)._asdict()
+        options = BagOptions(max_norm, norm_type, scale_grad_by_freq, sparse)._asdict()
         own = {"mode": mode, "include_last_offset": include_last_offset, "padding_idx": padding_idx}
         return cls._pretrained(embeddings, freeze, **options, **own, **placement)
 
     def forward(
         self, input: Tensor | Bags, offsets: Tensor | None = None, per_sample_weights: Tensor | None = None
     ) -> Tensor:
-        return self._look_up(lambda: {"input": self._bags(input, offsets, per_sample_weights)})[1][0][0]
+        return self._look_up(lambda: {"input": self._bags(input, offsets, per_sample_weights)})["input"]
 
     def _bags(self, input: Any, offsets: Tensor | None, weights: Tensor | None) -> Bags:
         bags = as_bags(input)
@@ -149,7 +154,8 @@ class EmbeddingBag(_OneTable, nn.EmbeddingBag):
                 raise ValueError(
                     "feature 'input': offsets must be [B], and only plain ids of shape [N] take them"
                 )
-            offsets = torch.as_tensor(offsets).cpu()
+            offsets = torch.as_tensor(offsets)
+            offsets = offsets if offsets.is_meta else offsets.cpu()
             if not self.include_last_offset:
                 offsets = torch.cat([offsets, offsets.new_full((1,), len(bags.values))])
         if weights is not None and bags.weights is not None:
@@ -164,9 +170,9 @@ class EmbeddingBag(_OneTable, nn.EmbeddingBag):
     def _declaration(self) -> Any:
         return self.mode, self.padding_idx, self._options()
 
-    def _bindings(self) -> tuple[Sequence[Binding], Options]:
-        feature = Feature("input", self._traits.name, padding_id=self.padding_idx)
-        return [Binding(feature, 0, self.mode)], self._options()
+    def _features(self) -> Sequence[BoundFeature]:
+        feature = Feature("input", self._table.name, padding_id=self.padding_idx)
+        return [BoundFeature(feature, 0, self.num_embeddings, self.mode)]
 
 
 class Embedding(_OneTable, nn.Embedding):
@@ -192,7 +198,7 @@ class Embedding(_OneTable, nn.Embedding):
         *,
         shard_over: Any = None,
     ) -> None:
-        options = Options(max_norm, norm_type, scale_grad_by_freq, sparse)
+        options = BagOptions(max_norm, norm_type, scale_grad_by_freq, sparse)
         self._build((num_embeddings, embedding_dim), padding_idx, options, _weight, device, dtype, shard_over)
         self.weight.requires_grad_(not _freeze)
 
@@ -209,7 +215,7 @@ class Embedding(_OneTable, nn.Embedding):
         **placement: Any,
     ) -> "Embedding":
         """As torch's. `placement` is `device=`, `dtype=` or `shard_over=`."""
-        options = Options(max_norm, norm_type, scale_grad_by_freq, sparse)._asdict()
+        options = BagOptions(max_norm, norm_type, scale_grad_by_freq, sparse)._asdict()
         return cls._pretrained(embeddings, freeze, padding_idx=padding_idx, **options, **placement)
 
     def forward(self, input: Tensor) -> Tensor:
@@ -220,54 +226,28 @@ class Embedding(_OneTable, nn.Embedding):
         return self._vectors(input)
 
     def _vectors(self, ids: Any) -> Tensor:
-        vectors = self._look_up(lambda: {"input": ids})[1][0][0]
-        if self.padding_idx is None:
-            return vectors
-        # The padding row gets no gradient, but it is read, and it need not be zeros.
-        is_padding = torch.as_tensor(ids).cpu() == self.padding_idx
+        vectors = self._look_up(lambda: {"input": ids})["input"]
+        return vectors if self.padding_idx is None else self._with_padding_row(vectors, ids, self.padding_idx)
+
+    @_torch.never_compiled
+    def _with_padding_row(self, vectors: Tensor, ids: Any, padding_idx: int) -> Tensor:
+        """Put in the padding row. It gets no gradient, but it is read, and it need not be zeros."""
+        is_padding = torch.eq(torch.as_tensor(ids), padding_idx)
+        count = int(self.max_norm is None or vectors.is_meta or bool(is_padding.any()))
+        wanted = torch.tensor([padding_idx] * count, dtype=torch.int64, device="cpu")
         with torch.no_grad():
-            wanted = torch.tensor(
-                [self.padding_idx] * (self.max_norm is None or bool(is_padding.any())),
-                dtype=torch.int64,
-                device="cpu",
-            )
-            row = self._look_up(lambda: {"padding": wanted})[1][0][0][:1].sum(0)
-        if row.is_cpu and not row.any():
+            row = self._look_up(lambda: {"padding": wanted})["padding"][:1].sum(0)
+        known = None if _torch.is_transforming() else backend_of(row.device).peek(row)
+        if known is not None and not any(known):
             return vectors
         return torch.where(self._exchange.for_outputs(is_padding).to(row.device)[..., None], row, vectors)
 
     def _declaration(self) -> Any:
         return self.padding_idx, self._options()
 
-    def _bindings(self) -> tuple[Sequence[Binding], Options]:
-        table = self._traits.name
+    def _features(self) -> Sequence[BoundFeature]:
         features = [
-            Feature("input", table, combine=False, padding_id=self.padding_idx),
-            Feature("padding", table, combine=False),
+            Feature("input", self._table.name, combine=False, padding_id=self.padding_idx),
+            Feature("padding", self._table.name, combine=False),
         ]
-        return [Binding(feature, 0, "sum") for feature in features], self._options()
-
-
-def convert(model: Model, *, device: Any = None, shard_over: Any = None) -> Model:
-    """Turn each `nn.EmbeddingBag` and `nn.Embedding` in `model` into ours, in place, and return `model`.
-
-    Weights, ties and hooks are kept. Subclasses are left alone, as they may compute something else.
-
-    Args:
-        device: Where to move the tables. By default they stay where they are.
-        shard_over: A torch_xla `Mesh` or a `ProcessGroup` to deal their rows over.
-    """
-    ours: dict[type, type] = {nn.EmbeddingBag: EmbeddingBag, nn.Embedding: Embedding}
-    converted: dict[Tensor, Tensor] = {}
-    for path, module in model.named_modules():
-        if type(module) in ours:
-            module.__class__ = ours[type(module)]
-            table: Any = module
-            original = table.weight
-            table._adopt(converted.get(original, original), device, None, shard_over)
-            table._traits.name = path or table._traits.name
-            converted[original] = table.weight
-    for module in model.modules():
-        for name, parameter in list(module.named_parameters(recurse=False)):
-            setattr(module, name, converted.get(parameter, parameter))
-    return model
+        return [BoundFeature(feature, 0, self.num_embeddings, "sum") for feature in features]

@@ -1,83 +1,88 @@
 """What the lone table and the collection have in common."""
 
 from abc import ABC, abstractmethod
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import Any, Self
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
-from torchtpuemb import _torch, _xla
-from torchtpuemb.engines.exchange import exchange_over
-from torchtpuemb.engines.stack import TableView, exchange_of
-from torchtpuemb.nn import storage
-from torchtpuemb.nn.groups import Binding, Groups, Options, fingerprint
+from torchtpuemb import _torch
+from torchtpuemb.backends import backend_of, choose_backend, exchange_over
+from torchtpuemb.backends.backend import Backend
+from torchtpuemb.distributed.exchange import Exchange
+from torchtpuemb.lookup import pipeline
+from torchtpuemb.lookup.cohort import BagOptions, Cohorts
+from torchtpuemb.lookup.output import Embeddings
+from torchtpuemb.lookup.transformed import look_up_plainly
+from torchtpuemb.nn.holder import HALF_DTYPES, Holder, convert_weights, restack, table_dtype
 from torchtpuemb.nn.report import Report, describe
-from torchtpuemb.nn.requests import Request
-from torchtpuemb.nn.stock_optimizers import watch_stock_optimizers
-from torchtpuemb.nn.storage import Weighted
+from torchtpuemb.plan.planner import BoundFeature
+from torchtpuemb.stock_optimizers import watch_stock_optimizers
+from torchtpuemb.storage.stack import signature_of
+from torchtpuemb.storage.view import exchange_of
 
 
 class TableModule(nn.Module, ABC):
     """A module that stores tables and looks ids up in them."""
 
-    _grouped: tuple[Any, Groups] | None = None
+    _exchange: Exchange
+    _sorted: tuple[Any, Cohorts] | None = None  # the cohorts, and what they were made from
     _number = 0  # tells the ranks which sharded module another is calling
 
     @abstractmethod
-    def _holders(self) -> Sequence[Weighted]: ...
+    def _holders(self) -> Sequence[Holder]: ...
 
     @abstractmethod
+    def _features(self) -> Sequence[BoundFeature]:
+        """The features, each with the number of its table among `_holders`."""
+
+    def _options(self) -> BagOptions:
+        return BagOptions()
+
     def _declaration(self) -> Any:
-        """Anything that changes when `_bindings` would."""
-
-    @abstractmethod
-    def _bindings(self) -> tuple[Sequence[Binding], Options]: ...
+        """A value that changes when `_features` or `_options` would."""
 
     def _settle(
         self, device: Any, dtype: torch.dtype | None, shard_over: Any
-    ) -> tuple[torch.dtype, torch.device]:
-        """Note how the module was asked for, and return the type and device of its tables."""
+    ) -> tuple[torch.dtype, torch.dtype | None, Backend]:
+        """Note how the module is sharded. Return its tables' type, its outputs' if half, and its back end."""
         self._exchange = exchange_over(shard_over)
-        dtype = dtype or torch.get_default_dtype()
-        self._half = dtype if dtype in storage.HALF_DTYPES else None
-        device = storage.resolve_device(device, self._exchange)
-        if self._exchange.is_sharded and device.type != "meta":  # one rank alone may plan on `meta`
-            self._number = next(self._exchange.module_numbers)
+        backend, dtype = choose_backend(device, self._exchange), dtype or torch.get_default_dtype()
         if self._exchange.is_sharded:
             watch_stock_optimizers()
-        self.register_load_state_dict_post_hook(_restore_storage)
-        return storage.table_dtype(dtype), device
+            if backend.holds_values:  # one rank alone may plan on `meta`
+                self._number = next(self._exchange.module_numbers)
+        self.register_load_state_dict_post_hook(_restack_assigned)
+        return table_dtype(dtype), dtype if dtype in HALF_DTYPES else None, backend
 
-    def _groups(self) -> Groups:
-        weights = [holder.table() for holder in self._holders()]
+    def _cohorts(self) -> Cohorts:
+        holders = self._holders()
+        weights = [holder.current_weight() for holder in holders]
         with _torch.without_subclasses():  # or a stacked table would answer from Python
-            key = (self._declaration(), fingerprint(weights))
-        if self._grouped is None or self._grouped[0] != key:
-            if not weights[0].is_meta and any(
-                exchange_of(weight) is not self._exchange for weight in weights
-            ):
+            key = [self._declaration(), *map(id, weights), *map(signature_of, weights)]
+        key += [(holder._table.settings, holder._half) for holder in holders]
+        if (known := self._sorted) is None or known[0] != key:
+            if any(exchange_of(weight) is not self._exchange and not weight.is_meta for weight in weights):
                 raise RuntimeError(
                     "a parameter that is sharded differently was assigned to a table; use weight.copy_()"
                 )
-            self._grouped = key, Groups(weights, *self._bindings())
-        return self._grouped[1]
+            tables = [holder.in_use(weight) for holder, weight in zip(holders, weights, strict=True)]
+            self._sorted = known = key, Cohorts(tables, self._features(), self._options())
+        return known[1]
 
     @_torch.never_compiled
-    def _look_up(self, make_batch: Callable[[], Any]) -> tuple[list[Request], list[list[Tensor]]]:
-        if torch.jit.is_tracing():
+    def _look_up(self, read_batch: Callable[[], Any]) -> Embeddings:
+        if torch.jit.is_tracing() or torch.compiler.is_exporting():
             raise RuntimeError(
-                "a lookup is planned on the host, so it cannot be traced; trace te.export(model)"
+                "a lookup is planned on the host, so it cannot be traced by torch.jit or torch.export; "
+                "trace te.export(model)"
             )
-        groups = self._groups()
-        try:
-            requests = groups.preparer.requests(make_batch(), learn_weights=torch.is_grad_enabled())
-        except Exception as error:
-            self._exchange.fail(error)
-        blocks = groups.look_up(requests, self._number, counting=self.training)
-        if self._half:
-            blocks = [[block.to(self._half) for block in own] for own in blocks]
-        return requests, blocks
+        if not _torch.is_transforming() and (cohorts := self._cohorts())[0].backend.holds_values:
+            return pipeline.look_up(cohorts, read_batch, self._number, self.training)
+        tables = [holder.in_use(holder.weight) for holder in self._holders()]
+        return look_up_plainly(tables, self._features(), self._options(), read_batch())
 
     def describe(self, shards: int | None = None) -> Report:
         """Sizes of the tables and their slots, and counts from the latest lookup. It never communicates.
@@ -85,36 +90,36 @@ class TableModule(nn.Module, ABC):
         Args:
             shards: Show the sizes for this many shards. Build on the `meta` device to try any size.
         """
-        return describe(self._holders(), self._grouped and self._grouped[1], shards or self._exchange.shards)
+        return describe(
+            self._holders(), self._sorted[1] if self._sorted else [], shards or self._exchange.shards
+        )
 
     def _apply(self, fn: Any, recurse: bool = True) -> Self:
-        weights = [holder.weight for holder in self._holders()]
-        probe = fn(torch.empty(0, dtype=self._half or weights[0].dtype, device=weights[0].device))
-        dtype = weights[0].dtype if probe.dtype in storage.HALF_DTYPES else storage.table_dtype(probe.dtype)
-        device = storage.resolve_device(probe.device, self._exchange)
-        if any((weight.dtype, weight.device) != (dtype, device) for weight in weights):
-            storage.move(self._holders(), dtype, device, self._exchange)
-            self._grouped = None
-        elif device.type == "cpu" and probe.is_shared():
-            for weight in weights:
-                (weight.stack.buffer if isinstance(weight, TableView) else weight).share_memory_()
-        self._half = probe.dtype if probe.dtype in storage.HALF_DTYPES else None
+        convert_weights(self._holders(), fn)  # all at once, so that they can be stacked
+        self._sorted = (
+            None if self._sorted and _is_outdated(self._sorted[1], self._holders()) else self._sorted
+        )
         return super()._apply(fn, recurse)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**super().__getstate__(), "_grouped": None}
+        return {**super().__getstate__(), "_sorted": None}
 
 
-def _restore_storage(module: TableModule, _keys: Any) -> None:
-    """`load_state_dict(assign=True)` puts plain tensors in place of stacked and sharded ones."""
-    weights = [holder.weight for holder in module._holders()]
-    if any(weight.is_meta for weight in weights):
-        return
-    dtype = storage.table_dtype(weights[0].dtype)
-    if dtype != weights[0].dtype or not storage.is_in_place(weights, module._exchange):
-        device = storage.resolve_device(
-            None if module._exchange.local_shards[1:] else weights[0].device, module._exchange
-        )
-        storage.move(module._holders(), dtype, device, module._exchange)
-    elif weights[0].device.type == "xla":
-        _xla.sync()  # until then, a table that was copied on XLA shares its source's buffer
+def _is_outdated(cohorts: Cohorts, holders: Sequence[Holder]) -> bool:
+    """Whether the cohorts keep weights alive that have been moved."""
+    return any(
+        cohort.weights[own] is not holders[number].current_weight()
+        for cohort in cohorts
+        for number, own in cohort.numbers.items()
+    )
+
+
+def _restack_assigned(module: TableModule, _keys: Any) -> None:
+    """Undo what `load_state_dict(assign=True)` does: it puts plain tensors in place of stacked ones."""
+    alike = defaultdict(list)
+    for holder in module._holders():
+        if (weight := _torch.own_parameters(holder).get("weight")) is not None and not weight.is_meta:
+            alike[table_dtype(weight.dtype), module._exchange.device_type or weight.device].append(holder)
+    for (dtype, device), holders in alike.items():
+        restack(holders, dtype, choose_backend(device, module._exchange))
+        backend_of(holders[0].weight.device).launch()  # until then, a copy may share its source's buffer

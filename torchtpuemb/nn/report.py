@@ -7,15 +7,17 @@ from typing import NamedTuple
 
 import numpy as np
 
-from torchtpuemb import _xla
-from torchtpuemb.keys.state import Keys
-from torchtpuemb.nn.groups import Groups
-from torchtpuemb.nn.storage import Weighted
-from torchtpuemb.plan.layout import Layout
+from torchtpuemb.backends import backend_of
+from torchtpuemb.keys.keys import Keys
+from torchtpuemb.lookup.cohort import Cohort
+from torchtpuemb.nn.holder import Holder
+from torchtpuemb.plan.partition import Partition
 from torchtpuemb.plan.plan import TABLE
 
 
 class TableReport(NamedTuple):
+    """One table's sizes, and its share of the latest lookup."""
+
     name: str
     rows: int
     dim: int
@@ -28,7 +30,7 @@ class TableReport(NamedTuple):
 
 
 class KeyReport(NamedTuple):
-    """A keyed table. The totals are of training, over all ranks, and are saved with the table."""
+    """A keyed table's counts. The totals are of training, over all ranks, and are saved with the table."""
 
     name: str
     keys: int
@@ -46,6 +48,8 @@ class KeyReport(NamedTuple):
 
 
 class ShardReport(NamedTuple):
+    """One shard's part of all the tables."""
+
     shard: int
     rows: int
     bytes: int
@@ -54,7 +58,7 @@ class ShardReport(NamedTuple):
 
 @dataclass(frozen=True)
 class Report:
-    """It prints as a table, in a terminal and in a notebook."""
+    """The sizes and counts of a module's tables. It prints as a grid, in a terminal and in a notebook."""
 
     tables: list[TableReport]
     shards: list[ShardReport]
@@ -148,9 +152,9 @@ def readable_size(count: int) -> str:
 def _describe_keys(keys: Keys) -> KeyReport:
     key_map, totals = keys.map, keys.map.totals
     return KeyReport(
-        keys.table.name,
+        keys.config.name,
         totals.size,
-        keys.table.capacity,
+        keys.config.capacity,
         0 if key_map.waiting is None else len(key_map.waiting),
         totals.admissions,
         totals.evictions,
@@ -160,37 +164,37 @@ def _describe_keys(keys: Keys) -> KeyReport:
     )
 
 
-def describe(holders: Sequence[Weighted], groups: Groups | None, shards: int) -> Report:
+def describe(holders: Sequence[Holder], cohorts: Sequence[Cohort], shards: int) -> Report:
     ids, distinct_ids = np.zeros((2, len(holders)), np.int64)
     rows_read: dict[int, int] = {}
     handled = padding = 0
-    for group in groups.groups if groups else ():
-        if group.last is None:
+    for cohort in cohorts:
+        if cohort.last is None:
             continue
-        plan, layout, exchange = group.last.ids, group.engine.layout, group.engine.exchange
-        whole = Layout(layout.rows)
-        counts = np.bincount(plan.segments[:, TABLE], plan.ids_in_segments(), len(layout.rows))
+        plan, partition, exchange = cohort.last.plan, cohort.space.partition, cohort.space.exchange
+        whole = Partition(partition.lengths)
+        counts = np.bincount(plan.segments[:, TABLE], plan.ids_in_segments(), len(partition.lengths))
         distinct = np.bincount(
-            whole.tables_of(np.unique(plan.stacked_ids(whole.starts))), minlength=len(layout.rows)
+            whole.tables_of(np.unique(plan.rows(whole.starts))), minlength=len(partition.lengths)
         )
-        for table, number in group.numbers.items():
+        for table, number in cohort.numbers.items():
             ids[table], distinct_ids[table] = counts[number], distinct[number]
-        for shard, answer in zip(exchange.local_shards, group.last.answers, strict=True):
+        for shard, answer in zip(exchange.local_shards, cohort.last.answers, strict=True):
             if exchange.shards == shards:
-                rows_read[shard] = rows_read.get(shard, 0) + len(answer.distinct_rows(layout.starts)[0])
+                rows_read[shard] = rows_read.get(shard, 0) + len(answer.distinct_rows(partition.starts)[0])
             handled += len(answer.ids) * exchange.is_sharded
-        handled, padding = handled + len(plan.ids), padding + group.last.padding
+        handled, padding = handled + len(plan.ids), padding + cohort.last.padding
 
     tables = []
     for holder, count, distinct_count in zip(holders, ids.tolist(), distinct_ids.tolist(), strict=True):
-        (rows, dim), slots = holder.weight.shape, holder._traits.slots
+        (rows, dim), slots = holder.weight.shape, holder._table.slots
         row_bytes = holder.weight.element_size() * (
             dim + sum(1 if slot.per_row else dim for slot in slots.values())
         )
-        shard_rows = Layout([rows], shards).shard_rows
+        shard_rows = Partition([rows], shards).shard_length
         tables.append(
             TableReport(
-                holder._traits.name,
+                holder._table.name,
                 rows,
                 dim,
                 tuple(slots),
@@ -209,6 +213,6 @@ def describe(holders: Sequence[Weighted], groups: Groups | None, shards: int) ->
         tables,
         [ShardReport(shard, shard_rows, shard_bytes, rows_read.get(shard)) for shard in range(shards)],
         padding / max(handled + padding, 1),
-        _xla.compiles() if holders[0].weight.device.type == "xla" else 0,
-        [_describe_keys(h._traits.keys) for h in holders if h._traits.keys and not h.weight.is_meta],
+        backend_of(holders[0].weight.device).compiles(),
+        [_describe_keys(h._table.keys) for h in holders if h._table.keys and not h.weight.is_meta],
     )

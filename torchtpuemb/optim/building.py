@@ -13,7 +13,7 @@ from torchtpuemb.optim.combined import Combined
 from torchtpuemb.optim.optimizer import RuleOptimizer
 from torchtpuemb.proto import OptimizationParameters
 from torchtpuemb.rules import protos
-from torchtpuemb.traits import traits_of
+from torchtpuemb.table import table_of
 
 Factory = Callable[[list[Tensor]], torch.optim.Optimizer]
 
@@ -64,11 +64,13 @@ def for_model(
     undeclared: dict[str, Tensor] = {}
     declared: dict[bytes, list[Tensor]] = {}
     for name, parameter in model.named_parameters():
-        traits = traits_of(parameter)
-        if traits and traits.declared is not None:
-            declared.setdefault(traits.declared.SerializeToString(deterministic=True), []).append(parameter)
+        table = table_of(parameter)
+        if table and table.config.optimizer is not None:
+            declared.setdefault(table.config.optimizer.SerializeToString(deterministic=True), []).append(
+                parameter
+            )
         else:
-            (undeclared if traits else plain)[name] = parameter
+            (undeclared if table else plain)[name] = parameter
 
     optimizers: list[Any] = []
     for argument, factory, parameters in (("dense", dense, plain), ("tables", tables, undeclared)):

@@ -10,7 +10,7 @@ from torchtpuemb.optim.optimizer import Group, RowOptimizer, RuleOptimizer
 
 
 class Combined(RowOptimizer):
-    """Its `param_groups` and `state` are those of `optimizers`, so schedulers and checkpoints see one."""
+    """Several optimizers as one, whose `param_groups` and `state` are theirs."""
 
     def __init__(self, optimizers: Sequence[torch.optim.Optimizer]) -> None:
         if not optimizers:
@@ -22,9 +22,9 @@ class Combined(RowOptimizer):
         self.defaults = {
             k: v for k, v in optimizers[0].defaults.items() if all(k in o.defaults for o in optimizers)
         }
-        self._link()
+        self._join()
 
-    def _link(self) -> None:
+    def _join(self) -> None:
         self.param_groups = [group for optimizer in self.optimizers for group in optimizer.param_groups]
         states = [item for optimizer in self.optimizers for item in optimizer.state.items()]
         self.state.update(states)
@@ -47,6 +47,11 @@ class Combined(RowOptimizer):
                 optimizer._update()
             else:
                 optimizer.step()
+
+    def relink(self) -> None:
+        for optimizer in self.optimizers:
+            if isinstance(optimizer, RowOptimizer):
+                optimizer.relink()
 
     def owner_of(self, parameter: Tensor) -> tuple[torch.optim.Optimizer, Group]:
         _, group = super().owner_of(parameter)
@@ -93,4 +98,4 @@ class Combined(RowOptimizer):
         for optimizer, share in self._shares(state_dict):
             optimizer.load_state_dict(share)
         self.state.clear()
-        self._link()
+        self._join()

@@ -6,12 +6,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchtpuemb.engines import choice
+from torchtpuemb.backends.backend import as_matrix, slot_dtype
 from torchtpuemb.optim.optimizer import RuleOptimizer
-from torchtpuemb.optim.slots import slot_dtype, slot_shape
-from torchtpuemb.optim.updates import Batch, as_matrix, gradient_of_ids
+from torchtpuemb.optim.slots import slot_shape
+from torchtpuemb.optim.updates import Updates, gradient_of_ids
 from torchtpuemb.rules.rule import Rule, sums_repeats
 from torchtpuemb.rules.update import make_update
+from torchtpuemb.storage.stack import TABLE_DTYPES
 
 
 @torch.no_grad()
@@ -49,20 +50,20 @@ def apply(
     states = [weight, *(slots[name] for name in rule.slots)]
     states = states if inplace else [state.clone() for state in states]
 
-    batch = Batch(rule, settings, make_update(rule, settings, step or 1))
+    updates = Updates(rule, settings, make_update(rule, settings, step or 1))
     if isinstance(gradient, Tensor):
         if (gradient.shape, gradient.dtype, gradient.device) != (weight.shape, weight.dtype, weight.device):
             raise ValueError(
                 f"the gradient ({list(gradient.shape)}, {gradient.dtype}, {gradient.device}) must be like "
                 f"the weight ({list(weight.shape)}, {weight.dtype}, {weight.device})"
             )
-        batch.add(gradient, states)
-    elif weight.dtype not in choice.TABLE_DTYPES:
+        updates.add(gradient, states)
+    elif weight.dtype not in TABLE_DTYPES:
         raise TypeError(f"rows are updated in float32 or float64, not {weight.dtype}")
     else:
         matrices = [as_matrix(state) for state in states]
-        batch.add_rows(
+        updates.add_rows(
             gradient_of_ids(matrices[0], *gradient, keep_repeats=not sums_repeats(settings)), matrices
         )
-    batch.run()
+    updates.run()
     return states[0], dict(zip(rule.slots, states[1:], strict=True))

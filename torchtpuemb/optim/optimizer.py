@@ -1,6 +1,7 @@
 """The optimizer that runs a rule."""
 
 from collections.abc import Callable, Iterable
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -8,15 +9,18 @@ from google.protobuf import text_format
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from torchtpuemb import _torch, _xla
-from torchtpuemb.engines.gradient import RowGradient
-from torchtpuemb.optim.slots import copy_into, fitting_slots, make_slots, slot_dtype, slot_shape
-from torchtpuemb.optim.updates import Batch, describe
+from torchtpuemb import _torch
+from torchtpuemb.backends import backend_of
+from torchtpuemb.backends.backend import slot_dtype
+from torchtpuemb.optim.links import RuleLink
+from torchtpuemb.optim.slots import copy_into, make_slots, slot_shape
+from torchtpuemb.optim.updates import Updates, name_of
 from torchtpuemb.proto import OptimizationParameters, StateVariableSpecification
 from torchtpuemb.rules import protos
 from torchtpuemb.rules.rule import Rule, plain, start_setting
 from torchtpuemb.rules.update import Update, make_update
-from torchtpuemb.traits import Traits, attach, keys_of, traits_of
+from torchtpuemb.storage.view import stack_id
+from torchtpuemb.table import check_current, table_of
 
 Group = dict[str, Any]
 
@@ -32,7 +36,6 @@ _TORCH_KEYS = (
     "maximize",
     "lr_decay",
 )
-_CHEAP_TO_COPY = 1 << 20  # bytes whose copy costs a device less than another launch costs the host
 _MAY_CHANGE_IN_PLACE = {list, tuple, Tensor}
 
 
@@ -53,19 +56,25 @@ class RowOptimizer(torch.optim.Optimizer):
 
     @_torch.never_compiled
     def _step(self) -> None:
+        parameters = [parameter for group in self.param_groups for parameter in group["params"]]
         with _torch.without_subclasses():
-            on_xla = [p for group in self.param_groups for p in group["params"] if p.is_xla]
-            # XLA may copy a table that one program both looks up and updates.
-            splits_program = on_xla and sum(p.nbytes for p in on_xla if traits_of(p)) > _CHEAP_TO_COPY
-        if not on_xla:
-            return _torch.call_without_grad(self._update)
-        if splits_program:
-            _xla.sync()
-        with torch.inference_mode(False), torch.no_grad():  # XLA cannot slice the lookup's indices inside it
+            backends = [*map(backend_of, {parameter.device for parameter in parameters})]
+            for backend in backends:
+                backend.launch_before_update(p.nbytes for p in parameters if table_of(p))
+        # Slots that were made in inference mode could not be trained outside it.
+        with (
+            torch.inference_mode(False) if torch.is_inference_mode_enabled() else nullcontext(),
+            torch.no_grad(),
+        ):
             self._update()
-        _xla.sync()
+        for backend in backends:
+            backend.launch()
 
     def _update(self) -> None:
+        raise NotImplementedError
+
+    def relink(self) -> None:
+        """Follow a change of the parameters in `param_groups`."""
         raise NotImplementedError
 
     def zero_grad(self, set_to_none: bool = True) -> None:
@@ -75,6 +84,12 @@ class RowOptimizer(torch.optim.Optimizer):
             for group in self.param_groups:
                 for parameter in group["params"]:
                     parameter.grad = None
+
+    def state_dict(self) -> dict[str, Any]:
+        for group in self.param_groups:
+            for parameter in group["params"]:
+                _settle_keys(parameter)
+        return super().state_dict()
 
     def check_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Raise if `load_state_dict` could not load all of it."""
@@ -92,11 +107,11 @@ class RowOptimizer(torch.optim.Optimizer):
         for group in self.param_groups:
             if any(member is parameter for member in group["params"]):
                 return self, group
-        raise ValueError(f"{describe(parameter)} is not in this optimizer")
+        raise ValueError(f"{name_of(parameter)} is not in this optimizer")
 
 
 class RuleOptimizer(RowOptimizer):
-    """Trains tables and dense parameters by `rule`, which `te.optim.rule` makes of a function.
+    """An optimizer that trains tables and dense parameters by a rule, which `te.optim.rule` makes.
 
     Args:
         settings: Those of the rule, and those that all rules share. They are kept in `param_groups`.
@@ -109,22 +124,19 @@ class RuleOptimizer(RowOptimizer):
             raise TypeError(f"the rule must be made with @te.optim.rule(), not {rule!r}")
         self.rule = rule
         self._updates: dict[int, tuple[Any, Update]] = {}
+        self._links: dict[int, RuleLink] = {}  # by the id of the parameter
         # "proto" is the text of the message that the settings came from, for its tags and hints.
         super().__init__(params, {**rule.complete(settings), "algorithm": rule.name, "proto": ""})
 
     def __getstate__(self) -> dict[str, Any]:
-        # A copied parameter loses its attributes, and its module may be copied only after this optimizer.
-        tables = [
-            (p, traits) for group in self.param_groups for p in group["params"] if (traits := traits_of(p))
-        ]
+        # A copied parameter is a table only once that is copied too, and its module may come later or never.
+        tables = [link.table for link in self._links.values()]
         return {**super().__getstate__(), "rule": self.rule, "tables": tables}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        for parameter, traits in state.pop("tables", ()):
-            attach(parameter, traits)
-        super().__setstate__({**state, "_updates": {}})
-        for group in self.param_groups:
-            self._inform_tables(group)
+        _tables = state.pop("tables", ())  # which stay alive until they are linked
+        super().__setstate__({**state, "_updates": {}, "_links": vars(self).get("_links", {})})
+        self.relink()
         # The slots of stacked tables are pickled as plain CPU tensors.
         misplaced = [
             (parameter, self.state.pop(parameter))
@@ -158,54 +170,54 @@ class RuleOptimizer(RowOptimizer):
     def _check_parameter(self, parameter: Tensor, group: Group) -> None:
         if parameter.is_complex():
             raise TypeError(f"{self.rule.name} cannot train a complex parameter")
-        traits = traits_of(parameter)
-        if traits is None or traits.declared is None:
+        table = table_of(parameter)
+        if table is None or (message := table.config.optimizer) is None:
             return
-        declared_rule, declared = protos.rule_of(traits.declared), protos.settings_of(traits.declared)
+        declared_rule, declared = protos.rule_of(message), protos.settings_of(message)
         for slot in declared_rule.slots:  # a proto says nothing of these
             if start_setting(slot) not in declared_rule.keywords:
                 del declared[start_setting(slot)]
         found = protos.differences(group, declared) if declared_rule is self.rule else self.rule.name
         if found:
             raise ValueError(
-                f"{describe(parameter)} was declared with a {declared_rule.name} proto, but this optimizer "
+                f"{name_of(parameter)} was declared with a {declared_rule.name} proto, but this optimizer "
                 f"has {found}; build it with te.optim.for_model"
             )
 
+    def relink(self) -> None:
+        kept = {id(parameter) for group in self.param_groups for parameter in group["params"]}
+        self._links = {key: link for key, link in self._links.items() if key in kept}
+        for group in self.param_groups:
+            self._inform_tables(group)
+
     def _inform_tables(self, group: Group) -> None:
         for parameter in group["params"]:
-            if traits := traits_of(parameter):
-                traits.follow(self.rule, group)
-                if traits.keys:
-                    traits.keys.optimizers.setdefault(self)
+            if link := self._link(parameter, group):
+                link.follow(self.rule, group)
 
-    def forget_slots(self, parameter: Tensor) -> None:
-        """They start afresh at the next step."""
-        for name in self.rule.slots:
-            self.state.get(parameter, {}).pop(name, None)
-
-    def slot_starts(self, parameter: Tensor) -> list[tuple[Tensor, bool, float | None]]:
-        """What a keyed table has to reset when it gives a row to a new key."""
-        state = self.state.get(parameter)
-        return fitting_slots(parameter, state, self.rule, self.owner_of(parameter)[1]) if state else []
+    def _link(self, parameter: Tensor, group: Group) -> RuleLink | None:
+        """The link to the table that `parameter` is. `te.convert` may have only just made it one."""
+        if (link := self._links.get(id(parameter))) is None and (table := table_of(parameter)):
+            link = self._links[id(parameter)] = RuleLink(table, self, self.rule, group)
+        return link
 
     def slots(self, parameter: Tensor) -> dict[str, Tensor]:
         """The slots of `parameter` by name, made now if no step has needed them yet. They are not copies."""
+        _settle_keys(parameter)
         return dict(zip(self.rule.slots, self._slots(parameter, self.owner_of(parameter)[1]), strict=True))
 
     def _slots(self, parameter: Tensor, group: Group) -> list[Tensor]:
         try:
             return [*map(self.state[parameter].__getitem__, self.rule.slots)] if self.rule.slots else []
         except KeyError:
-            stack = getattr(parameter, "stack", parameter)
-        lacking = [
-            member
-            for member in group["params"]
-            if getattr(member, "stack", member) is stack
-            and (member.requires_grad or member is parameter)
-            and not self.state[member].keys() >= self.rule.slots.keys()
-        ]
-        for member, slots in zip(lacking, make_slots(lacking, self.rule, group), strict=True):
+            lacking = [
+                member
+                for member in group["params"]
+                if stack_id(member) == stack_id(parameter)
+                and (member.requires_grad or member is parameter)
+                and not self.state[member].keys() >= self.rule.slots.keys()
+            ]
+        for member, slots in make_slots(lacking, self.rule, group).items():
             self.state[member].update(slots)
         return self._slots(parameter, group)
 
@@ -220,29 +232,30 @@ class RuleOptimizer(RowOptimizer):
                 self.state[parameter]["step"] = count
 
     def _update(self) -> None:
-        batches: dict[tuple[int, int], Batch] = {}
-        counts: dict[Tensor, int] = {}
-        keyed = []
+        rule, counts, links = self.rule, {}, []
+        collected: dict[tuple[int, int], Updates] = {}  # by param group and step count
         with _torch.without_subclasses():  # reading a proxy's attributes would cost more than its update
             for number, group in enumerate(self.param_groups):
                 for parameter in group["params"]:
-                    gradient, traits, count = parameter.grad, traits_of(parameter), 0
-                    if traits and (traits.is_stale or self.rule.counts_hits):
-                        gradient = _take_hits(traits)
-                    if traits and traits.keys:
-                        keyed.append(traits.keys)
-                    if self.rule.counter and (gradient is not None or self.rule.counter == "global_step"):
+                    check_current(parameter)
+                    if link := self._link(parameter, group):
+                        links.append(link)
+                        if link.table.keys:
+                            link.table.keys.settle()
+                    gradient, count = link.hits() if link and rule.counts_hits else parameter.grad, 0
+                    if rule.counter and (gradient is not None or rule.counter == "global_step"):
                         count = counts[parameter] = int(self.state[parameter].get("step", 0)) + 1
                     if gradient is not None:
-                        if (number, count) not in batches:
-                            batches[number, count] = Batch(self.rule, group, self._update_for(number, count))
-                        batches[number, count].add(gradient, [parameter, *self._slots(parameter, group)])
-        for batch in batches.values():
-            batch.run()
+                        if (number, count) not in collected:
+                            collected[number, count] = Updates(rule, group, self._update_for(number, count))
+                        states = [parameter, *self._slots(parameter, group)]
+                        collected[number, count].add(gradient, states, link.table if link else None)
+        for updates in collected.values():
+            updates.run()
         for parameter, count in counts.items():
             self.state[parameter]["step"] = count
-        for keys in keyed:
-            keys.holds.note_step()
+        for link in links:
+            link.note_step()
 
     def _update_for(self, number: int, count: int) -> Update:
         group = self.param_groups[number]
@@ -272,12 +285,14 @@ class RuleOptimizer(RowOptimizer):
                 wanted = {name: slot_shape(parameter, slot) for name, slot in self.rule.slots.items()}
                 if found and found != wanted:
                     raise ValueError(
-                        f"{describe(parameter)} needs the slots {wanted}, but the state has {found}"
+                        f"{name_of(parameter)} needs the slots {wanted}, but the state has {found}"
                     )
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Slots are copied into place, so they stay stacked and sharded as their tables are."""
         self.check_state_dict(state_dict)
+        for table in [link.table for link in self._links.values()]:
+            _settle_keys(table.weight)
         existing, saved = self.state, state_dict["state"]
         counts = {key: {"step": state["step"]} for key, state in saved.items() if "step" in state}
         super().load_state_dict({**state_dict, "state": counts})
@@ -296,8 +311,8 @@ class RuleOptimizer(RowOptimizer):
             ):
                 self.state[parameter].update(kept)
         for source, parameter, group in loading:
-            if keyed := keys_of(parameter):
-                keyed.optimizers[self] = keyed.moment()
+            if (link := self._link(parameter, group)) and link.table.keys:
+                link.table.keys.note_load(link)
             for name, slot in zip(self.rule.slots, self._slots(parameter, group), strict=True):
                 if slot is not source[name]:
                     copy_into(slot, source[name])
@@ -323,7 +338,6 @@ class RuleOptimizer(RowOptimizer):
         return protos.state_variables(self.rule, self.param_groups[group])
 
 
-def _take_hits(traits: Traits) -> Tensor | None:
-    traits.check_current()
-    hits, traits.hits = traits.hits, None
-    return None if hits is None else RowGradient(hits)
+def _settle_keys(parameter: Tensor) -> None:
+    if (table := table_of(parameter)) and table.keys:
+        table.keys.settle()

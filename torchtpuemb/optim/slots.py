@@ -1,84 +1,77 @@
 """Making a parameter's slots, stored as the parameter is."""
 
-from collections import defaultdict
 from collections.abc import Mapping, Sequence
 
 import torch
 from torch import Tensor
 
-from torchtpuemb.engines import choice
-from torchtpuemb.engines.stack import TableView, allocate, copy_rows, exchange_of, place
+from torchtpuemb.backends import backend_of
+from torchtpuemb.backends.backend import slot_dtype
+from torchtpuemb.keys.keys import SlotStart
 from torchtpuemb.rules.rule import Rule, Settings, Slot, start_setting
-from torchtpuemb.traits import traits_of
+from torchtpuemb.storage.stack import signature_of
+from torchtpuemb.storage.view import TableView, empty_tables, exchange_of, span_of
+from torchtpuemb.table import table_of
 
 
 def slot_shape(parameter: Tensor, slot: Slot) -> tuple[int, ...]:
     return (parameter.shape[0] if parameter.dim() else 1, 1) if slot.per_row else tuple(parameter.shape)
 
 
-def slot_dtype(parameter: Tensor) -> torch.dtype:
-    return parameter.dtype if parameter.dtype in choice.TABLE_DTYPES else torch.float32
-
-
 @torch.no_grad()
-def make_slots(parameters: Sequence[Tensor], rule: Rule, settings: Settings) -> list[dict[str, Tensor]]:
-    """The slots of each parameter, at their starting values. Those of stacked tables are stacked too."""
-    together = defaultdict(list)
-    for parameter in parameters:
-        together[id(parameter.stack if isinstance(parameter, TableView) else parameter)].append(parameter)
-    made: dict[int, dict[str, Tensor]] = {id(parameter): {} for parameter in parameters}
-    for members in together.values():
-        members.sort(key=lambda member: getattr(member, "number", 0))
-        for name, slot in rule.slots.items():
-            starts = [_start(member, name, settings) for member in members]
-            tensors = _empty(members, slot)
-            if len(set(starts)) == 1 and starts[0] is not None:
-                (place(tensors[0])[0].buffer if isinstance(tensors[0], TableView) else tensors[0]).fill_(
-                    starts[0]
-                )
-            else:
-                for tensor, member, start in zip(tensors, members, starts, strict=True):
-                    copy_into(
-                        tensor, member.detach() if start is None else torch.tensor(start).expand(tensor.shape)
-                    )
-            for member, tensor in zip(members, tensors, strict=True):
-                made[id(member)][name] = tensor
-    return [made[id(parameter)] for parameter in parameters]
+def make_slots(
+    parameters: Sequence[Tensor], rule: Rule, settings: Settings
+) -> dict[Tensor, dict[str, Tensor]]:
+    """The slots, at their starting values, of one parameter or of tables that are in one stack."""
+    if len(parameters) > 1:
+        parameters = sorted(parameters, key=lambda parameter: span_of(parameter).number)
+    made: dict[Tensor, dict[str, Tensor]] = {parameter: {} for parameter in parameters}
+    for name, slot in rule.slots.items():
+        starts, tensors = (
+            [_start(parameter, name, settings) for parameter in parameters],
+            _empty(parameters, slot),
+        )
+        if isinstance(tensors[0], TableView) and starts[0] is not None and len(set(starts)) == 1:
+            tensors[0].span.stack.fill(starts[0])
+        else:
+            for tensor, parameter, start in zip(tensors, parameters, starts, strict=True):
+                tensor.fill_(start) if start is not None else copy_into(tensor, parameter.detach())
+        for parameter, tensor in zip(parameters, tensors, strict=True):
+            made[parameter][name] = tensor
+    return made
 
 
-def fitting_slots(
+def slot_starts(
     parameter: Tensor, state: Mapping[str, Tensor], rule: Rule, settings: Settings
-) -> list[tuple[Tensor, bool, float | None]]:
-    """Each slot that has been made and still fits: itself, whether it is per row, and its starting value."""
+) -> list[SlotStart]:
+    """The slots that have been made and still fit their table."""
     return [
-        (state[name], slot.per_row, _start(parameter, name, settings))
+        SlotStart(state[name], slot.per_row, _start(parameter, name, settings))
         for name, slot in rule.slots.items()
         if name in state
-        and (state[name].shape, state[name].dtype) == (slot_shape(parameter, slot), parameter.dtype)
-        and state[name].device == parameter.device
+        and signature_of(state[name]) == (slot_shape(parameter, slot), parameter.dtype, parameter.device)
     ]
 
 
 def _start(parameter: Tensor, slot: str, settings: Settings) -> float | None:
-    traits = traits_of(parameter)
-    declared: Mapping[str, float] = traits.initial_slots if traits else {}
+    declared = table.config.initial_slots if (table := table_of(parameter)) else {}
     return declared.get(slot, settings[start_setting(slot)])
 
 
-def _empty(members: Sequence[Tensor], slot: Slot) -> list[Tensor]:
-    first = members[0]
-    if traits_of(first) is None and not isinstance(first, TableView):
+def _empty(parameters: Sequence[Tensor], slot: Slot) -> list[Tensor]:
+    first, backend = parameters[0], backend_of(parameters[0].device)
+    if table_of(first) is None and not isinstance(first, TableView):
         if slot.per_row:
             return [first.new_empty(slot_shape(first, slot), dtype=slot_dtype(first))]
         return [torch.empty_like(first, dtype=slot_dtype(first))]
-    stacked = first.device.type == "xla" or isinstance(first, TableView)  # on XLA, for the spare rows
-    rows, dim = [len(member) for member in members], slot_shape(first, slot)[1]
-    return allocate(rows, dim, first.dtype, first.device, exchange_of(first), stacked=stacked)
+    stacked = len(parameters) > 1 or backend.fixed_shapes  # a stack can have spare rows
+    lengths, dim = list(map(len, parameters)), slot_shape(first, slot)[1]
+    return empty_tables(lengths, dim, first.dtype, backend, exchange_of(first), stacked=stacked)
 
 
 @torch.no_grad()
-def copy_into(slot: Tensor, source: Tensor) -> None:
-    if isinstance(slot, TableView) or isinstance(source, TableView):
-        copy_rows(slot, source)
+def copy_into(slot: Tensor, values: Tensor) -> None:
+    if isinstance(slot, TableView) or isinstance(values, TableView):
+        span_of(slot).copy_from(span_of(values))
     else:
-        slot.copy_(source)
+        slot.copy_(values)

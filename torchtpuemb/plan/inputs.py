@@ -1,4 +1,4 @@
-"""The forms that a feature's ids may come in, brought to one."""
+"""Reading a feature's ids, however they are given."""
 
 import math
 from typing import Any, NamedTuple
@@ -13,6 +13,8 @@ MAX_IDS = 2**31 - 2  # devices count them in 32 bits
 
 
 class Input(NamedTuple):
+    """One feature's ids in a call, whichever way they were given."""
+
     values: Tensor  # int64, contiguous, on the host
     offsets: Tensor | None  # the same; None if all bags have `bag_size` ids
     weights: Tensor | None  # as they were given
@@ -71,8 +73,10 @@ def _integers(feature: Feature, role: str, given: Any) -> Tensor:
         raise ValueError(
             f"feature {feature.name!r}: {given.numel():,} {role} in one call; the limit is {MAX_IDS:,}"
         )
-    if type(given) is Tensor and given.dtype is torch.int64 and given.is_cpu:
-        return given.contiguous()
+    if given.is_meta:
+        raise ValueError(f"feature {feature.name!r}: the {role} are on the meta device, but the table is not")
+    if type(given) is Tensor and given.dtype is torch.int64:
+        return given.cpu().contiguous()
     if given.numel() and (given.is_floating_point() or given.is_complex() or given.dtype is torch.bool):
         first = given.flatten()[0].item()
         raise TypeError(

@@ -6,14 +6,14 @@ import numpy as np
 from numba import carray
 
 from torchtpuemb._jit import inline, kernel, pointer
+from torchtpuemb.plan.combiners import SUM, divisor, term
 
 # What came for a feature: addresses of int64 ids and offsets and of float64 weights (0 for none), and sizes.
 INPUT_FIELDS = 5
 VALUES, OFFSETS, WEIGHTS, ID_COUNT, BAG_COUNT = range(INPUT_FIELDS)
 # How the feature was declared.
-ROWS, HAS_PADDING, PADDING_ID, COMBINER, SEQUENCE_LENGTH, KEEP = range(6)
-ANY_KEY = 0  # in place of the rows of a keyed table
-SUM, MEAN, SQRTN = range(3)
+LENGTH, HAS_PADDING, PADDING_ID, COMBINER, SEQUENCE_LENGTH, KEEP = range(6)
+ANY_KEY = 0  # in place of the length of a keyed table
 KEEP_ALL, KEEP_FIRST, KEEP_LAST = range(3)
 # What can be wrong.
 FINE, BAD_ID, BAD_START, BAD_END, BAD_ORDER, TOO_LONG = range(6)
@@ -72,7 +72,7 @@ def _copy_bounds(given: np.ndarray, bounds: np.ndarray) -> Any:
 
 @inline
 def _copy_ids(given: np.ndarray, spec: np.ndarray, ids: np.ndarray, gains: np.ndarray) -> Any:
-    values, rows = carray(pointer(given[VALUES]), len(ids), np.int64), np.uint64(spec[ROWS])
+    values, length = carray(pointer(given[VALUES]), len(ids), np.int64), np.uint64(spec[LENGTH])
     weights = carray(pointer(given[WEIGHTS]), len(gains), np.float64)
     is_weighted = given[WEIGHTS] != 0
     for k in range(len(gains)):
@@ -80,9 +80,9 @@ def _copy_ids(given: np.ndarray, spec: np.ndarray, ids: np.ndarray, gains: np.nd
     outside = 0
     for k in range(len(ids)):  # no early exit, so that it is vectorised
         value = ids[k] = values[k]
-        outside += 1 if np.uint64(value) >= rows else 0
-    for k in range(len(ids) if outside and rows != ANY_KEY else 0):
-        if np.uint64(ids[k]) >= rows and not (spec[HAS_PADDING] and ids[k] == spec[PADDING_ID]):
+        outside += 1 if np.uint64(value) >= length else 0
+    for k in range(len(ids) if outside and length != ANY_KEY else 0):
+        if np.uint64(ids[k]) >= length and not (spec[HAS_PADDING] and ids[k] == spec[PADDING_ID]):
             return BAD_ID, k, ids[k]
     return FINE, 0, 0
 
@@ -121,7 +121,7 @@ def _normalize(combiner: int, gains: np.ndarray, bounds: np.ndarray) -> None:
     for bag in range(len(bounds) - 1):
         total = 0.0
         for k in range(bounds[bag], bounds[bag + 1]):
-            total += gains[k] if combiner == MEAN else gains[k] * gains[k]
-        scale = 0.0 if total == 0 else 1 / (total if combiner == MEAN else np.sqrt(total))
+            total += term(combiner, gains[k])
+        scale = 0.0 if total == 0 else 1 / divisor(combiner, total, np.sqrt)
         for k in range(bounds[bag], bounds[bag + 1]):
             gains[k] *= scale

@@ -10,9 +10,9 @@ import numpy as np
 from torchtpuemb._jit import kernel
 from torchtpuemb.plan.distinct import distinct
 
-# A segment is a run of bags that read one table. Its bag `b` goes to row `ROW + b` of an output block,
-# as the vector number `COLUMN` of that row.
-TABLE, FIRST_BAG, BAGS, BLOCK, ROW, COLUMN = range(6)
+# A segment is a run of bags that read one table. Its bag `b` goes to the position `START + b` of an output
+# block, as the vector number `COLUMN` there.
+TABLE, FIRST_BAG, BAGS, BLOCK, START, COLUMN = range(6)
 SEGMENT_FIELDS = 6
 
 NO_GAINS = np.empty(0, np.float64)
@@ -25,14 +25,15 @@ class Block(NamedTuple):
     columns: int = 1
 
     @property
-    def rows(self) -> int:
+    def length(self) -> int:
         return math.prod(self.shape)
 
 
 @dataclass(slots=True)
 class Plan:
-    """Bag `b` is the sum of `gains[k] * table[ids[k]]` for `k` in `offsets[b]:offsets[b + 1]`.
+    """A lookup, as bags of ids and the outputs that their sums go to.
 
+    Bag `b` is the sum of `gains[k] * table[ids[k]]` for `k` in `offsets[b]:offsets[b + 1]`.
     The segments cover the bags in order. The arrays are the plan's own, and are never changed.
     """
 
@@ -43,14 +44,16 @@ class Plan:
     blocks: tuple[Block, ...]
     weighted: bool = False  # like `bag_size`, this follows from the kind of input and not from its values
     bag_size: int = 0  # if every bag has this many ids; else 0
-    cache: dict[Any, Any] = field(default_factory=dict)  # what an engine has worked out ahead
+    # Worked out on first use. A plan is only ever numbered by one `starts`.
+    _rows: np.ndarray | None = field(default=None, init=False)
+    _distinct: tuple[np.ndarray, np.ndarray] | None = field(default=None, init=False)
 
     @classmethod
     def of_single_ids(cls, ids: np.ndarray, tables: Any, counts: Any) -> "Plan":
         """One bag for each id, in one block. The first `counts[0]` ids are of `tables[0]`, and so on."""
         segments = np.zeros((len(counts), SEGMENT_FIELDS), np.int64)
         segments[:, TABLE], segments[:, BAGS] = tables, counts
-        segments[:, FIRST_BAG] = segments[:, ROW] = np.cumsum(counts) - counts
+        segments[:, FIRST_BAG] = segments[:, START] = np.cumsum(counts) - counts
         return cls(ids, np.arange(len(ids) + 1), NO_GAINS, segments, (Block((len(ids),)),), bag_size=1)
 
     @property
@@ -69,19 +72,19 @@ class Plan:
         first = self.segments[:, FIRST_BAG]
         return self.offsets[first + self.segments[:, BAGS]] - self.offsets[first]
 
-    def stacked_ids(self, starts: np.ndarray) -> np.ndarray:
-        """The ids as rows of a stack whose tables begin at `starts`."""
+    def rows(self, starts: np.ndarray) -> np.ndarray:
+        """The row of each id, where the tables lie end to end and begin at `starts`."""
         if len(starts) == 2:
             return self.ids
-        if (key := starts.tobytes()) not in self.cache:
-            self.cache[key] = self.ids + np.repeat(starts[self.segments[:, TABLE]], self.ids_in_segments())
-        return self.cache[key]
+        if self._rows is None:
+            self._rows = self.ids + np.repeat(starts[self.segments[:, TABLE]], self.ids_in_segments())
+        return self._rows
 
     def distinct_rows(self, starts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """The distinct `stacked_ids`, and the position of each id among them."""
-        if "distinct" not in self.cache:
-            self.cache["distinct"] = distinct(self.stacked_ids(starts))
-        return self.cache["distinct"]
+        """The distinct `rows`, and the position of each id among them."""
+        if self._distinct is None:
+            self._distinct = distinct(self.rows(starts))
+        return self._distinct
 
     def with_ids(self, ids: np.ndarray, table: int | None = None) -> "Plan":
         """The same bags of other ids, optionally all of one `table`."""
@@ -89,18 +92,18 @@ class Plan:
         if table is not None:
             segments = segments.copy()
             segments[:, TABLE] = table
-        return replace(self, ids=ids, segments=segments, cache={})
+        return replace(self, ids=ids, segments=segments)
 
     def only(self, kept: np.ndarray) -> "Plan":
         """The same bags with just the ids where `kept` is true."""
         ids, offsets, gains = _compress(self.ids, self.offsets, self.gains, kept)
-        return replace(self, ids=ids, offsets=offsets, gains=gains, bag_size=0, cache={})
+        return replace(self, ids=ids, offsets=offsets, gains=gains, bag_size=0)
 
     def split(self, parts: int) -> list["Plan"]:
-        """Cut each block's rows into equal parts. Rows past the end of the last parts have no bag."""
+        """Cut each block into equal parts. The last parts may end in positions that have no bag."""
         if parts == 1:
             return [self]
-        blocks = tuple(Block((-(-block.rows // parts),), block.columns) for block in self.blocks)
+        blocks = tuple(Block((-(-block.length // parts),), block.columns) for block in self.blocks)
         share = -(-self.segments[:, BAGS] // parts)
         cuts = (_cut(*self.arrays, share, part) for part in range(parts))
         return [

@@ -3,33 +3,32 @@
 import functools
 import math
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 import torch
 
 from torchtpuemb.config import Feature
-from torchtpuemb.plan import packing
+from torchtpuemb.plan import combiners, packing
 from torchtpuemb.plan.inputs import MAX_IDS, Input, plain_copy
 from torchtpuemb.plan.plan import NO_GAINS, SEGMENT_FIELDS, Block, Plan
 
-_COMBINERS = {"sum": packing.SUM, "mean": packing.MEAN, "sqrtn": packing.SQRTN, "max": packing.SUM}
 _KEEP = {None: packing.KEEP_ALL, "first": packing.KEEP_FIRST, "last": packing.KEEP_LAST}
 
 
-class Source:
-    """A feature, with what a plan needs to know of its table."""
+@dataclass(frozen=True, eq=False)  # compared by identity, which is quick to hash
+class BoundFeature:
+    """A feature, with what planning needs to know of its table."""
 
-    def __init__(self, feature: Feature, table: int, rows: int, combiner: str) -> None:
-        self.feature, self.table, self.rows, self.combiner = feature, table, rows, combiner
+    feature: Feature
+    table: int  # its number among the tables that are looked up together
+    length: int  # of the table, or `ANY_KEY`
+    combiner: str
+    order: int = 0  # among the features of its module
 
 
-@functools.lru_cache(maxsize=1024)
-def summing(source: Source) -> Source:
-    return Source(source.feature, source.table, source.rows, "sum")
-
-
-class _Arrangement(NamedTuple):
+class _Outline(NamedTuple):
     """All of a plan that depends only on the inputs' shapes."""
 
     declared: np.ndarray
@@ -40,10 +39,10 @@ class _Arrangement(NamedTuple):
     bag_size: int
 
 
-def make_plan(sources: Sequence[Source], inputs: Sequence[Input]) -> Plan:
-    """Segment `i` of the plan is the feature of `sources[i]`."""
+def make_plan(features: Sequence[BoundFeature], inputs: Sequence[Input]) -> Plan:
+    """The checked plan of some features' inputs. Its segment `i` is that of `features[i]`."""
     described: list[int] = []
-    forms = []
+    shapes = []
     converted = []  # kept alive while the kernel reads them
     for values, offsets, weights, shape, bag_size in inputs:
         if weights is not None:
@@ -55,10 +54,10 @@ def make_plan(sources: Sequence[Source], inputs: Sequence[Input]) -> Plan:
             values.numel(),
             math.prod(shape),
         )
-        forms.append((shape, bag_size, weights is not None))
+        shapes.append((shape, bag_size, weights is not None))
 
     count = sum(described[packing.ID_COUNT :: packing.INPUT_FIELDS])
-    declared, segments, blocks, bags, weighted, bag_size = _arrange(tuple(sources), tuple(forms))
+    declared, segments, blocks, bags, weighted, bag_size = _outline(tuple(features), tuple(shapes))
     if count > MAX_IDS or bags > MAX_IDS:
         raise ValueError(
             f"{count:,} ids in {bags:,} bags in one call, for tables of one width; "
@@ -66,30 +65,30 @@ def make_plan(sources: Sequence[Source], inputs: Sequence[Input]) -> Plan:
         )
     ids, bounds = np.empty(count, np.int64), np.empty(bags + 1, np.int64)
     gains = np.empty(count) if weighted else NO_GAINS
-    fault, feature, position, value = packing.pack(np.array(described), declared, ids, bounds, gains)
+    fault, number, position, value = packing.pack(np.array(described), declared, ids, bounds, gains)
     if fault != packing.FINE:
-        raise _error(fault, sources[feature], inputs[feature], position, value)
+        raise _error(fault, features[number], inputs[number], position, value)
     if (kept := bounds.item(-1)) < count:
         ids, gains = ids[:kept], gains[:kept]
     return Plan(ids, bounds, gains, segments, blocks, weighted, bag_size)
 
 
 @functools.lru_cache(maxsize=1024)
-def _arrange(
-    sources: tuple[Source, ...], forms: tuple[tuple[tuple[int, ...], int, bool], ...]
-) -> _Arrangement:
+def _outline(
+    features: tuple[BoundFeature, ...], shapes: tuple[tuple[tuple[int, ...], int, bool], ...]
+) -> _Outline:
     declared, segments, bag_sizes = [], [], set()
     blocks: list[Block] = []
     shared: dict[tuple[int, ...], int] = {}  # combined features of one batch size lie side by side
     bags, weighted = 0, False
-    for source, (shape, bag_size, has_weights) in zip(sources, forms, strict=True):
-        feature, length = source.feature, source.feature.max_sequence_length or 0
-        combiner = _COMBINERS[source.combiner] if feature.is_combined else packing.SUM
+    for bound, (shape, bag_size, has_weights) in zip(features, shapes, strict=True):
+        feature, length = bound.feature, bound.feature.max_sequence_length or 0
+        combiner = combiners.CODES[bound.combiner] if feature.is_combined else combiners.SUM
         has_padding = feature.padding_id is not None
         declared.append(
-            (source.rows, has_padding, feature.padding_id or 0, combiner, length, _KEEP[feature.keep])
+            (bound.length, has_padding, feature.padding_id or 0, combiner, length, _KEEP[feature.keep])
         )
-        weighted |= has_weights or (combiner != packing.SUM and bag_size != 1)
+        weighted |= has_weights or (combiner != combiners.SUM and bag_size != 1)
         bag_sizes.add(0 if has_padding or length else bag_size)
 
         shape = (*shape, length) if length else tuple(shape)
@@ -98,10 +97,10 @@ def _arrange(
         )
         if block == len(blocks):
             blocks.append(Block(shape, 0))
-        segments.append((source.table, bags, blocks[block].rows, block, 0, blocks[block].columns))
+        segments.append((bound.table, bags, blocks[block].length, block, 0, blocks[block].columns))
         blocks[block] = Block(shape, blocks[block].columns + 1)
-        bags += blocks[block].rows
-    return _Arrangement(
+        bags += blocks[block].length
+    return _Outline(
         np.array(declared, np.int64),
         np.array(segments, np.int64).reshape(-1, SEGMENT_FIELDS),
         tuple(blocks),
@@ -111,13 +110,13 @@ def _arrange(
     )
 
 
-def _error(kind: int, source: Source, given: Input, position: int, value: int) -> Exception:
-    feature = source.feature
+def _error(kind: int, bound: BoundFeature, given: Input, position: int, value: int) -> Exception:
+    feature = bound.feature
     where = f"feature {feature.name!r}:"
     if kind == packing.BAD_ID:
         advice = "declare it as padding if it is" if value < 0 else "add rows or hash the ids"
         return IndexError(
-            f"{where} id {value} is outside table {feature.table!r} (rows 0..{source.rows - 1}); {advice}"
+            f"{where} id {value} is outside table {feature.table!r} (rows 0..{bound.length - 1}); {advice}"
         )
     if kind == packing.TOO_LONG:
         return ValueError(

@@ -8,30 +8,40 @@ import numpy as np
 
 from torchtpuemb._jit import kernel
 from torchtpuemb.plan.distinct import distinct
-from torchtpuemb.plan.layout import Layout
-from torchtpuemb.plan.plan import BLOCK, COLUMN, FIRST_BAG, NO_GAINS, ROW, TABLE, Block, Plan, concatenate
+from torchtpuemb.plan.partition import Partition
+from torchtpuemb.plan.plan import BLOCK, COLUMN, FIRST_BAG, NO_GAINS, START, TABLE, Block, Plan, concatenate
 
 _IDS_PER_PARTIAL_SUM = 4  # with fewer, there are usually fewer distinct rows than partial sums
 _MOST_IMBALANCE = 1.2
 
 
 class Route(NamedTuple):
+    """One source's plan, as what it asks each owner for and how it combines the replies."""
+
     requests: list[Plan]  # for each owner; each bag is answered by one vector
     combine: Plan  # its ids number the replies of all owners, end to end
 
 
-def route(plan: Plan, layout: Layout, *, keep_repeats: bool, allow_partial_sums: bool) -> Route:
+def routes_of(
+    plan: Plan, partition: Partition, local_shards: int, keep_repeats: bool, fixed_shapes: bool
+) -> list[Route]:
+    """The route of each local shard's part of a plan."""
+    # Partial sums suit only some batches, and a compiled program must be the same for all.
+    return [_route(part, partition, keep_repeats, not fixed_shapes) for part in plan.split(local_shards)]
+
+
+def _route(plan: Plan, partition: Partition, keep_repeats: bool, allow_partial_sums: bool) -> Route:
     """Ask for each distinct row once, or, where that moves less, for each owner's part of each bag."""
     tables, counts = plan.segments[:, TABLE].copy(), plan.ids_in_segments()
-    owners, rows = layout.locate_runs(tables, counts, plan.ids)
-    if allow_partial_sums and not keep_repeats and _suits_partial_sums(plan, owners, layout.shards):
-        return _ask_for_partial_sums(plan.with_ids(rows), owners, layout.shards)
+    owners, rows = partition.locate_runs(tables, counts, plan.ids)
+    if allow_partial_sums and not keep_repeats and _suits_partial_sums(plan, owners, partition.shards):
+        return _ask_for_partial_sums(plan.with_ids(rows), owners, partition.shards)
 
     if keep_repeats:
         positions = np.arange(len(rows))
     else:
-        _, positions = distinct(plan.with_ids(rows).stacked_ids(layout.starts) * layout.shards + owners)
-    asked, asked_counts, replies = _sort_by_owner(owners, rows, positions, counts, layout.shards)
+        _, positions = distinct(plan.with_ids(rows).rows(partition.starts) * partition.shards + owners)
+    asked, asked_counts, replies = _sort_by_owner(owners, rows, positions, counts, partition.shards)
     by_owner = np.split(asked, np.cumsum(asked_counts.sum(1))[:-1])
     requests = [
         Plan.of_single_ids(ids, tables, count) for ids, count in zip(by_owner, asked_counts, strict=True)
@@ -88,11 +98,11 @@ def answer(requests: Sequence[Plan], sizes: Sequence[int]) -> Plan:
     plan = concatenate(requests)
     gaps = np.subtract(sizes, [request.bags for request in requests])
     segments = plan.segments.copy()
-    segments[:, ROW] = segments[:, FIRST_BAG] + np.repeat(
+    segments[:, START] = segments[:, FIRST_BAG] + np.repeat(
         np.cumsum(gaps) - gaps, [len(r.segments) for r in requests]
     )
     segments[:, BLOCK] = segments[:, COLUMN] = 0
-    return replace(plan, segments=segments, blocks=(Block((sum(sizes),)),), cache={})
+    return replace(plan, segments=segments, blocks=(Block((sum(sizes),)),))
 
 
 def combine(route: Route, sizes: Sequence[int]) -> Plan:
@@ -110,4 +120,4 @@ def input_order(requests: Sequence[Plan], answer: Plan) -> tuple[np.ndarray, np.
     feature = np.concatenate([np.arange(len(request.segments)) for request in requests])
     counts = answer.ids_in_segments()
     bags = np.argsort(np.repeat(feature, counts), kind="stable")
-    return bags, bags + np.repeat(answer.segments[:, ROW] - answer.segments[:, FIRST_BAG], counts)[bags]
+    return bags, bags + np.repeat(answer.segments[:, START] - answer.segments[:, FIRST_BAG], counts)[bags]

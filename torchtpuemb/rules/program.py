@@ -1,4 +1,4 @@
-"""A rule's arithmetic as data, which each engine runs in its own way."""
+"""A rule's arithmetic as data, which each back end runs in its own way."""
 
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
@@ -8,12 +8,14 @@ from torch import Tensor
 
 
 class Instruction(NamedTuple):
-    operation: str  # a function of `torch`, or one of ROW_REDUCTIONS
+    """One of `OPERATIONS` or `ROW_REDUCTIONS`, on the values with these numbers."""
+
+    operation: str
     operands: tuple[int, ...]
 
 
 class Program(NamedTuple):
-    """Values are numbered: first the inputs, then the result of each instruction."""
+    """Instructions in order. Values are numbered: first the inputs, then the result of each instruction."""
 
     inputs: int
     instructions: tuple[Instruction, ...]
@@ -22,11 +24,33 @@ class Program(NamedTuple):
     def run(self, inputs: Sequence[Tensor]) -> list[Tensor]:
         values = list(inputs)
         for operation, operands in self.instructions:
-            function = ROW_REDUCTIONS.get(operation) or getattr(torch, operation)
+            function = OPERATIONS.get(operation) or ROW_REDUCTIONS[operation]
             values.append(function(*[values[operand] for operand in operands]))
         return [values[output] for output in self.outputs]
 
 
+# All that a back end has to provide. "remainder" is only ever between settings, which the host computes.
+OPERATIONS: dict[str, Callable[..., Tensor]] = {
+    name: getattr(torch, name)
+    for name in (
+        *(
+            "add",
+            "sub",
+            "mul",
+            "div",
+            "pow",
+            "neg",
+            "abs",
+            "sign",
+            "floor",
+            "remainder",
+            "maximum",
+            "minimum",
+        ),
+        *("sqrt", "exp", "log", "tanh", "lt", "le", "gt", "ge", "eq", "ne"),
+        *("logical_and", "logical_or", "logical_not", "where"),
+    )
+}
 ROW_REDUCTIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "row_sum": lambda rows: rows.sum(-1, keepdim=True),
     "row_amax": lambda rows: rows.amax(-1, keepdim=True),

@@ -1,4 +1,4 @@
-"""`max_norm` as an update, so that it runs on every engine and shard."""
+"""`max_norm` as an update, so that it runs on every back end and shard."""
 
 import functools
 import math

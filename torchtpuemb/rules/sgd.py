@@ -6,6 +6,8 @@ from torchtpuemb.rules.arithmetic import average, where
 from torchtpuemb.rules.rule import rule
 from torchtpuemb.rules.settings import Betas, Finite, NonNegative, OpenFraction, Positive
 
+_EXACT_STEPS = 2**24
+
 
 @rule()
 def stochastic_gradient_descent(weight: Tensor, gradient: Tensor, *, lr: NonNegative = 0.01) -> Tensor:
@@ -86,7 +88,13 @@ def frequency_estimator(
 
     Every lookup in training mode is a hit, and gradients are ignored. The table should start at
     `max_delta`. A row's frequency is `1/w`, and its sampling weight `(w/max_delta)^weight_exponent`.
+
+    A float32 cannot hold every step from 2^24 on, so `last_hit_step` is then `-1 - T mod 2^24`.
     """
-    gap = global_step - last_hit_step
+    in_lap = global_step % _EXACT_STEPS
+    since_mark = in_lap + (last_hit_step + 1)
+    since_mark = where(since_mark > 0, since_mark, since_mark + _EXACT_STEPS)
+    gap = where(last_hit_step < 0, since_mark, (global_step - in_lap - last_hit_step) + in_lap)
     capped = gap.clamp(max=max_delta)
-    return where(gap >= outlier_threshold * weight, capped, average(capped, weight, tau)), global_step
+    weight = where(gap >= outlier_threshold * weight, capped, average(capped, weight, tau))
+    return weight, global_step - (global_step >= _EXACT_STEPS) * (global_step + 1 + in_lap)

@@ -7,7 +7,10 @@ from typing import Any, NoReturn
 
 from torchtpuemb.rules.program import ROW_REDUCTIONS, Instruction, Program
 
-_MASK_OPERATIONS = {"lt", "le", "gt", "ge", "eq", "ne", "logical_and", "logical_or", "logical_not"}
+_LOGIC = {"logical_and", "logical_or", "logical_not"}
+_MASK_OPERATIONS = {"lt", "le", "gt", "ge", "eq", "ne", *_LOGIC}
+# What torch's arithmetic means between masks.
+_ON_MASKS = {"add": "logical_or", "maximum": "logical_or", "mul": "logical_and", "minimum": "logical_and"}
 
 
 class Scope(IntEnum):
@@ -27,7 +30,7 @@ def _reflected(operation: str) -> Callable[..., "Symbol"]:
 
 
 class Symbol:
-    """Stands in for a tensor or a setting, and records what is done to it."""
+    """A stand-in for a tensor or a setting, which records what is done to it."""
 
     def __init__(
         self,
@@ -46,17 +49,25 @@ class Symbol:
     def apply(operation: str, *operands: "Operand") -> "Symbol":
         symbols = [Symbol.of(operand) for operand in operands]
         scope = Scope.ROW if operation in ROW_REDUCTIONS else max(symbol.scope for symbol in symbols)
-        if scope > Scope.SCALAR:
-            symbols = [symbol._restore_mask(scope) for symbol in symbols]
-        if operation not in _MASK_OPERATIONS and operation != "where":
-            symbols = [symbol.float() for symbol in symbols]
-        return Symbol(scope, operation, symbols)
+        if scope > Scope.SCALAR and all(symbol._is_mask for symbol in symbols):
+            operation = _ON_MASKS.get(operation, operation)
+        masks = len(symbols) if operation in _LOGIC else operation == "where"  # how many it takes
+        taken = [s._as_mask(scope) if k < masks else s.float() for k, s in enumerate(symbols)]
+        return Symbol(scope, operation, taken)
 
-    def _restore_mask(self, scope: Scope) -> "Symbol":
-        # Scalars reach an engine as floats, so a condition on settings is formed again there.
-        if self.scope == Scope.SCALAR and self.operation in _MASK_OPERATIONS:
-            return Symbol(scope, "ne", [self.float(), Symbol.of(0)])
-        return self
+    @property
+    def _is_mask(self) -> bool:
+        return self.operation in _MASK_OPERATIONS
+
+    def _as_mask(self, scope: Scope) -> "Symbol":
+        # Scalars reach a back end as floats, so a condition on settings is formed again there.
+        if self._is_mask and (self.scope > Scope.SCALAR or scope == Scope.SCALAR):
+            return self
+        return Symbol(self.scope or scope, "ne", [self.float(), Symbol.of(0)])
+
+    def _filled(self, value: "Operand") -> "Symbol":
+        """`value` in this symbol's shape, which a sum over a row depends on."""
+        return Symbol.apply("where", self != self, value, value)
 
     add = __add__ = _method("add")
     sub = __sub__ = _method("sub")
@@ -76,7 +87,7 @@ class Symbol:
     logical_or = __or__ = _method("logical_or")
     logical_not = __invert__ = _method("logical_not")
     sqrt, exp, log = _method("sqrt"), _method("exp"), _method("log")
-    floor, sign = _method("floor"), _method("sign")
+    floor, sign, tanh = _method("floor"), _method("sign"), _method("tanh")
     maximum, minimum = _method("maximum"), _method("minimum")
     __hash__ = object.__hash__
 
@@ -87,12 +98,12 @@ class Symbol:
         if exponent < 0:
             return 1 / self.pow(-exponent)
         root = self.sqrt()
-        return {0: Symbol.of(1), 0.25: root.sqrt(), 0.5: root, 1: self, 2: self * self}[exponent]
+        return {0: self._filled(1), 0.25: root.sqrt(), 0.5: root, 1: self.float(), 2: self.square()}[exponent]
 
     __pow__ = pow
 
     def square(self) -> "Symbol":
-        return self * self
+        return self.float() * self
 
     def reciprocal(self) -> "Symbol":
         return 1 / self
@@ -103,18 +114,22 @@ class Symbol:
     def sigmoid(self) -> "Symbol":
         return 1 / (1 + (-self).exp())
 
-    def tanh(self) -> "Symbol":
-        return 2 * (2 * self).sigmoid() - 1
+    def __mod__(self, divisor: "Operand") -> "Symbol":
+        if max(self.scope, Symbol.of(divisor).scope) > Scope.SCALAR:
+            raise TypeError("a rule can use % only between settings and step counts")
+        return Symbol.apply("remainder", self, divisor)
 
     def clamp(self, min: "Operand | None" = None, max: "Operand | None" = None) -> "Symbol":
         raised = self if min is None else self.maximum(min)
         return raised if max is None else raised.minimum(max)
 
     def lerp(self, end: "Symbol", weight: "Operand") -> "Symbol":
-        return self + weight * (end - self)
+        """From the nearer end, as torch does, so that a weight of 1 gives `end` exactly."""
+        weight, gap = Symbol.of(weight), end - self
+        return (self + weight * gap).where(weight.abs() < 0.5, end - gap * (1 - weight))
 
     def where(self, condition: "Symbol", other: "Operand") -> "Symbol":
-        return Symbol.apply("where", condition, self.float(), Symbol.of(other).float())
+        return Symbol.apply("where", condition, self, other)
 
     def sum(self, dim: int | None = None, keepdim: bool = False) -> "Symbol":
         return self._reduce("sum", dim, keepdim)
@@ -128,10 +143,10 @@ class Symbol:
     def _reduce(self, name: str, dim: int | None, keepdim: bool) -> "Symbol":
         if dim not in (1, -1) or not keepdim:
             raise TypeError(f"a rule sees one row at a time: write {name}(-1, keepdim=True)")
-        return Symbol.apply(f"row_{name}", self) if self.scope == Scope.ELEMENT else self
+        return Symbol.apply(f"row_{name}", self) if self.scope == Scope.ELEMENT else self.float()
 
     def float(self) -> "Symbol":
-        if self.operation not in _MASK_OPERATIONS:
+        if not self._is_mask:
             return self
         return Symbol(self.scope, "where", [self, Symbol.of(1), Symbol.of(0)])
 
@@ -143,7 +158,7 @@ class Symbol:
             condition, chosen, other = args
             return cls.of(chosen).where(condition, other)
         if function.__name__ in ("zeros_like", "ones_like"):
-            return cls.of(function.__name__ == "ones_like")
+            return args[0]._filled(function.__name__ == "ones_like")
         return getattr(cls.of(args[0]), function.__name__)(*args[1:], **(kwargs or {}))
 
     def __getattr__(self, name: str) -> NoReturn:

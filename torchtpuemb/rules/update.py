@@ -1,4 +1,4 @@
-"""One step of a rule, with clipping and decay around it, in the form that the engines run."""
+"""One step of a rule, with clipping and decay around it, as the back ends run it."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -15,13 +15,18 @@ _VARIES = "varies"  # marks a number that may change from step to step without a
 
 
 class Formula(NamedTuple):
-    """`program` maps (gradient, weight, *slots, *scalars) to (weight, *slots)."""
+    """A rule with its clipping and decay.
+
+    `program` maps (gradient, weight, *slots, *scalars) to (weight, *slots).
+    """
 
     program: Program
     per_row: tuple[bool, ...]  # for the weight and each slot
 
 
 class Update:
+    """A formula, and the numbers that it takes in one step."""
+
     def __init__(self, formula: Formula, scalars: Tensor) -> None:
         self.formula = formula
         self.scalars = scalars  # float64, on the host
@@ -49,7 +54,7 @@ class Update:
 
 
 def make_update(rule: Rule, settings: Settings, count: int) -> Update:
-    """Arithmetic among the settings alone is done here, in float64, and not once for each element."""
+    """The update of step `count`. Arithmetic among the settings alone is done here, once and in float64."""
     numbers: list[float] = []
 
     def pattern(value: Any) -> Any:

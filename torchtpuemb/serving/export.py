@@ -6,12 +6,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from torchtpuemb.lookup.plain import quantized
 from torchtpuemb.nn.collection import EmbeddingCollection
-from torchtpuemb.nn.composed import quantized
 from torchtpuemb.nn.embedding import Embedding, EmbeddingBag
+from torchtpuemb.nn.holder import Holder
 from torchtpuemb.nn.module import TableModule
 from torchtpuemb.serving.lookups import ServingBag, ServingCollection
-from torchtpuemb.traits import keys_of, traits_of
 from torchtpuemb.transfer import catalog
 from torchtpuemb.transfer.rows import retrieve_all
 
@@ -36,24 +36,24 @@ def export(model: nn.Module) -> nn.Module:
     return copy.deepcopy(model, memo).cpu().requires_grad_(False).eval()
 
 
-def _as_looked_up(module: TableModule, weight: Tensor, memo: dict[int, Any]) -> nn.Parameter:
+def _as_looked_up(module: TableModule, holder: Holder, memo: dict[int, Any]) -> nn.Parameter:
     """The table's rows as a lookup would give them: renormalized and quantized."""
-    rows = plain = memo[id(weight)]
+    rows = plain = memo[id(holder.weight)]
     if (max_norm := getattr(module, "max_norm", None)) is not None:
         rows = rows.renorm(module.norm_type, 0, max_norm)
-    if (traits := traits_of(weight)) and traits.lookup_rules.quantization:
-        rows = quantized(rows, *traits.lookup_rules.quantization)
+    if quantization := holder._table.settings.quantization:
+        rows = quantized(rows, quantization)
     return plain if rows is plain else nn.Parameter(rows, requires_grad=False)
 
 
 def _served(module: Any, memo: dict[int, Any], is_whole_model: bool) -> nn.Module:
-    weights = [_as_looked_up(module, holder.weight, memo) for holder in module._holders()]
+    weights = [_as_looked_up(module, holder, memo) for holder in module._holders()]
     forward, served = type(module).forward, nn.Module()
     if forward is EmbeddingCollection.forward:
         combiners = {name: table.config.combiner for name, table in module.tables.items()}
         by_name, keys = dict(zip(combiners, weights, strict=True)), {}
         for name, table in module.tables.items():
-            if keys_of(table.weight):
+            if table._table.keys:
                 keys[name], order = table.keys().sort()
                 by_name[name] = nn.Parameter(nn.functional.pad(by_name[name][order], (0, 0, 0, 1)), False)
         served = ServingCollection(by_name, combiners, module.features, is_whole_model, keys)
@@ -69,19 +69,25 @@ def _served(module: Any, memo: dict[int, Any], is_whole_model: bool) -> nn.Modul
             f"cannot export {type(module).__name__}, which has a forward() of its own; "
             "make it a module that contains the table"
         )
-    if module._half:
-        served.register_forward_hook(_Cast(module._half))
+    if isinstance(module, EmbeddingCollection):
+        halves = {name: module.tables[feature.table]._half for name, feature in module.features.items()}
+    else:
+        halves = {"input": module._half}
+    if any(halves.values()):
+        served.register_forward_hook(_Cast(halves))
     return served
 
 
 class _Cast:
     """A hook that casts the vectors of a half-precision model, whose tables are float32."""
 
-    def __init__(self, dtype: torch.dtype) -> None:
-        self._dtype = dtype
+    def __init__(self, halves: dict[str, torch.dtype | None]) -> None:
+        self._halves = halves  # by feature
 
     def __call__(self, _module: nn.Module, _inputs: Any, output: Any) -> Any:
         if isinstance(output, Tensor):
-            return output.to(self._dtype)
-        output.update({name: vectors.to(self._dtype) for name, vectors in output.items()})
+            return output.to(self._halves["input"])
+        output.update(
+            {name: vectors.to(self._halves[name] or vectors.dtype) for name, vectors in output.items()}
+        )
         return output

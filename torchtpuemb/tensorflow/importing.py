@@ -12,16 +12,15 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from torchtpuemb.engines.stack import write_rows
 from torchtpuemb.proto import TPUEmbeddingConfiguration
 from torchtpuemb.proto.tensorflow_bundle_pb2 import SparseCoreTableLayout
+from torchtpuemb.storage.view import span_of, team_of
 from torchtpuemb.tensorflow import names as tensorflow_names
 from torchtpuemb.tensorflow.bundle import Bundle
 from torchtpuemb.transfer import catalog
 from torchtpuemb.transfer.catalog import TableState
 from torchtpuemb.transfer.progress import progress_bar
 from torchtpuemb.transfer.shards import ids_of_mod_shards, strategy_of
-from torchtpuemb.transfer.team import Team
 
 
 class Imported(NamedTuple):
@@ -64,7 +63,7 @@ def import_tensorflow(
         step: As for `te.load`. TensorFlow keeps no count with the slots.
     """
     tables = catalog.tables_to_move(model)
-    team = Team(table.weight for table in tables)
+    team = team_of(table.weight for table in tables)
     with team.together():
         bundle, given = Bundle(prefix), catalog.parse_config(config)
         for table in tables:
@@ -226,5 +225,5 @@ def _copy(bundle: Bundle, states: list[TableState], sources: list[_Source], rank
             for first, block in bundle.blocks(key):
                 for tensor, ids_at in tensors:
                     ids = ids_at(np.arange(first, first + len(block)))
-                    write_rows(tensor, ids[ids >= 0], torch.from_numpy(block[ids >= 0, : tensor.shape[1]]))
+                    span_of(tensor).write(ids[ids >= 0], torch.from_numpy(block[ids >= 0, : tensor.shape[1]]))
                 bar.update(block.nbytes)

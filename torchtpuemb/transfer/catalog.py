@@ -10,13 +10,14 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
 from torchtpuemb import _torch
+from torchtpuemb.keys.keys import Keys
 from torchtpuemb.nn.collection import EmbeddingCollection
 from torchtpuemb.nn.module import TableModule
 from torchtpuemb.optim.optimizer import RowOptimizer, RuleOptimizer
 from torchtpuemb.optim.slots import slot_shape
 from torchtpuemb.proto import TPUEmbeddingConfiguration
 from torchtpuemb.proto.checks import table_names
-from torchtpuemb.traits import keys_of, traits_of
+from torchtpuemb.table import table_of
 
 WEIGHTS = "parameters"  # as TensorFlow's ops call them
 
@@ -47,6 +48,10 @@ class NamedTable(NamedTuple):
     name: str
     weight: Tensor
     config: TPUEmbeddingConfiguration | None  # that its collection was made from
+
+    @property
+    def keys(self) -> Keys | None:
+        return table.keys if (table := table_of(self.weight)) else None
 
     def __str__(self) -> str:
         return f"table {self.name!r}"
@@ -95,7 +100,7 @@ def find_table(tables: list[NamedTable], name: str) -> NamedTable:
 
 
 def check_has_ids(table: NamedTable) -> None:
-    if keys_of(table.weight):
+    if table.keys:
         raise ValueError(f"{table} is keyed, and TensorFlow's state has no keys; use te.load and te.retrieve")
 
 
@@ -132,7 +137,7 @@ def check_config(config: TPUEmbeddingConfiguration, tables: list[NamedTable]) ->
 
 def rule_owner(optimizer: Optimizer | None, parameter: Tensor) -> RuleOptimizer | None:
     """The optimizer of `te.optim` that trains `parameter`, if one does and that is a table."""
-    if not (isinstance(optimizer, RowOptimizer) and traits_of(parameter)):
+    if not (isinstance(optimizer, RowOptimizer) and table_of(parameter)):
         return None
     if not any(member is parameter for group in optimizer.param_groups for member in group["params"]):
         return None
@@ -146,7 +151,7 @@ class TableState:
     def __init__(self, table: NamedTable, optimizer: Optimizer | None) -> None:
         check_has_values(table, table.weight)
         self.table, self.weight = table, table.weight
-        self.key_map = keys.map if (keys := keys_of(table.weight)) else None
+        self.key_map = table.keys.map if table.keys else None
         self.owner = rule_owner(optimizer, table.weight)
         if optimizer is not None and self.owner is None and table.weight.requires_grad:
             raise ValueError(

@@ -10,15 +10,14 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from torchtpuemb.engines.memory import empty_table
-from torchtpuemb.engines.stack import block_rows, exchange_of, local_part, read_rows, write_rows
+from torchtpuemb.backends import HOST
 from torchtpuemb.keys.loading import KEYS, as_keys, check_fit
 from torchtpuemb.proto import TPUEmbeddingConfiguration
 from torchtpuemb.proto.checks import table_names
+from torchtpuemb.storage.view import empty_tables, exchange_of, span_of, team_of
 from torchtpuemb.transfer import catalog
 from torchtpuemb.transfer.catalog import NamedTable, TableState
 from torchtpuemb.transfer.shards import Shard, Strategy, strategy_of
-from torchtpuemb.transfer.team import Team
 
 Array = Tensor | np.ndarray
 Ids = range | np.ndarray
@@ -81,7 +80,7 @@ class Transfer:
 
     def __init__(self, model: nn.Module, optimizer: Optimizer | None) -> None:
         self._tables, self._optimizer = catalog.tables_to_move(model), optimizer
-        self.team = Team(table.weight for table in self._tables)
+        self.team = team_of(table.weight for table in self._tables)
 
     def all_parts(
         self, num_shards: int, shard_id: int, strategy: Strategy | None, config: Config
@@ -150,14 +149,15 @@ class Transfer:
 
     def _read(self, table: Tensor, rows: int, own: Shard, shards: tuple[Shard, ...]) -> Tensor:
         is_spread = exchange_of(table).spans_processes
-        result = empty_table(len(own.ids(rows)), table.shape[1], table.dtype)
+        (result,) = empty_tables([len(own.ids(rows))], table.shape[1], table.dtype, HOST)
         if (view := _view(table, own.ids(rows))) is not None:
             return result.copy_(view)
         for shard in dict.fromkeys(shards) if is_spread else [own]:
-            for positions, ids in _blocks(table, shard.ids(rows)):
-                block = self.team.merge(read_rows(table, ids)) if is_spread else read_rows(table, ids)
+            for positions, ids in _chunks(table, shard.ids(rows)):
+                chunk = span_of(table).read(ids)
+                chunk = self.team.merge(chunk) if is_spread else chunk
                 if shard == own:
-                    result[positions] = block
+                    result[positions] = chunk
         return result
 
     def write(self, parts: list[Part], values: Sequence[Values | None], step: int | None) -> None:
@@ -230,11 +230,11 @@ class Transfer:
             may_overlap = np.may_share_memory(view.numpy(), values.numpy())
             view.copy_(values.clone() if may_overlap else values)
             return
-        for positions, ids in _blocks(table, rows):
-            block = torch.empty(len(ids), table.shape[1], dtype=table.dtype, device="cpu")
+        for positions, ids in _chunks(table, rows):
+            chunk = torch.empty(len(ids), table.shape[1], dtype=table.dtype, device="cpu")
             if self.team.rank in ranks:
-                block.numpy()[...] = np.asarray(values[positions])
-            write_rows(table, ids, self.team.broadcast(block, ranks[0]) if is_sent else block)
+                chunk.numpy()[...] = np.asarray(values[positions])
+            span_of(table).write(ids, self.team.broadcast(chunk, ranks[0]) if is_sent else chunk)
 
 
 def _checksum(values: Array) -> int:
@@ -254,13 +254,12 @@ def _as_array(ids: Ids) -> np.ndarray:
 
 def _view(table: Tensor, ids: Ids) -> Tensor | None:
     """The rows as a slice, if they are in this process's memory and one copy can move them."""
-    if exchange_of(table).is_sharded or not table.is_cpu or not isinstance(ids, range):
-        return None
-    return local_part(table).detach()[ids.start : ids.stop : ids.step]
+    view = span_of(table).view()
+    return view[ids.start : ids.stop : ids.step] if view is not None and isinstance(ids, range) else None
 
 
-def _blocks(table: Tensor, ids: Ids) -> Iterator[tuple[slice, np.ndarray]]:
-    step = block_rows(table)
+def _chunks(table: Tensor, ids: Ids) -> Iterator[tuple[slice, np.ndarray]]:
+    step = span_of(table).chunk_length
     for start in range(0, len(ids), step):
         yield slice(start, start + step), _as_array(ids[start : start + step])
 

@@ -6,7 +6,8 @@ import torch
 from small_job import JOB, ROWS, TAGS, TYPES, X, Y
 
 import torchtpuemb as te
-from torchtpuemb import _xla, proto
+from torchtpuemb import proto
+from torchtpuemb.backends.xla import xla
 from torchtpuemb.cli import main
 from torchtpuemb.jobs.job import building, checks
 from torchtpuemb.jobs.run import placement, training
@@ -73,7 +74,7 @@ def test_a_job_on_xla_has_no_fallbacks_and_more_epochs_cost_no_more_compiles(job
         metrics.clear_counters()
         job.write_text(text.replace("epochs: 2", f"epochs: {epochs}"))
         training.train(checks.read_job(job, Job(device="xla")), [data], [], tmp_path / f"{epochs} epochs")
-        compiles.append(_xla.compiles())
+        compiles.append(xla.compiles())
     assert compiles[1] <= compiles[0]
     assert [name for name in metrics.counter_names() if name.startswith("aten::")] == []
 
@@ -141,8 +142,8 @@ def test_a_mistake_is_one_line_and_leaves_no_run(job, data, tmp_path, capsys, ol
 
 @pytest.mark.xla
 def test_a_run_on_xlas_cpu_device_says_so_although_a_tpu_is_attached(monkeypatch):
-    device = _xla.device()
-    monkeypatch.setattr(_xla, "has_tpu", lambda: True)
+    device = xla.device()
+    monkeypatch.setattr(xla, "has_tpu", lambda: True)
     assert placement.describe(device, 1) == (
         "TPU" if os.environ["PJRT_DEVICE"] == "TPU" else "XLA's CPU device"
     )

@@ -9,12 +9,12 @@ from torch import nn
 
 import torchtpuemb as te
 from torchtpuemb import models
-from torchtpuemb.engines.memory import check_room
+from torchtpuemb.backends import HOST
 from torchtpuemb.jobs.errors import JobError
 from torchtpuemb.jobs.job import spec
 from torchtpuemb.proto.job_pb2 import Job
 from torchtpuemb.rules.protos import rate_tag
-from torchtpuemb.traits import traits_of
+from torchtpuemb.table import table_of
 
 _ACTIVATIONS = {
     Job.Layer.RELU: nn.ReLU,
@@ -36,9 +36,9 @@ def _check_dense_layers_fit(job: Job) -> None:
     """They are made on the host, where torch would crash or be killed for want of memory."""
     with torch.device("meta") as meta:
         model = _model(job, _embeddings(job, meta, None))
-    size = sum(parameter.nbytes for parameter in model.parameters() if not traits_of(parameter))
+    size = sum(parameter.nbytes for parameter in model.parameters() if not table_of(parameter))
     try:
-        check_room(size, torch.device("cpu"))
+        HOST.check_room(size)
     except MemoryError:
         raise JobError(f"out of memory: the dense layers need {size:,} bytes; use smaller layers") from None
 

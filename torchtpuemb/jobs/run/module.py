@@ -11,7 +11,7 @@ from lightning.pytorch import LightningModule
 from torch import Tensor
 
 import torchtpuemb as te
-from torchtpuemb import _xla
+from torchtpuemb.backends import backend_of
 from torchtpuemb.jobs.data.dataset import Dataset
 from torchtpuemb.jobs.errors import DataError, blame
 from torchtpuemb.jobs.job import building, spec
@@ -82,8 +82,7 @@ class JobModule(LightningModule):
             numeric = self.place.strategy.batch_to_device(batch.numeric, self.place.device)
             outputs = self.model(numeric, batch.ids)
         self.model.train()
-        if outputs.is_xla:
-            _xla.sync()
+        backend_of(outputs.device).launch()
         return outputs.cpu()
 
     def _batch(self, item: tuple[pa.RecordBatch, int]) -> Batch:
@@ -159,13 +158,7 @@ class TrainingModule(JobModule):
     def _seed_dropout(self, step: int) -> None:
         """Anew at each step, so that a resumed run draws the same with no generator to restore."""
         seed = np.random.SeedSequence([self.job.seed % 2**64, step, self.place.rank]).generate_state(1).item()
-        match self.place.device.type:  # torch.manual_seed takes as long as a small step, and misses XLA
-            case "xla":
-                _xla.manual_seed(seed)
-            case "cuda":
-                torch.cuda.manual_seed(seed)
-            case _:
-                torch.default_generator.manual_seed(seed)
+        backend_of(self.place.device).seed(seed)
 
     def zero_wide_share(self) -> float:
         """The share of wide weights that are exactly zero, among the rows that training looked up."""

@@ -12,7 +12,7 @@ from lightning.pytorch.strategies import SingleDeviceStrategy, Strategy
 from torch import Tensor
 from tqdm import tqdm
 
-from torchtpuemb import _xla
+from torchtpuemb.backends.xla import xla
 from torchtpuemb.jobs.errors import JobError
 from torchtpuemb.jobs.progress import progress_bar
 from torchtpuemb.jobs.run.processes import call_on_ranks
@@ -66,14 +66,14 @@ def on_one_device(kind: str) -> Place:
 
 def describe(device: torch.device, shards: int) -> str:
     names = {"cpu": "the CPU", "cuda": "CUDA", "xla": "XLA's CPU device"}
-    name = "TPU" if device.type == "xla" and _xla.is_tpu() else names[device.type]
+    name = "TPU" if device.type == "xla" and xla.is_tpu() else names[device.type]
     return name + (f", {shards} shards" if shards > 1 else "")
 
 
 def _device_kind(job: Job) -> str:
     kind = job.device
     if kind == "auto":
-        has_tpu = _xla.has_tpu() and _xla.is_installed()
+        has_tpu = xla.has_tpu() and xla.is_installed()
         kind = "xla" if has_tpu else "cuda" if torch.cuda.is_available() else "cpu"
     if kind == "cuda" and torch.cuda.device_count() < job.shards:
         raise JobError(

@@ -9,9 +9,9 @@ import signal
 from pathlib import Path
 
 import numpy as np
+from torchtpuemb.jobs.monitor import Monitor
 
 from torchtpuemb.cli import main
-from torchtpuemb.jobs.monitor import Monitor
 
 JOBS = {
     "classifier": """input { separator: ";" skip_rows: 1 missing: "?" }

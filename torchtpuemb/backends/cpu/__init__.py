@@ -1,0 +1,1 @@
+"""The back end of the CPU: fused, threaded, vectorised Numba kernels."""

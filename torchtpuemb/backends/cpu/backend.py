@@ -1,0 +1,267 @@
+"""The back end around the kernels. `backward()` only copies: `step()` sums and updates in one pass."""
+
+import dataclasses
+import functools
+from collections import defaultdict
+from collections.abc import Hashable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from torchtpuemb.backends.backend import Backend, Pooling, States
+from torchtpuemb.backends.cpu import kernels
+from torchtpuemb.backends.cpu.inner_loop import ASSIGN, inner_loop
+from torchtpuemb.backends.cpu.threads import threads_for
+from torchtpuemb.distributed.exchange import UNSHARDED, Exchange
+from torchtpuemb.gradient.space import RowSpace
+from torchtpuemb.gradient.sparse import RowValues, SparseGradient
+from torchtpuemb.plan.partition import Partition
+from torchtpuemb.plan.plan import NO_GAINS, Plan, concatenate
+from torchtpuemb.rules.update import Formula, Update
+from torchtpuemb.storage import host_memory
+from torchtpuemb.storage.stack import TABLE_DTYPES
+from torchtpuemb.storage.view import TableView, exchange_of, local_values, stack_id
+
+_MOST_PENDING = 8  # lookups whose gradients wait as they are; more are summed, to bound the memory
+_PLAIN_TYPES = (Tensor, torch.nn.Parameter)
+
+
+class CpuSpace(RowSpace):
+    """A row space with the memory and the compiled loops that its kernels reuse."""
+
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self.row_bytes = self.dim * self.dtype.itemsize
+        # If outputs and gradients took turns in one memory, each would push the other out of the cache.
+        self.output_memory, self.gradient_memory = host_memory.Recycler(), host_memory.Recycler()
+        self._latest: tuple[Formula, int, np.ndarray] | None = None
+
+    @functools.cached_property
+    def assign(self) -> int:
+        return inner_loop(self.dim, self.dtype.itemsize, ASSIGN)
+
+    def loop_and_strides(self, formula: Formula) -> tuple[int, np.ndarray]:
+        """A formula's loop, and for each table the (address, stride) of its states, with addresses of 0."""
+        if self._latest is None or self._latest[0] is not formula:  # hashing a formula is slow
+            strides = np.zeros((len(self.signatures), 2 * len(formula.per_row)), np.int64)
+            strides[:, 1::2] = np.where(formula.per_row, self.dtype.itemsize, self.row_bytes)
+            self._latest = formula, inner_loop(self.dim, self.dtype.itemsize, formula), strides
+        return self._latest[1], self._latest[2].copy()
+
+    def run(self, loop: int, plan: Plan, blocks: list[Tensor], states: np.ndarray, scalars: int) -> None:
+        """Sum the blocks' gradient for each row that `plan` reads, and hand each sum to `loop`."""
+        addresses: list[int] = []
+        for block in blocks:
+            addresses += block.data_ptr(), block.stride(0) * self.dtype.itemsize
+        kernels.update(
+            threads_for(len(plan.ids) * self.dim * states.shape[1] // 2),
+            (loop, *plan.arrays, np.array(addresses), self.row_bytes, states, scalars),
+        )
+
+    def summed(self, plan: Plan, blocks: list[Tensor], length: int) -> Tensor:
+        """The gradient of a table of `length` rows, all of which `plan` reads."""
+        values = self.gradient_memory.empty((length, self.dim), self.dtype)
+        self.run(self.assign, plan, blocks, np.array([[values.data_ptr(), self.row_bytes]]), 0)
+        return values
+
+
+class _Pending(NamedTuple):
+    plan: Plan
+    blocks: list[Tensor]  # their gradients, as matrices with contiguous rows
+
+
+class BagGradients(SparseGradient):
+    """A gradient as that of some lookups' outputs, with the plans that say which rows they belong to."""
+
+    space: CpuSpace
+
+    def __init__(self, space: RowSpace, lookups: list[_Pending]) -> None:
+        super().__init__(space)
+        self.lookups = lookups
+        self._listed: RowValues | None = None
+
+    @staticmethod
+    def of(gradient: SparseGradient) -> "BagGradients":
+        """Any gradient without repeats, as one bag for each row if it has been summed."""
+        if isinstance(gradient, BagGradients) and gradient._listed is None:
+            return gradient
+        summed, partition = gradient.summed(), gradient.space.partition
+        rows, tables = summed.rows[0], partition.tables_of(summed.rows[0])
+        firsts = np.flatnonzero(np.diff(tables, prepend=-1))
+        plan = Plan.of_single_ids(
+            rows - partition.starts[tables], tables[firsts], np.diff(firsts, append=len(rows))
+        )
+        return BagGradients(gradient.space, [_Pending(plan, [summed.values.contiguous()])])
+
+    def joined(self) -> tuple[Plan, list[Tensor]]:
+        if len(self.lookups) == 1:
+            return self.lookups[0]
+        plan = concatenate([lookup.plan for lookup in self.lookups])
+        return plan, [block for lookup in self.lookups for block in lookup.blocks]
+
+    def listed(self) -> RowValues:
+        if self._listed is None:
+            plan, blocks = self.joined()
+            rows, positions = plan.distinct_rows(self.space.partition.starts)
+            values = self.space.summed(plan.with_ids(positions, table=0), blocks, len(rows))
+            self._listed = RowValues(self.space, plan.tables, [rows], values)
+        return self._listed
+
+    def _plus(self, other: SparseGradient) -> SparseGradient:
+        return _sum(self, other)
+
+    def added_to(self, earlier: SparseGradient) -> SparseGradient:
+        return _sum(earlier, self)
+
+
+def _sum(first: SparseGradient, second: SparseGradient) -> SparseGradient:
+    total = BagGradients(first.space, [*BagGradients.of(first).lookups, *BagGradients.of(second).lookups])
+    return total.listed() if len(total.lookups) > _MOST_PENDING else total
+
+
+class CpuPooling(Pooling):
+    """One kernel call for all of a plan's tables, which writes straight into the blocks."""
+
+    def __init__(self, space: CpuSpace, plan: Plan) -> None:
+        self._space, self._plan = space, plan
+
+    def pool(self, weights: Mapping[int, Tensor]) -> list[Tensor]:
+        addresses, held = [0] * len(self._space.signatures), []
+        for number, weight in weights.items():
+            held.append(local_values(weight).contiguous())
+            addresses[number] = held[-1].data_ptr()
+        return self._pool(addresses)
+
+    def combine(self, replies: Tensor) -> list[Tensor]:
+        return self._pool([replies.data_ptr()])
+
+    def _pool(self, tables: list[int]) -> list[Tensor]:
+        space, plan = self._space, self._plan
+        blocks: list[Tensor] = []
+        addresses: list[int] = []
+        for shape, columns in plan.blocks:
+            blocks.append(space.output_memory.empty((*shape, columns * space.dim), space.dtype))
+            addresses += blocks[-1].data_ptr(), columns * space.row_bytes
+        kernels.pool(
+            threads_for((len(plan.ids) + plan.bags) * space.dim),
+            (space.assign, *plan.arrays, np.array(addresses), space.row_bytes, np.array(tables)),
+        )
+        return blocks
+
+    def gradient(self, blocks: Sequence[Tensor]) -> SparseGradient:
+        # Their owner may change them before `step()`: autograd can make one a dense layer's `grad` as well.
+        return BagGradients(self._space, [_Pending(self._plan, [*map(self._copy, blocks)])])
+
+    def reply_gradient(self, blocks: Sequence[Tensor], length: int) -> Tensor:
+        return self._space.summed(self._plan, [*map(self._addressable, blocks)], length)
+
+    def _addressable(self, block: Tensor) -> Tensor:
+        """`block` as a matrix with contiguous rows."""
+        matrix = _by_position(block)
+        return matrix if _is_addressable(matrix) and matrix.stride(1) == 1 else self._copy(matrix)
+
+    def _copy(self, block: Tensor) -> Tensor:
+        matrix, memory, dtype = _by_position(block), self._space.gradient_memory, self._space.dtype
+        if matrix.stride(0) == 0 and len(matrix):  # the gradient of a sum or a mean: one row is enough
+            return memory.empty((1, matrix.shape[1]), dtype).copy_(matrix[:1]).expand(matrix.shape)
+        return memory.empty(matrix.shape, dtype).copy_(matrix)
+
+
+def _is_addressable(tensor: Tensor) -> bool:
+    """Whether its values lie at its address. The gradient of `sgn` has none, and a view may be negated."""
+    is_plain = type(tensor) in _PLAIN_TYPES and tensor.layout is torch.strided
+    return is_plain and tensor.data_ptr() != 0 and not tensor.is_neg()
+
+
+def _by_position(block: Tensor) -> Tensor:
+    return block if block.dim() == 2 else block.reshape(-1, block.shape[-1])
+
+
+class CpuBackend(Backend, device_type="cpu"):
+    """The CPU. Its kernels work by address, so one call serves tables wherever each is stored."""
+
+    space_class = CpuSpace
+    stacks_tables = False
+    is_host = rebinds_parameters = True
+
+    def memory(self) -> tuple[int, int] | None:
+        return host_memory.usage()
+
+    def allocate(self, length: int, dim: int, dtype: torch.dtype, exchange: Exchange) -> Tensor:
+        return host_memory.empty_matrix(length, dim, dtype)
+
+    def is_shared(self, buffer: Tensor) -> bool:
+        return buffer.is_shared()
+
+    def peek(self, tensor: Tensor) -> list[Any] | None:
+        return tensor.flatten().tolist()
+
+    def seed(self, seed: int) -> None:
+        torch.default_generator.manual_seed(seed)
+
+    def check_weight(self, weight: Tensor) -> None:
+        if not (isinstance(weight, TableView) or _is_addressable(weight)):
+            raise TypeError(
+                f"a table must be a plain tensor, not a {type(weight).__name__}; to shard it, use shard_over="
+            )
+
+    def cohort_key(self, weight: Tensor) -> Hashable:
+        return stack_id(weight) if exchange_of(weight).is_sharded else (weight.shape[1], weight.dtype)
+
+    def row_space(self, weights: Sequence[Tensor]) -> tuple[RowSpace, list[int]]:
+        if exchange_of(first := weights[0]).is_sharded:
+            return super().row_space(weights)
+        space = CpuSpace(Partition(list(map(len, weights))), first.shape[1], first.dtype, self, UNSHARDED)
+        return space, list(range(len(weights)))
+
+    def pooling(self, space: Any, plans: Sequence[Plan], *, of_replies: bool, training: bool) -> Pooling:
+        return CpuPooling(space, plans[0])
+
+    def touched(self, space: RowSpace, plans: Sequence[Plan]) -> SparseGradient:
+        plan = dataclasses.replace(plans[0], gains=NO_GAINS, weighted=False)  # 0 times infinity is not 0
+        zeros = [space.zeros(block.columns).view(-1).expand(2, -1) for block in plan.blocks]
+        return BagGradients(space, [_Pending(plan, zeros)])  # with a stride of 0, every bag reads one row
+
+    def update_distinct(self, gradient: SparseGradient, states: States, update: Update) -> None:
+        bags = BagGradients.of(gradient)
+        loop, targets = bags.space.loop_and_strides(update.formula)
+        scalars = update.scalars_as(bags.space.dtype, self.device)
+        copies, weights = [], []
+        for table, tensors in states.items():
+            weights.append(tensors[0])
+            for state, part in enumerate(map(local_values, tensors)):
+                if not part.is_contiguous():
+                    copies.append((part, part := part.contiguous()))
+                targets[table, 2 * state] = part.data_ptr()
+        bags.space.run(loop, *bags.joined(), targets, scalars.data_ptr())
+        for original, copy in copies:
+            original.copy_(copy)
+        torch.autograd.graph.increment_version(weights)
+
+    def update_dense(self, update: Update, operands: Sequence[Sequence[Tensor]]) -> None:
+        by_dtype = defaultdict(list)  # None for those that the kernel cannot take
+        for tensors in operands:
+            dtype = tensors[0].dtype
+            is_flat = update.is_elementwise and dtype in TABLE_DTYPES
+            for tensor in tensors:
+                is_flat = (
+                    is_flat and tensor.dtype is dtype and _is_addressable(tensor) and tensor.is_contiguous()
+                )
+            by_dtype[dtype if is_flat else None].append(tensors)
+        for kind, alike in by_dtype.items():
+            if kind is None:
+                super().update_dense(update, alike)
+            else:
+                self._update_flat(update, alike, kind)
+
+    def _update_flat(self, update: Update, operands: Sequence[Sequence[Tensor]], dtype: torch.dtype) -> None:
+        described = [[tensors[0].numel(), *map(Tensor.data_ptr, tensors)] for tensors in operands]
+        loops = [inner_loop(width, dtype.itemsize, update.formula) for width in (kernels.DENSE_WIDTH, 1)]
+        scalars = update.scalars_as(dtype, self.device)
+        kernels.update_dense(
+            threads_for(sum([size for size, *_ in described])),
+            (*loops, np.array(described), dtype.itemsize, scalars.data_ptr()),
+        )
+        torch.autograd.graph.increment_version([tensors[1] for tensors in operands])

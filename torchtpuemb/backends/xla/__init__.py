@@ -1,0 +1,1 @@
+"""The back end of torch_xla: a TPU, or XLA's CPU device."""

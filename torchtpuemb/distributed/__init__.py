@@ -1,0 +1,1 @@
+"""What passes between the shards of a table: messages between hosts, and rows between devices."""

@@ -1,0 +1,159 @@
+"""How the shards of a table reach each other.
+
+Each shard runs the same program on *its* tensors. A *whole* tensor is the form that is kept between steps.
+The two differ only where one program drives several shards: a whole tensor is then all of theirs, end to end.
+"""
+
+import functools
+import itertools
+from collections.abc import Iterator, Sequence
+from typing import Any, Self
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from torchtpuemb.distributed.team import Message, Tag, Team, weakly
+from torchtpuemb.plan.plan import SEGMENT_FIELDS, Block, Plan
+
+Requests = list[list[Plan]]  # for each shard of this process, one plan for each shard of all
+
+_NO_REQUEST = Plan.of_single_ids(np.empty(0, np.int64), [], [])
+_ARRAYS_IN_A_PLAN = 5
+
+
+class Exchange:
+    """The way between a table's shards. This base class is that of one shard, which holds everything."""
+
+    shards = 1
+    local_shards: Sequence[int] = (0,)  # those of this process
+    shards_in_whole = 1
+    is_sharded = False
+    spans_processes = False
+    gradient_scale = 1.0
+    device_type: str | None = None  # of the shards, if the exchange decides that
+    _shards_of_ranks: Sequence[Sequence[int]]  # known once there is a `team`
+
+    @functools.cached_property
+    def team(self) -> Team:
+        """The processes that hold the shards. The first use is a collective call."""
+        return Team()
+
+    @functools.cached_property
+    def module_numbers(self) -> Iterator[int]:
+        """Numbers for the modules that are sharded this way, by which the ranks tell them apart."""
+        return itertools.count()
+
+    @property
+    def hosts_in_whole(self) -> int:
+        """How many processes' batches make up the outputs of a lookup."""
+        return self.shards_in_whole // len(self.local_shards)
+
+    def swap(self, requests: Requests, tag: Tag) -> Requests:
+        """Turn `requests[source][owner]` into `[owner][source]`."""
+        if not self.spans_processes:
+            return [list(row) for row in zip(*requests, strict=True)]
+        team = self.team
+        messages = [
+            [array for row in requests for owner in owners for array in _encode(row[owner])]
+            for owners in self._shards_of_ranks
+        ]
+        return self.requests_in(team.swap(messages, tag))
+
+    def requests_in(self, messages: Sequence[Message]) -> Requests:
+        """What the ranks have sent by `swap`."""
+        requests = [[_NO_REQUEST] * self.shards for _ in self.local_shards]
+        for sources, message in zip(self._shards_of_ranks, messages, strict=True):
+            starts = range(0, len(message), _ARRAYS_IN_A_PLAN)
+            for (source, row), start in zip(itertools.product(sources, requests), starts, strict=False):
+                row[source] = _decode(*message[start : start + _ARRAYS_IN_A_PLAN])
+        return requests
+
+    def agree(self, sizes: Sequence[int]) -> Sequence[int]:
+        """Sizes that are large enough for every process that runs the same program."""
+        return self.team.largest(sizes) if self.hosts_in_whole > 1 else sizes
+
+    def for_outputs(self, by_example: Tensor) -> Tensor:
+        """A host tensor about this process's examples, for all the examples of the outputs."""
+        if self.hosts_in_whole == 1:
+            return by_example
+        parts = self.team.gather((self.local_shards[0], by_example.cpu()))
+        return torch.cat([part for _, part in sorted(parts, key=lambda pair: pair[0])])
+
+    def all_to_all(self, values: Tensor, sent: Sequence[int], received: Sequence[int]) -> Tensor:
+        """Give each shard its run of `values`, and return the runs that they give to this one."""
+        return values
+
+    def gather(self, totals: Tensor) -> Tensor:
+        """`totals`, which were reduced from a whole tensor, for each process that has other rows."""
+        return totals[None]
+
+    def empty(self, length: int, dim: int, dtype: torch.dtype, device: torch.device) -> Tensor:
+        """A whole tensor of which each shard has `[length, dim]`."""
+        return torch.empty(length, dim, dtype=dtype, device=device)
+
+    def to_shard(self, whole: Tensor) -> Tensor:
+        return whole
+
+    def to_whole(self, shard: Tensor) -> Tensor:
+        return shard
+
+    def from_host(self, parts: Sequence[Tensor], device: torch.device) -> Tensor:
+        """A whole tensor, from the part of each local shard."""
+        return parts[0].to(device)
+
+    def to_host(self, whole: Tensor) -> list[Tensor]:
+        """The inverse of `from_host`."""
+        return [whole.cpu()]
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        return self
+
+    def __reduce__(self) -> str:
+        if self.is_sharded:
+            raise TypeError("a sharded module cannot be pickled; save it with te.checkpoint.save")
+        return "UNSHARDED"
+
+
+UNSHARDED = Exchange()
+
+
+class GroupExchange(Exchange):
+    """The exchange between the ranks of a process group, each of which holds one shard."""
+
+    is_sharded = spans_processes = True
+
+    def __init__(self, group: dist.ProcessGroup) -> None:
+        self.group, self.shards, self.local_shards = weakly(group), group.size(), (group.rank(),)
+        self._shards_of_ranks = [[rank] for rank in range(self.shards)]
+        self.gradient_scale = 1 / self.shards  # as DDP averages the dense layers' gradients
+
+    @functools.cached_property
+    def team(self) -> Team:
+        return Team(self.group())
+
+    def all_to_all(self, values: Tensor, sent: Sequence[int], received: Sequence[int]) -> Tensor:
+        result = values.new_empty(sum(received), values.shape[1])
+        dist.all_to_all_single(result, values, list(received), list(sent), self.group())
+        return result
+
+    def gather(self, totals: Tensor) -> Tensor:
+        parts = [torch.empty_like(totals) for _ in range(self.shards)]
+        dist.all_gather(parts, totals, self.group())
+        return torch.stack(parts)
+
+
+def _encode(plan: Plan) -> Message:
+    offsets = plan.offsets[:0] if plan.bag_size == 1 else plan.offsets
+    kind = np.array([plan.weighted, plan.bag_size])
+    return [plan.ids, offsets, plan.gains.view(np.int64), plan.segments.ravel(), kind]
+
+
+def _decode(
+    ids: np.ndarray, offsets: np.ndarray, gains: np.ndarray, segments: np.ndarray, kind: np.ndarray
+) -> Plan:
+    weighted, bag_size = kind.tolist()
+    offsets = np.arange(len(ids) + 1) if bag_size == 1 else offsets
+    segments, blocks = segments.reshape(-1, SEGMENT_FIELDS), (Block((len(offsets) - 1,)),)
+    return Plan(ids, offsets, gains.view(np.float64), segments, blocks, bool(weighted), bag_size)

@@ -1,1 +1,0 @@
-"""The CPU engine: fused, threaded, vectorised Numba kernels."""

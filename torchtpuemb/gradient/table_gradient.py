@@ -1,0 +1,80 @@
+"""One table's share of a sparse gradient, and the dense value that may replace it."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from torchtpuemb.gradient.space import RowSpace
+from torchtpuemb.gradient.sparse import RowValues, SparseGradient
+
+_NO_DENSE_FORM = (
+    "the gradient of a sharded table has no dense form. Train the table with te.optim, and wrap the model "
+    "with te.distributed_data_parallel; scaling, clipping, norms and checks for finite values work on it"
+)
+
+
+class TableGradient:
+    """The gradient of one table of a row space. A `RowGradient` and its detached aliases share one.
+
+    It is `sparse`, or zero if that is None, until something asks for `densified()`. From then on it is
+    `dense`, which may be changed, and `sparse` only says which rows were looked up.
+
+    The replicas of a table under DDP must all update the same rows, but DDP passes nothing between them
+    except the sum of their dense values. So rows that were not looked up hold -0, and a sum is -0 only if
+    all of its terms are.
+    """
+
+    __slots__ = ("dense", "is_magnitude", "is_replicated", "space", "sparse", "table")
+
+    def __init__(
+        self, space: RowSpace, table: int, sparse: SparseGradient | None, is_replicated: bool = False
+    ) -> None:
+        self.space, self.table, self.sparse, self.is_replicated = space, table, sparse, is_replicated
+        self.dense: Tensor | None = None
+        self.is_magnitude = False  # whether it is known to have no negative value
+
+    def copy(self) -> "TableGradient":
+        twin = TableGradient(self.space, self.table, self.sparse, self.is_replicated)
+        twin.dense, twin.is_magnitude = None if self.dense is None else self.dense.clone(), self.is_magnitude
+        return twin
+
+    def add_sparse(self, other: "TableGradient") -> None:
+        """Add the `sparse` of another gradient of this table."""
+        self.is_replicated |= other.is_replicated
+        if (sparse := other.sparse) is None:
+            return
+        if (other.space, other.table) != (self.space, self.table):
+            sparse = sparse.listed().moved(other.table, self.space, self.table)
+        self.sparse, self.is_magnitude = sparse if self.sparse is None else self.sparse.plus(sparse), False
+
+    def densified(self) -> Tensor:
+        if self.space.exchange.is_sharded:
+            raise RuntimeError(_NO_DENSE_FORM)
+        if self.dense is None:
+            with torch.inference_mode(False), torch.no_grad():
+                if self.sparse is None:
+                    self.dense = self.space.zeros(self.space.partition.lengths[self.table])
+                else:
+                    self.dense = self.sparse.summed().dense(self.table, -0.0 if self.is_replicated else 0.0)
+        return self.dense
+
+    def ids(self) -> np.ndarray:
+        """The distinct ids that were looked up, of a table that is not sharded."""
+        if self.sparse is None:
+            return np.empty(0, np.int64)
+        (rows,), (start, stop) = self.sparse.summed().rows, self.space.partition.starts[self.table :][:2]
+        return rows[(start <= rows) & (rows < stop)] - start
+
+    def to_update(self) -> SparseGradient | None:
+        """The gradient of the rows to update: those looked up, and any that a dense value reaches."""
+        if self.dense is None:
+            return self.sparse
+        space, touched = self.space, (self.dense != 0).any(1).cpu().numpy()
+        if not self.is_replicated:
+            touched[self.ids()] = True
+        elif (untouched := self.dense.signbit().all(1).cpu().numpy() & ~touched).any():
+            touched = ~untouched  # with none, a replica gave plain zeros, and only the values can tell
+        ids = np.flatnonzero(touched)
+        (index,) = space.send_indices([[ids]], space.fit("dense", [len(ids)]), padding=[0])
+        rows = [ids + space.partition.starts[self.table]]
+        return RowValues(space, frozenset([self.table]), rows, self.dense.index_select(0, index))

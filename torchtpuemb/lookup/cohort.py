@@ -1,0 +1,213 @@
+"""A module's tables, sorted into those that one plan can look up together."""
+
+import contextlib
+import operator
+import zlib
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from torchtpuemb import _torch
+from torchtpuemb.backends import backend_of
+from torchtpuemb.distributed.team import Tag
+from torchtpuemb.gradient.table_gradient import TableGradient
+from torchtpuemb.keys.admission import KeyedTables, Mapped, Member
+from torchtpuemb.keys.keys import Keys
+from torchtpuemb.keys.tensors import keys_of
+from torchtpuemb.lookup.preparing import CohortPlan, CohortSpec, Preparer
+from torchtpuemb.lookup.routing import Lookup, start_lookup
+from torchtpuemb.plan.packing import ANY_KEY
+from torchtpuemb.plan.plan import Plan
+from torchtpuemb.plan.planner import BoundFeature
+from torchtpuemb.rules.renorm import renorm_update
+from torchtpuemb.storage.stack import TABLE_DTYPES
+from torchtpuemb.table import EmbeddingTable
+
+_REQUIRES_GRAD = operator.attrgetter("requires_grad")
+
+
+class TableInUse(NamedTuple):
+    """A table with the tensor that a lookup reads, which under `functional_call` is not its parameter."""
+
+    table: EmbeddingTable
+    weight: Tensor
+    keys: Keys | None  # that the rows of `weight` are for
+    half: torch.dtype | None  # the type of its outputs, in a half-precision model
+
+
+class BagOptions(NamedTuple):
+    """The arguments of `nn.EmbeddingBag` that a collection does not have."""
+
+    max_norm: float | None = None
+    norm_type: float = 2.0
+    scale_grad_by_freq: bool = False
+    sparse: bool = False
+
+
+class LastLookup(NamedTuple):
+    """What `describe()` reports of a cohort."""
+
+    plan: Plan
+    answers: list[Plan]
+    padding: int
+
+
+class Cohort:
+    """Tables that one plan looks up: they have one width, type and back end, and the same settings.
+
+    Args:
+        members: By their number in the module, which is also how `features` name them.
+    """
+
+    def __init__(
+        self, members: Mapping[int, TableInUse], features: Sequence[BoundFeature], options: BagOptions
+    ) -> None:
+        first = next(iter(members.values()))
+        self.backend, self.settings, self.half = (
+            backend_of(first.weight.device),
+            first.table.settings,
+            first.half,
+        )
+        self.space, numbers = self.backend.row_space([member.weight for member in members.values()])
+        self.numbers = dict(zip(members, numbers, strict=True))  # in the row space
+        self.members = dict(zip(numbers, members.values(), strict=True))
+        self.weights = {number: member.weight for number, member in self.members.items()}
+        self.options, exchange = options, self.space.exchange
+        self.last: LastLookup | None = None
+        if options.scale_grad_by_freq and exchange.spans_processes:
+            raise NotImplementedError(
+                "scale_grad_by_freq counts one process's ids, so it cannot be sharded over several"
+            )
+
+        own = [bound for bound in features if bound.table in members]
+        lengths = {table: ANY_KEY if member.keys else len(member.weight) for table, member in members.items()}
+        has_max = any(bound.combiner == "max" for bound in own)
+        self.spec = CohortSpec(
+            tuple(
+                replace(bound, table=self.numbers[bound.table], length=lengths[bound.table]) for bound in own
+            ),
+            self.space.partition,
+            type(self.backend),
+            is_composed=bool(self.settings.quantization or options.scale_grad_by_freq or has_max),
+            keep_repeats=self.settings.keep_repeats,
+            local_shards=len(exchange.local_shards) * exchange.is_sharded,
+        )
+        has_no_coo = self.backend.fixed_shapes or exchange.is_sharded or self.settings.keep_repeats
+        self.gives_coo = options.sparse and not has_no_coo
+
+    def weights_of(self, planned: CohortPlan) -> dict[int, Tensor]:
+        """The weights that a plan reads, by their number."""
+        return {bound.table: self.weights[bound.table] for bound in planned.features}
+
+    def route(
+        self, planned: CohortPlan, mapped: Mapped | None, module: int, weights: Mapping[int, Tensor]
+    ) -> Lookup:
+        """Ask the shards for a plan's rows."""
+        plan = self._of_single_ids(planned) if planned.is_composed else planned.plan
+        if mapped:
+            plan = plan.with_ids(mapped.rows)
+            plan = plan.only(mapped.rows >= 0) if mapped.may_miss else plan
+        lookup = start_lookup(
+            self.space,
+            plan,
+            self._tag(planned, plan, module) if self.space.exchange.spans_processes else None,
+            planned.routes,
+            needs_gradient=torch.is_grad_enabled() and any(map(_REQUIRES_GRAD, weights.values())),
+            keep_repeats=self.settings.keep_repeats,
+        )
+        self.last = LastLookup(plan, lookup.answers, lookup.padding)
+        return lookup
+
+    def _of_single_ids(self, planned: CohortPlan) -> Plan:
+        """A plan for a feature's ids one by one, followed by empty bags if their number varies."""
+        (bound,), ids = planned.features, planned.plan.ids
+        if self.space.exchange.hosts_in_whole > 1:
+            raise NotImplementedError(
+                f"feature {bound.feature.name!r}: learned weights, max and quantization "
+                "are not available on a mesh of several hosts"
+            )
+        if planned.plan.bag_size or not self.backend.fixed_shapes:
+            return Plan.of_single_ids(ids, [bound.table], [len(ids)])
+        (size,) = self.space.fit(("composed", bound.feature.name), [len(ids)])
+        padded = Plan.of_single_ids(np.zeros(size, np.int64), [bound.table], [size])
+        return replace(padded, ids=ids, offsets=padded.offsets.clip(max=len(ids)), bag_size=0)
+
+    def _tag(self, planned: CohortPlan, plan: Plan, module: int) -> Tag:
+        # An owner trusts the rows that it is asked for, and the hosts of a mesh run one program.
+        space = self.space
+        shapes = (plan.blocks, plan.weighted, plan.bag_size) if self.backend.fixed_shapes else None
+        described = repr((space.partition.lengths, space.dim, space.dtype, shapes))
+        return Tag(module, planned.cohort, zlib.crc32(described.encode(), planned.checksum))
+
+    def renormalize(self, lookup: Lookup) -> None:
+        """Apply `max_norm` to the rows that a lookup is about to read."""
+        if self.options.max_norm is not None:
+            update = renorm_update(self.options.max_norm, self.options.norm_type)
+            with torch.no_grad():
+                states = {number: [weight] for number, weight in self.weights.items()}
+                self.backend.update(lookup.touched(), states, update)
+
+    def note_use(self, lookup: Lookup, weights: Mapping[int, Tensor], training: bool) -> None:
+        """Leave on the tables what the next step must know: their hits, and whether DDP replicates them."""
+        touched = lookup.touched() if training and self.settings.counts_hits else None
+        replicas = None if self.space.exchange.is_sharded else _torch.group_of_enclosing_ddp()
+        for number in weights if touched or replicas else ():
+            table = self.members[number].table
+            if replicas and (touched or lookup.needs_gradient):
+                table.replicas = replicas
+            if touched:
+                table.hits = table.hits or TableGradient(self.space, number, None)
+                table.hits.add_sparse(TableGradient(self.space, number, touched))
+
+
+class Cohorts(list[Cohort]):
+    """All the cohorts of a module. They are made again when a weight or a table's settings change."""
+
+    def __init__(
+        self, tables: Sequence[TableInUse], features: Sequence[BoundFeature], options: BagOptions
+    ) -> None:
+        together: dict[Any, dict[int, TableInUse]] = defaultdict(dict)
+        for number, member in enumerate(tables):
+            backend = backend_of(member.weight.device)
+            check_table(member.weight)
+            backend.check_weight(member.weight)
+            key = backend, backend.cohort_key(member.weight), member.table.settings, member.half
+            together[key][number] = member
+        super().__init__(Cohort(members, features, options) for members in together.values())
+        self.exchange = self[0].space.exchange
+        self.preparer = Preparer([cohort.spec for cohort in self])
+        self.combined_features = combined_features(features)
+
+        keyed = {
+            (position, number): Member(
+                cohort.space,
+                table.weight,
+                keys,
+                is_stand_in=weight is not table.weight and keys_of(weight) is not table.keys,
+                counts_only_hits=not table.settings.gives_gradient,
+            )
+            for position, cohort in enumerate(self)
+            for number, (table, weight, keys, _) in cohort.members.items()
+            if keys
+        }
+        self.keyed = KeyedTables(keyed) if keyed else None
+        changes_tables = keyed or any(cohort.settings.counts_hits for cohort in self)
+        self.lock = tables[0].table.lock if changes_tables else contextlib.nullcontext()
+
+
+def combined_features(features: Sequence[BoundFeature]) -> list[str]:
+    """The names of the features that give one vector for each example."""
+    return [bound.feature.name for bound in features if bound.feature.is_combined]
+
+
+def check_table(weight: Tensor) -> None:
+    if weight.dim() != 2 or not weight.numel() or weight.dtype not in TABLE_DTYPES:
+        raise TypeError(
+            f"a table must be a float32 or float64 matrix, not {weight.dtype} of shape {list(weight.shape)}; "
+            "if a half-precision layer is tied to it, use torch.autocast and leave the model in float32"
+        )

@@ -1,0 +1,82 @@
+"""A lookup, from top to bottom."""
+
+import functools
+import zlib
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from torchtpuemb.distributed.team import Message, Tag
+from torchtpuemb.keys.admission import ADMISSION, Mapped
+from torchtpuemb.keys.holds import Watch
+from torchtpuemb.lookup import composed
+from torchtpuemb.lookup.cohort import Cohorts
+from torchtpuemb.lookup.output import Embeddings, columns_of, mask_of
+from torchtpuemb.lookup.preparing import CohortPlan
+from torchtpuemb.lookup.routing import ServingLookup
+from torchtpuemb.lookup.tracking import Pooled, track
+
+
+def look_up(cohorts: Cohorts, read_batch: Callable[[], Any], module: int, training: bool) -> Embeddings:
+    """The vectors of a batch.
+
+    Args:
+        read_batch: Gives the ids by feature. If it raises, so does the lookup on every rank.
+        module: The number by which the ranks tell a sharded module from others.
+        training: Whether the module is in training mode, in which lookups admit keys and count hits.
+    """
+    # Check the ids and make a plan for each cohort, unless a preparer has.
+    try:
+        plans = cohorts.preparer.plans(read_batch(), learn_weights=torch.is_grad_enabled())
+    except Exception as error:
+        cohorts.exchange.team.fail(error)
+
+    with cohorts.lock:
+        # Turn keys into rows.
+        all_mapped, watch = _map_keys(cohorts, plans, module, training)
+
+        # Send each plan to the shards that hold its rows, and sum the bags.
+        pooled = []
+        for planned, mapped in zip(plans, all_mapped, strict=True):
+            cohort = cohorts[planned.cohort]
+            weights = cohort.weights_of(planned)
+            lookup = cohort.route(planned, mapped, module, weights)
+            cohort.renormalize(lookup)
+            cohort.note_use(lookup, weights, training)
+            pooled.append(Pooled(cohort, lookup, weights, lookup.pool(weights)))
+
+        # Give the sums one autograd node, whose backward pass leaves a `RowGradient` on each table.
+        all_blocks = track(pooled, watch)
+
+    # Combine by torch's own operations what has to pass through autograd.
+    outputs = []
+    for planned, mapped, blocks in zip(plans, all_mapped, all_blocks, strict=True):
+        cohort = cohorts[planned.cohort]
+        if planned.is_composed:
+            blocks = [composed.compose(cohort, planned, mapped, blocks[0])]
+        outputs += [block.to(cohort.half) for block in blocks] if cohort.half else blocks
+
+    masks = functools.partial(mask_of, plans, cohorts.exchange)
+    return Embeddings(cohorts.combined_features, outputs, columns_of(plans), masks)
+
+
+def _map_keys(
+    cohorts: Cohorts, plans: Sequence[CohortPlan], module: int, training: bool
+) -> tuple[Sequence[Mapped | None], Watch | None]:
+    if not cohorts.keyed:
+        return [None] * len(plans), None
+    checksums = [planned.checksum for planned in plans if cohorts.exchange.spans_processes]
+    tag = Tag(module, checksum=zlib.crc32(repr(checksums).encode()))
+    return cohorts.keyed.map([(planned.cohort, planned.plan) for planned in plans], tag, training)
+
+
+def serve(cohorts: Cohorts, tag: Tag, messages: Sequence[Message]) -> None:
+    """Take part in a stage of the other ranks' lookup, in a rank that has none of its own."""
+    with cohorts.lock:
+        if cohorts.keyed and tag.cohort == ADMISSION:
+            return cohorts.keyed.serve(messages)
+        cohort = cohorts[tag.cohort]
+        lookup = ServingLookup(cohort.space, cohorts.exchange.requests_in(messages))
+        cohort.renormalize(lookup)
+        lookup.pool(cohort.weights)

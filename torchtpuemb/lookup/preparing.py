@@ -1,0 +1,161 @@
+"""The stage of a lookup that needs no table: a batch becomes checked plans. It can run ahead of time."""
+
+import copy
+import functools
+import zlib
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from torchtpuemb.backends.backend import Backend
+from torchtpuemb.bags import Bags
+from torchtpuemb.plan import inputs
+from torchtpuemb.plan.packing import ANY_KEY
+from torchtpuemb.plan.partition import Partition
+from torchtpuemb.plan.plan import Plan
+from torchtpuemb.plan.planner import BoundFeature, make_plan
+from torchtpuemb.plan.route import Route, routes_of
+
+
+class CohortSpec(NamedTuple):
+    """What planning needs to know of a cohort."""
+
+    features: tuple[BoundFeature, ...]
+    partition: Partition
+    backend: type[Backend]
+    is_composed: bool  # whether its bags are combined by ordinary torch operations, and not by the back end
+    keep_repeats: bool
+    local_shards: int  # 0 if it is not sharded
+
+
+class LearnedWeights(NamedTuple):
+    """A feature's weights that need a gradient."""
+
+    weights: Tensor
+    positions: np.ndarray  # of the plan's ids among them, since padding is left out
+
+
+class CohortPlan(NamedTuple):
+    """The plan of some features of one cohort. A composed one is of a single feature."""
+
+    cohort: int
+    features: tuple[BoundFeature, ...]
+    plan: Plan
+    is_composed: bool = False
+    learned: LearnedWeights | None = None
+    routes: list[Route] | None = None  # for each local shard, if a preparer has found them
+
+    @property
+    def checksum(self) -> int:
+        return zlib.crc32(repr([self.is_composed, *(bound.feature.name for bound in self.features)]).encode())
+
+
+class Preparer:
+    """A function that checks and de-duplicates a batch's ids ahead of the lookup. It can be pickled."""
+
+    def __init__(self, cohorts: Sequence[CohortSpec]) -> None:
+        self._cohorts = cohorts
+        self._names = {bound.feature.name: None for cohort in cohorts for bound in cohort.features}
+        self._description = repr(list(cohorts))
+
+    def __call__(self, batch: Mapping[str, Any]) -> "Prepared":
+        plans = self.plans(batch := inputs.by_feature(batch), learn_weights=True)
+        kept = {name: _own_copy(given) for name, given in batch.items()}
+        if any(planned.learned for planned in plans):
+            return Prepared(kept, [], description="")  # it has to be planned inside the autograd graph
+        return Prepared(kept, list(map(self._work_ahead, plans)), self._description)
+
+    def _work_ahead(self, planned: CohortPlan) -> CohortPlan:
+        cohort = self._cohorts[planned.cohort]
+        if planned.is_composed or any(bound.length == ANY_KEY for bound in planned.features):
+            return planned  # keys get their rows only in `forward`
+        if not cohort.local_shards:
+            cohort.backend.plan_ahead(planned.plan, cohort.partition)
+            return planned
+        routes = routes_of(
+            planned.plan,
+            cohort.partition,
+            cohort.local_shards,
+            cohort.keep_repeats,
+            cohort.backend.fixed_shapes,
+        )
+        return planned._replace(routes=routes)
+
+    def plans(self, batch: Any, learn_weights: bool) -> list[CohortPlan]:
+        """The plans of a batch, or those of one that has been prepared."""
+        if isinstance(batch, Prepared) and batch.description == self._description:
+            return batch.plans
+        batch, plans = read_batch(batch, self._names), []
+        for number, cohort in enumerate(self._cohorts):
+            fused_features, fused_inputs = [], []
+            for bound in cohort.features:
+                if bound.feature.name not in batch:
+                    continue
+                given = inputs.read(bound.feature, batch[bound.feature.name])
+                if learn_weights and given.weights is not None and given.weights.requires_grad:
+                    plans.append(_with_learned_weights(number, bound, given, given.weights))
+                elif cohort.is_composed:
+                    plans.append(CohortPlan(number, (bound,), make_plan([bound], [given]), is_composed=True))
+                else:
+                    fused_features.append(bound)
+                    fused_inputs.append(given)
+            if fused_features:
+                plans.append(
+                    CohortPlan(number, tuple(fused_features), make_plan(fused_features, fused_inputs))
+                )
+        return plans
+
+
+class Prepared:
+    """A batch of ids that a `Preparer` has checked. Pass it to the module in place of the batch."""
+
+    def __init__(self, batch: dict[str, Bags], plans: list[CohortPlan], description: str) -> None:
+        self.batch = batch  # for a module that has changed since, and has to plan again
+        self.plans, self.description = plans, description
+
+    def to(self, *args: Any, **kwargs: Any) -> "Prepared":
+        """Stay on the host when the rest of a batch is moved."""
+        return self
+
+
+def read_batch(batch: Any, names: Mapping[str, Any]) -> Mapping[str, Any]:
+    """A batch as a mapping from some of the features `names` to their ids."""
+    batch = batch.batch if isinstance(batch, Prepared) else batch
+    if type(batch) is not dict and not isinstance(batch := inputs.by_feature(batch), Mapping):
+        raise TypeError(f"expected a dict from feature names to ids, not {type(batch).__name__}")
+    if not batch.keys() <= names.keys():
+        unknown = next(name for name in batch if name not in names)
+        raise KeyError(f"unknown feature {unknown!r}; the features are {', '.join(map(repr, names))}")
+    return batch
+
+
+@functools.lru_cache(maxsize=1024)
+def _summing(bound: BoundFeature) -> BoundFeature:
+    return replace(bound, combiner="sum")
+
+
+def _with_learned_weights(
+    cohort: int, bound: BoundFeature, given: inputs.Input, weights: Tensor
+) -> CohortPlan:
+    plan = make_plan([_summing(bound)], [given._replace(weights=None)])
+    positions = np.flatnonzero(given.values.numpy().ravel() != bound.feature.padding_id)
+    return CohortPlan(cohort, (bound,), plan, is_composed=True, learned=LearnedWeights(weights, positions))
+
+
+def _own_copy(given: Any) -> Bags:
+    """A feature's ids in memory of their own, since a loader may fill its buffers again."""
+    bags = inputs.as_bags(given)
+    return Bags(_copied(bags.values), _copied(bags.offsets), _copied(bags.weights))
+
+
+def _copied(part: Any) -> Any:
+    if not isinstance(part, Tensor):
+        return copy.deepcopy(part)
+    if part.requires_grad:
+        return part.clone()
+    # An array, because a `DataLoader` would give each tensor a shared-memory file of its own.
+    return (part.float() if part.dtype is torch.bfloat16 else part).numpy(force=True).copy()

@@ -1,0 +1,69 @@
+"""The autograd node of a lookup, which gives each table its gradient."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from torchtpuemb import _torch
+from torchtpuemb.gradient.row_gradient import RowGradient
+from torchtpuemb.gradient.table_gradient import TableGradient
+from torchtpuemb.keys.holds import Watch
+from torchtpuemb.lookup.cohort import Cohort
+from torchtpuemb.lookup.routing import Lookup
+
+
+class Pooled(NamedTuple):
+    """The sums of one plan, and what they came from."""
+
+    cohort: Cohort
+    lookup: Lookup
+    weights: Mapping[int, Tensor]
+    blocks: list[Tensor]
+
+
+def track(pooled: Sequence[Pooled], watch: Watch | None) -> list[list[Tensor]]:
+    """The blocks of each, which now depend on its weights if it needs a gradient.
+
+    It is one node for all, so that a feature that the loss ignores is sent zeros, as in TensorFlow.
+    """
+    if not (tracked := [one for one in pooled if one.lookup.needs_gradient]):
+        return [one.blocks for one in pooled]
+    outputs = _torch.apply(_Track, tracked, *[weight for one in tracked for weight in one.weights.values()])
+    if watch:
+        watch.follow(outputs[0].grad_fn)
+    remaining = iter(outputs)
+    return [
+        [next(remaining) for _ in one.blocks] if one.lookup.needs_gradient else one.blocks for one in pooled
+    ]
+
+
+class _Track(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, tracked: Sequence[Pooled], *_weights: Tensor) -> Any:
+        # Not the blocks themselves, which would then keep their own node alive.
+        context.lookups = [(one.cohort, one.lookup, list(one.weights), len(one.blocks)) for one in tracked]
+        return tuple(block for one in tracked for block in one.blocks)
+
+    @staticmethod
+    def backward(context: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
+        if torch.is_grad_enabled() and any(gradient.requires_grad for gradient in gradients):
+            raise NotImplementedError(
+                "a table's gradient cannot be differentiated again (create_graph=True); "
+                "take higher derivatives with torch.func.grad"
+            )
+        results: list[Tensor | None] = [None]
+        needed, start = context.needs_input_grad, 0
+        for cohort, lookup, numbers, count in context.lookups:
+            sparse = cohort.settings.gives_gradient and lookup.gradient(gradients[start : start + count])
+            start += count
+            for number in numbers:
+                gradient = None
+                if sparse and needed[len(results)]:
+                    is_replicated = cohort.members[number].table.replicas is not None
+                    gradient = RowGradient(TableGradient(lookup.space, number, sparse, is_replicated))
+                results.append(
+                    gradient.to_sparse() if cohort.gives_coo and gradient is not None else gradient
+                )
+        return tuple(results)

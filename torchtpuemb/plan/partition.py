@@ -1,0 +1,82 @@
+"""Which shard holds each row of some tables, and where."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from torchtpuemb._jit import inline, kernel, scramble
+
+
+class Partition:
+    """The place of every row of some tables: they are laid end to end, and each is dealt over the shards.
+
+    Every run of `shards` ids gives one row to each shard, beginning at a shard chosen by a hash. So
+    neither neighbouring nor strided ids pile up, and the row within the shard is `id // shards`.
+    """
+
+    def __init__(self, lengths: Sequence[int], shards: int = 1) -> None:
+        self.lengths, self.shards = tuple(lengths), shards
+        self.starts = np.cumsum([0, *(-(-length // shards) for length in lengths)])  # within each shard
+
+    def __repr__(self) -> str:
+        return f"Partition({self.lengths}, shards={self.shards})"
+
+    @property
+    def shard_length(self) -> int:
+        """How many rows each shard has."""
+        return int(self.starts[-1])
+
+    def locate(self, table: int, ids: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The shard of each id, and its row within the table's part of that shard."""
+        return self.locate_runs(np.array([table]), np.array([len(ids)]), ids)
+
+    def locate_runs(
+        self, tables: np.ndarray, counts: np.ndarray, ids: np.ndarray
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """`locate` for ids of which the first `counts[0]` are of `tables[0]`, and so on."""
+        return _locate(ids, np.array(self.lengths)[tables], counts, self.shards)
+
+    def ids(self, table: int, shard: int, start: int = 0, stop: int | None = None) -> np.ndarray:
+        """The ids that `shard` holds in its rows `start:stop` of the table. They ascend."""
+        size = self.starts[table + 1] - self.starts[table]
+        ids = _ids(start, size if stop is None else min(stop, size), self.lengths[table], shard, self.shards)
+        return ids[: np.searchsorted(ids, self.lengths[table])]
+
+    def tables_of(self, rows: np.ndarray) -> np.ndarray:
+        """The table that each of a shard's `rows` is in."""
+        return np.searchsorted(self.starts, rows, side="right") - 1
+
+
+@functools.lru_cache(maxsize=256)
+def lone_partition(length: int) -> Partition:
+    """The partition of one table that is not sharded."""
+    return Partition([length])
+
+
+@inline
+def _first_shard(run: int, salt: int, shards: int) -> int:
+    return np.int64(((scramble(run + (salt << 20)) >> np.uint64(32)) * np.uint64(shards)) >> np.uint64(32))  # type: ignore[return-value]
+
+
+@kernel
+def _locate(ids: np.ndarray, salts: np.ndarray, counts: np.ndarray, shards: int) -> Any:
+    owners, rows = np.empty_like(ids), np.empty_like(ids)
+    start = 0
+    for segment in range(len(counts)):
+        for k in range(start, start + counts[segment]):
+            run = np.int64(np.uint64(ids[k]) // np.uint64(shards))
+            owner = ids[k] - run * shards + _first_shard(run, salts[segment], shards)
+            owners[k], rows[k] = owner - shards * (owner >= shards), run
+        start += counts[segment]
+    return owners, rows
+
+
+@kernel
+def _ids(start: int, stop: int, salt: int, shard: int, shards: int) -> np.ndarray:
+    ids = np.empty(max(stop - start, 0), np.int64)
+    for run in range(start, stop):
+        offset = shard - _first_shard(run, salt, shards)
+        ids[run - start] = run * shards + offset + shards * (offset < 0)
+    return ids

@@ -1,0 +1,1 @@
+"""Where rows are kept: `Stack` holds them, `Span` moves one table's, and `TableView` is what users see."""

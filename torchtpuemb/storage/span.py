@@ -1,0 +1,117 @@
+"""Moving one table's rows between its stack and the host, in chunks of bounded size."""
+
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from torchtpuemb.storage.runtime import OUTSIDE
+from torchtpuemb.storage.stack import Stack
+
+_CHUNK_BYTES = 1 << 24  # how much of a table passes through the host at a time
+
+SPREAD_OVER_PROCESSES = (
+    "this table is sharded over processes, and no rank has all of it. Train it with te.optim, wrap the model "
+    "with te.distributed_data_parallel, save it with te.checkpoint.save, and read or write rows with "
+    "te.retrieve and te.load"
+)
+
+
+class Span(NamedTuple):
+    """One table's rows in a stack, addressed by id."""
+
+    stack: Stack
+    number: int  # of the table in the stack
+
+    @property
+    def length(self) -> int:
+        return self.stack.partition.lengths[self.number]
+
+    @property
+    def chunk_length(self) -> int:
+        """How many rows pass through the host at a time."""
+        return max(1, _CHUNK_BYTES // (self.stack.dim * self.stack.dtype.itemsize))
+
+    def view(self) -> Tensor | None:
+        """The table as a plain tensor, if all of it is in the host's memory."""
+        is_at_hand = self.stack.runtime.is_host and not self.stack.exchange.is_sharded
+        return self.stack.slice(self.number).detach() if is_at_hand else None
+
+    def local_chunks(self) -> Iterator[Tensor]:
+        """The values of `local_ids` on the host, in order. They may be views."""
+        if self.stack.runtime.is_host:
+            yield self.stack.slice(self.number).detach()[: sum(map(len, self.local_ids()))]
+        else:
+            yield from map(self.read, self.local_ids())
+
+    def local_ids(self) -> Iterator[np.ndarray]:
+        """The ids that this process holds, in ascending chunks."""
+        partition, shards = self.stack.partition, self.stack.exchange.local_shards
+        step = max(1, self.chunk_length // len(shards))
+        for start in range(0, partition.starts[self.number + 1] - partition.starts[self.number], step):
+            parts = [partition.ids(self.number, shard, start, start + step) for shard in shards]
+            yield parts[0] if len(parts) == 1 else np.sort(np.concatenate(parts))
+
+    @torch.no_grad()
+    def read(self, ids: np.ndarray) -> Tensor:
+        """A CPU copy of the rows `ids`, which must be in range. Rows that other processes hold read as 0."""
+        exchange, result = self.stack.exchange, self._on_host(len(ids)).zero_()
+        for held, index in self._chunks(ids):
+            parts = exchange.to_host(exchange.to_whole(self.stack.gather(exchange.to_shard(index))))
+            for part, positions in zip(parts, held, strict=True):
+                result.index_copy_(0, positions, part[: len(positions)])
+        return result
+
+    @torch.no_grad()
+    def write(self, ids: np.ndarray, values: Tensor) -> None:
+        """Set those of the distinct rows `ids` that this process holds, from a CPU tensor."""
+        exchange, runtime = self.stack.exchange, self.stack.runtime
+        for held, index in self._chunks(ids):
+            parts = [self._on_host(len(index) // exchange.shards_in_whole).zero_() for _ in held]
+            for part, positions in zip(parts, held, strict=True):
+                part[: len(positions)] = values.index_select(0, positions)
+            self.stack.scatter(
+                exchange.to_shard(index), exchange.to_shard(exchange.from_host(parts, runtime.device))
+            )
+            runtime.wait()  # or the chunks would pile up on the host
+
+    @torch.no_grad()
+    def fill(self, fill: Callable[[np.ndarray, Tensor], object]) -> None:
+        """Set this process's rows, one chunk at a time. `fill(ids, out)` writes them into a CPU tensor."""
+        view = self.view()
+        for ids in self.local_ids():
+            if view is not None:
+                fill(ids, view[ids[0] : ids[-1] + 1])
+            else:
+                fill(ids, values := self._on_host(len(ids)))
+                self.write(ids, values)
+
+    def copy_from(self, other: "Span") -> None:
+        """Copy a table of the same shape, however either is stored."""
+        theirs, ours = other.stack.exchange, self.stack.exchange
+        if theirs.spans_processes and (theirs.shards, theirs.local_shards) != (
+            ours.shards,
+            ours.local_shards,
+        ):
+            raise RuntimeError(SPREAD_OVER_PROCESSES)
+        self.fill(lambda ids, out: out.copy_(other.read(ids)))
+
+    def _on_host(self, length: int) -> Tensor:
+        return torch.empty(length, self.stack.dim, dtype=self.stack.dtype, device="cpu")
+
+    def _chunks(self, ids: np.ndarray) -> Iterator[tuple[list[Tensor], Tensor]]:
+        """For each chunk, the positions of the ids that each local shard holds, and their rows there."""
+        partition, exchange, runtime = self.stack.partition, self.stack.exchange, self.stack.runtime
+        # Hosts that run one program must all run it, even those that have none of the rows.
+        for start in range(0, max(len(ids), exchange.hosts_in_whole > 1), self.chunk_length):
+            owners, rows = partition.locate(self.number, ids[start : start + self.chunk_length])
+            held = [np.flatnonzero(owners == shard) for shard in exchange.local_shards]
+            (size,) = exchange.agree([max(map(len, held))])
+            if runtime.fixed_shapes:
+                size = 1 << max(size - 1, 0).bit_length()  # few sizes, so few compiles
+            parts = [torch.full((size,), OUTSIDE, device="cpu") for _ in held]
+            for part, positions in zip(parts, held, strict=True):
+                part[: len(positions)] = torch.from_numpy(rows[positions] + partition.starts[self.number])
+            yield [torch.from_numpy(start + own) for own in held], exchange.from_host(parts, runtime.device)

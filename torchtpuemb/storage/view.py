@@ -1,0 +1,217 @@
+"""The tensors that present each table of a stack as an ordinary one."""
+
+import copy
+import weakref
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, ClassVar
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from torchtpuemb import _torch
+from torchtpuemb.distributed.exchange import UNSHARDED, Exchange
+from torchtpuemb.distributed.team import Team
+from torchtpuemb.storage.proxy import GET_DATA, SET_DATA, Proxy, Shortcuts, by_function
+from torchtpuemb.storage.runtime import Runtime, runtime_of
+from torchtpuemb.storage.span import SPREAD_OVER_PROCESSES, Span
+from torchtpuemb.storage.stack import Stack
+
+
+class TableView(Proxy):
+    """One table of a stack, as a `[rows, dim]` tensor in the order of its ids."""
+
+    # The `save` of torch_xla would take the buffer from `__dict__` for the table.
+    __slots__ = ("aliases", "span")
+
+    span: Span
+    aliases: list[Callable[[], "TableView | None"]]  # made by `detach` and `data`
+
+    @staticmethod
+    def __new__(cls: Any, span: Span) -> Any:
+        stack = span.stack
+        self = _torch.wrapper(cls, (span.length, stack.dim), dtype=stack.dtype, device=stack.runtime.device)
+        self.span, self.aliases = span, []
+        return self
+
+    @property
+    def is_copy(self) -> bool:
+        return self.span.stack.exchange.is_sharded
+
+    def read(self) -> Tensor:
+        if self.requires_grad and torch.is_grad_enabled():
+            with _torch.without_subclasses():  # or a transform would come back here for the call itself
+                return _DenseUse.apply(self)
+        with torch.inference_mode(False), torch.no_grad():  # a change is noticed by its version
+            return self.to_host().to(self.device) if self.is_copy else local_values(self).detach()
+
+    def write(self, value: Tensor) -> None:
+        self.span.copy_from(span_of(value.cpu()))
+
+    def to_host(self) -> Tensor:
+        if self.span.stack.exchange.spans_processes:
+            raise RuntimeError(SPREAD_OVER_PROCESSES)
+        return self.span.read(np.arange(len(self)))
+
+    def _copy(self, source: Any, non_blocking: bool = False) -> Any:
+        if not self.is_copy or (self.requires_grad and torch.is_grad_enabled()):
+            return NotImplemented
+        source = source if isinstance(source, TableView) else torch.as_tensor(source).detach().cpu()
+        self.span.copy_from(span_of(source if source.shape == self.shape else source.expand(self.shape)))
+        return self
+
+    def _to(self, *args: Any, **kwargs: Any) -> Any:
+        if self.stays(*args, **kwargs):
+            return self
+        wanted = torch.empty(0, dtype=self.dtype, device=self.device).to(*args, **kwargs)
+        to_host = self.is_copy and runtime_of(wanted.device).is_host
+        return self.to_host().to(wanted.dtype) if to_host else NotImplemented
+
+    def _companions(self) -> tuple[Any, ...]:
+        """What a subclass takes after the span. They go wherever the rows go."""
+        return ()
+
+    def _alias(self) -> "TableView":
+        alias = type(self)(self.span, *self._companions())
+        self.aliases[:] = [*(other for other in self.aliases if other() is not None), weakref.ref(alias)]
+        alias.aliases = self.aliases
+        return alias
+
+    def _leave_for(self, span: Span) -> None:
+        """Stop being an alias, and present a copy of the rows from now on."""
+        self.span, self.aliases = span, []
+
+    def _set_data(self, value: Tensor) -> None:
+        """`data = value`. A parameter cannot leave its stack, so its aliases get the new storage."""
+        if (value.shape, value.dtype) != (self.shape, self.dtype):
+            raise RuntimeError("a stacked table keeps its shape and type; assign a new Parameter to `weight`")
+        if isinstance(value, TableView) and value.span == self.span:
+            return
+        aliases = [alias for other in self.aliases if (alias := other()) is not None]
+        leaving = (
+            [alias for alias in aliases if not isinstance(alias, torch.nn.Parameter)]
+            if isinstance(self, torch.nn.Parameter)
+            else [self]
+        )
+        if leaving:
+            kept = Span(_empty_like(self.span.stack, [len(self)]), 0)
+            kept.copy_from(self.span)
+            self.aliases[:] = [weakref.ref(a) for a in aliases if all(a is not gone for gone in leaving)]
+            for alias in leaving:
+                alias._leave_for(kept)
+        TableView(self.span).copy_(TableView(value.span) if isinstance(value, TableView) else value.detach())
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
+        stack, number = self.span
+        if id(stack) not in memo:
+            memo[id(stack)] = twin = _empty_like(stack, stack.partition.lengths)
+            memo.setdefault(id(memo), []).append(stack)  # so that no other object takes its id
+            for each in range(len(stack.partition.lengths)):
+                Span(twin, each).copy_from(Span(stack, each))
+        view = type(self)(Span(memo[id(stack)], number), *copy.deepcopy(self._companions(), memo))
+        return torch.nn.Parameter(view, self.requires_grad) if isinstance(self, torch.nn.Parameter) else view
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        """A parameter keeps its stack. A `state_dict` holds plain tables, which open without this library."""
+        if isinstance(self, torch.nn.Parameter):
+            return _parameter, (type(self), *self.span, self.requires_grad, *self._companions())
+        is_alone = len(self.span.stack.partition.lengths) == 1  # else its neighbours would be saved with it
+        view = self.span.view() if is_alone else None
+        return (self.to_host() if view is None else view).__reduce_ex__(protocol)
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        if not self.is_copy:
+            return repr(local_values(self))
+        shards = self.span.stack.exchange.shards
+        return f"TableView(shape={list(self.shape)}, shards={shards}, device='{self.device}')"
+
+    shortcuts: ClassVar[Shortcuts] = {GET_DATA: _alias, SET_DATA: _set_data} | by_function(
+        detach=_alias,
+        copy_=_copy,
+        fill_=_copy,
+        zero_=lambda self: self._copy(0.0),
+        to=_to,
+        cpu=lambda self: self._to("cpu"),
+    )
+
+
+def span_of(table: Tensor) -> Span:
+    """The rows of a weight or a slot. A plain tensor is a stack of its own."""
+    return table.span if isinstance(table, TableView) else Span(Stack.around(table), 0)
+
+
+def stack_id(table: Tensor) -> int:
+    """A number that tables have in common if they are in one stack."""
+    return id(table.span.stack if isinstance(table, TableView) else table)
+
+
+def exchange_of(tensor: Tensor) -> Exchange:
+    return tensor.span.stack.exchange if isinstance(tensor, TableView) else UNSHARDED
+
+
+def team_of(tables: Iterable[Tensor]) -> Team:
+    """The processes that hold `tables` between them."""
+    exchanges = {exchange for exchange in map(exchange_of, tables) if exchange.spans_processes}
+    if len(exchanges) > 1:
+        raise ValueError("the tables are sharded over different groups of processes; use one for all")
+    return exchanges.pop().team if exchanges else UNSHARDED.team
+
+
+def local_values(tensor: Tensor) -> Tensor:
+    """`Stack.slice` of a table. Any other tensor is returned as it is."""
+    return tensor.span.stack.slice(tensor.span.number) if isinstance(tensor, TableView) else tensor
+
+
+def empty_tables(
+    lengths: Sequence[int],
+    dim: int,
+    dtype: torch.dtype,
+    runtime: Runtime,
+    exchange: Exchange = UNSHARDED,
+    *,
+    stacked: bool = False,
+) -> list[Tensor]:
+    """Tables whose values are not set: views of one stack if `stacked` or sharded, else plain tensors."""
+    if not runtime.holds_values or not (stacked or exchange.is_sharded):
+        runtime.check_room(sum(lengths) * dim * dtype.itemsize)
+        return [runtime.allocate(length, dim, dtype, UNSHARDED) for length in lengths]
+    stack = Stack.empty(lengths, dim, dtype, runtime, exchange)
+    return [TableView(Span(stack, number)) for number in range(len(lengths))]
+
+
+def _empty_like(stack: Stack, lengths: Sequence[int]) -> Stack:
+    return Stack.empty(lengths, stack.dim, stack.dtype, stack.runtime, stack.exchange)
+
+
+def _parameter(
+    kind: type[TableView], stack: Stack, number: int, requires_grad: bool, *companions: Any
+) -> Tensor:
+    if not issubclass(kind, TableView):
+        raise TypeError(f"a table cannot be loaded as a {kind.__name__}")
+    return torch.nn.Parameter(kind(Span(stack, number), *companions), requires_grad)
+
+
+class _DenseUse(torch.autograd.Function):
+    """A table used as a plain tensor, as by tied output weights."""
+
+    generate_vmap_rule = True
+
+    @staticmethod
+    def forward(table: TableView) -> Tensor:
+        with torch.no_grad():
+            return table.read().detach()
+
+    @staticmethod
+    def setup_context(context: Any, inputs: tuple[TableView], output: Tensor) -> None:
+        context.is_sharded = exchange_of(inputs[0]).is_sharded
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> Tensor:
+        if context.is_sharded:
+            raise RuntimeError(
+                "a sharded table gets a gradient only through its lookups; detach() it elsewhere"
+            )
+        return gradient
+
+
+torch.serialization.add_safe_globals([_parameter, TableView])
