@@ -38,9 +38,9 @@ def write(path, content):
     return path
 
 
-def read(job, *paths, part="all", labelled=True, **options):
+def read(job, *paths, split="all", labelled=True, **options):
     """Each row's label, then its numbers, then its ids."""
-    dataset = Dataset(job, paths, part, labelled)
+    dataset = Dataset(job, paths, split, labelled)
     if "epoch" in options:
         dataset.read_through(lambda rows: None, to_shuffle=True)
     rows = [row for batch, real in dataset.batches(**options) for row in batch[:real].to_pylist()]

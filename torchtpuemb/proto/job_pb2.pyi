@@ -11,7 +11,7 @@ DESCRIPTOR: _descriptor.FileDescriptor
 class Job(_message.Message):
     __slots__ = ("input", "label", "numeric", "embedding", "perceptron", "wide_and_deep", "dlrm", "dcn_v2", "matrix_factorization", "table_optimizer", "dense_optimizer", "dynamic_rate", "batch_size", "epochs", "seed", "shuffle_rows", "holdout", "device", "shards", "checkpoint_minutes")
     class Input(_message.Message):
-        __slots__ = ("columns", "separator", "encoding", "quotes", "skip_rows", "comment", "missing", "bag_separator", "format", "decimal_comma", "summary_row", "spellings")
+        __slots__ = ("columns", "separator", "encoding", "quotes", "skip_rows", "comment", "missing", "bag_separator", "format", "decimal_comma", "summary_row", "compose_accents", "spellings")
         class Format(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
             __slots__ = ()
             DELIMITED: _ClassVar[Job.Input.Format]
@@ -59,6 +59,7 @@ class Job(_message.Message):
         FORMAT_FIELD_NUMBER: _ClassVar[int]
         DECIMAL_COMMA_FIELD_NUMBER: _ClassVar[int]
         SUMMARY_ROW_FIELD_NUMBER: _ClassVar[int]
+        COMPOSE_ACCENTS_FIELD_NUMBER: _ClassVar[int]
         SPELLINGS_FIELD_NUMBER: _ClassVar[int]
         columns: _containers.RepeatedScalarFieldContainer[str]
         separator: str
@@ -71,8 +72,9 @@ class Job(_message.Message):
         format: Job.Input.Format
         decimal_comma: bool
         summary_row: str
+        compose_accents: bool
         spellings: _containers.MessageMap[str, Job.Input.Spelling]
-        def __init__(self, columns: _Optional[_Iterable[str]] = ..., separator: _Optional[str] = ..., encoding: _Optional[str] = ..., quotes: _Optional[_Union[Job.Input.Quotes, str]] = ..., skip_rows: _Optional[int] = ..., comment: _Optional[str] = ..., missing: _Optional[_Iterable[str]] = ..., bag_separator: _Optional[str] = ..., format: _Optional[_Union[Job.Input.Format, str]] = ..., decimal_comma: bool = ..., summary_row: _Optional[str] = ..., spellings: _Optional[_Mapping[str, Job.Input.Spelling]] = ...) -> None: ...
+        def __init__(self, columns: _Optional[_Iterable[str]] = ..., separator: _Optional[str] = ..., encoding: _Optional[str] = ..., quotes: _Optional[_Union[Job.Input.Quotes, str]] = ..., skip_rows: _Optional[int] = ..., comment: _Optional[str] = ..., missing: _Optional[_Iterable[str]] = ..., bag_separator: _Optional[str] = ..., format: _Optional[_Union[Job.Input.Format, str]] = ..., decimal_comma: bool = ..., summary_row: _Optional[str] = ..., compose_accents: bool = ..., spellings: _Optional[_Mapping[str, Job.Input.Spelling]] = ...) -> None: ...
     class Label(_message.Message):
         __slots__ = ("column", "regression", "classes", "aliases", "drop_missing", "center", "scale", "limit")
         class AliasesEntry(_message.Message):

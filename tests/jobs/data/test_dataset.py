@@ -78,10 +78,10 @@ def test_unshuffled_batches_come_before_the_file_has_been_read(tmp_path, small_b
 
 def test_the_shuffle_does_not_depend_on_how_the_file_is_read(tmp_path, thousand, small_blocks):
     job = make_job("holdout: 0.2", COUNTING)
-    expected = order(job, thousand, part="kept", epoch=0)
+    expected = order(job, thousand, split="kept", epoch=0)
     small_blocks(300)
     assert (
-        order(job, counting_file(tmp_path / "b.csv", range(1000), "\r\n\r\n"), part="kept", epoch=0)
+        order(job, counting_file(tmp_path / "b.csv", range(1000), "\r\n\r\n"), split="kept", epoch=0)
         == expected
     )
 
@@ -104,7 +104,7 @@ def test_ranks_get_equal_slices_of_the_batches_of_one_rank(thousand):
 
 def test_the_holdout_is_a_share_of_the_rows_that_training_never_sees(thousand):
     job = make_job("holdout: 0.2", COUNTING)
-    kept, held_out = order(job, thousand, part="kept", epoch=1), order(job, thousand, part="held out")
+    kept, held_out = order(job, thousand, split="kept", epoch=1), order(job, thousand, split="held out")
     assert sorted(kept + held_out) == list(range(1000))
     assert 160 < len(held_out) < 240
 

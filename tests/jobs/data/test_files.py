@@ -216,7 +216,8 @@ def test_folders_and_patterns_stand_for_their_data_files_in_order(tmp_path):
     names = ["a[1].csv", "day=1/part-0", "day=1/part-1", "day=2/part-0"]
     for name in [*names, "day=1/_SUCCESS", "day=1/.part-0.crc", "_temporary/part-9"]:
         (tmp_path / name).parent.mkdir(exist_ok=True)
-        (tmp_path / name).touch()
+        (tmp_path / name).write_text(CLEAN)
+    (tmp_path / "part-without-rows").touch()
 
     def found(name):
         return [path.relative_to(tmp_path).as_posix() for path in data_files([tmp_path / name])]

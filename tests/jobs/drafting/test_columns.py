@@ -1,4 +1,6 @@
 import datetime
+import decimal
+import json
 import random
 
 import numpy as np
@@ -38,6 +40,8 @@ TEXTS = {
     "movieId": (lambda n: below(50), {"id"}),
     "agent": (lambda n: f"{below(30):03}", {"id"}),
     "device": (lambda n: 2**63 + below(50) * 10**15 + 1, {"id"}),
+    "hex": (lambda n: pick(["7e0ccccf"] * 30 + ["12345678", "87654321", "55555555", "6f6d9be8"]), {"id"}),
+    "os": (lambda n: f"{below(8, 13)}.{below(1, 5)}.{below(1, 13)}", {"id"}),
     "room": (lambda n: f"R{below(50)}", {"id"}),
     "ip": (lambda n: f"10.0.{below(5)}.{below(9)}", {"id"}),
     "city": (lambda n: pick(["New York", "San José", "Oslo", "Washington, D.C."]), {"id"}),
@@ -68,6 +72,11 @@ TEXTS = {
 TYPED = {
     "stamp": (lambda n: moment(), TIME),
     "date": (lambda n: moment().date(), {"number", "weekday"}),
+    "event_time": (lambda n: moment().timestamp() * 1000 if n % 9 else 0.0, TIME),
+    "half": (lambda n: np.float16([chance.random(), chance.random()]), {"number"}),
+    "decimal": (lambda n: decimal.Decimal(below(9999)) / 100, {"number"}),
+    "bytes": (lambda n: bytes([255, below(9)]), {"id"}),
+    "nested": (lambda n: [[below(9)], [1, 2]], set()),
     "vector": (lambda n: [chance.random(), 1e6 * chance.random()], {"number"}),
     "ragged": (lambda n: [chance.random()] * below(4), set()),
     "list": (lambda n: [below(9), below(9)], {"bag"}),
@@ -140,6 +149,23 @@ def test_wild_values_do_not_erase_a_column(tmp_path, wild, rows):
     scaled = np.array([row[1] for row in read(drafted(path)[0], path)])
     np.testing.assert_allclose(scaled[:rows], (values - values.mean()) / values.std(), atol=0.02)
     assert set(np.abs(scaled[rows:])) == {10}
+
+
+def test_json_columns_keep_their_kinds_although_their_types_change(tmp_path, small_blocks):
+    small_blocks(300)
+    rows = [
+        {"y": n % 2, "user": 2**64 - 1 - n % 5 if n > 50 else n % 5, "v": [n // 30 / 2, 1 + n % 2]}
+        for n in range(90)
+    ]
+    path = write(tmp_path / "a.jsonl", "".join(json.dumps(row).replace(".0", "") + "\n" for row in rows))
+    job, _ = drafted(path)
+    assert (job.numeric[-1].width, len({row[-1] for row in read(job, path)})) == (2, 10)
+
+
+def test_a_placeholder_among_dates_counts_as_missing(tmp_path):
+    columns = table_of({"paid": (lambda n: moment().date() if n % 3 else "0000-00-00", None)})
+    job, notes = drafted(as_csv(tmp_path / "a.csv", columns))
+    assert (uses(job, "paid"), "row 2, column 'paid'" in notes) == ({"number", "weekday"}, True)
 
 
 def test_a_wide_file_gets_a_model_and_a_buffer_that_grow_only_with_its_width(tmp_path):

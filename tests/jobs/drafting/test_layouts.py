@@ -1,10 +1,12 @@
 """The same table, saved in the ways that people save it, gives the same job and the same rows."""
 
 import csv
+import datetime
 import gzip
 import io
 import json
 import random
+import unicodedata
 
 import pytest
 from reading import drafted, read, refusal, write
@@ -40,6 +42,11 @@ def dated(form):
     return lambda value: form.format(*value.split("-")) if str(value).startswith("2024-") else value
 
 
+def serial(value):
+    is_date = str(value).startswith("2024-")
+    return (datetime.date.fromisoformat(value) - datetime.date(1899, 12, 30)).days if is_date else value
+
+
 LAYOUTS = {
     "semicolons": saved(";"),
     "tabs": saved("\t"),
@@ -64,6 +71,10 @@ LAYOUTS = {
     "gzip": gzip.compress(saved(";", encoding="utf-16")),
     "day first": saved(cell=dated("{2}.{1}.{0}")),
     "month first": saved(cell=dated("{1}/{2}/{0}")),
+    "a spreadsheet's serial days": saved(cell=serial),
+    "accents apart, as on a Mac": unicodedata.normalize("NFD", saved().decode()).encode(),
+    "a separator after each row": saved().replace(b"\r\n", b",\n").replace(b"day,", b"day"),
+    "R's row names": b"".join(b"r%d," % n * bool(n) + row for n, row in enumerate(saved().splitlines(True))),
     "JSON Lines": "".join(json.dumps(dict(zip(NAMES, row, strict=True))) + "\n" for row in ROWS).encode(),
 }
 
@@ -76,6 +87,16 @@ def test_a_layout_is_found_and_written_into_the_job(tmp_path, layout):
     assert read(job, other) == read(expected, clean)
     job.input.CopyFrom(expected.input)
     assert job == expected
+
+
+def test_a_draft_for_commas_also_reads_a_tsv_file(tmp_path):
+    job, _ = drafted(path := write(tmp_path / "a.csv", saved()), "click")
+    assert read(job, write(tmp_path / "b.tsv", saved("\t"))) == read(job, path)
+
+
+def test_spaces_separate_named_columns(tmp_path):
+    path = write(tmp_path / "a.txt", "u1 3.5\nu2 1\nu1 2\n")
+    assert drafted(path, "y", "--columns", "user", "y")[0].input.separator == " "
 
 
 def test_an_old_encoding_is_found_however_late_it_shows(tmp_path, small_blocks):

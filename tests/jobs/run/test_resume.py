@@ -165,6 +165,19 @@ def test_a_test_file_that_goes_bad_while_training_costs_no_step(job, data, tmp_p
     torch.testing.assert_close(outcome(tmp_path / "broken"), outcome(tmp_path / "whole"), rtol=0, atol=0)
 
 
+def test_a_resumed_run_that_finds_a_bad_test_row_can_be_mended(job, data, tmp_path, small_blocks, capsys):
+    small_blocks(100)
+    spoil(test := tmp_path / "test.csv", 149, "1,1,1,1")
+    words = command(job, data, tmp_path / "run", "--test", test)
+    assert main(words) == 0
+    job.write_text(JOB.replace("epochs: 2", "epochs: 3"))
+    spoil(test, 149, "1,x,1,1")
+    assert main([*words, "--resume"]) == 2
+    spoil(test, 149, "1,1.5,1,1")
+    assert main([*words, "--resume"]) == 0
+    assert "from step 10" in capsys.readouterr().err
+
+
 @pytest.mark.parametrize("wild", ["1e15", "1e30"])
 def test_a_diverging_step_never_replaces_the_checkpoint(job, data, tmp_path, capsys, wild):
     job.write_text(

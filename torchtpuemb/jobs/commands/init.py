@@ -61,7 +61,10 @@ def _draft(arguments: Namespace) -> tuple[Job, list[str]]:
     from torchtpuemb.jobs.drafting.spellings import Hints
 
     paths, notes = data_files(arguments.data), Notes()
-    given, layout = options.given_layout(arguments), options.lay_out(Job.Input(), arguments)
+    given, layout = (
+        options.given_layout(arguments),
+        options.lay_out(Job.Input(compose_accents=True), arguments),
+    )
     layout = sniffing.find_shared_layout(paths, layout, given, arguments.columns or [arguments.label])
     if layout.encoding == "cp1252" and "encoding" not in given:
         notes.add("The text is read as Windows-1252. If it has another encoding, pass --encoding")

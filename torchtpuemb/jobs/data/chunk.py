@@ -40,7 +40,7 @@ class Chunk:
     source: Source
     row_numbers: np.ndarray  # from 1, counting the header and blank rows, as an editor or spreadsheet does
     arrays: dict[str, pa.Array]  # where each row names its own columns, those that none has are absent
-    share: float  # about how much of the file has been read
+    progress: float  # about how much of the file has been read
 
     def __len__(self) -> int:
         return len(self.row_numbers)
@@ -48,11 +48,11 @@ class Chunk:
     def filtered(self, keep: np.ndarray) -> "Chunk":
         mask = pa.array(keep)
         arrays = {name: values.filter(mask) for name, values in self.arrays.items()}
-        return Chunk(self.source, self.row_numbers[keep], arrays, self.share)
+        return Chunk(self.source, self.row_numbers[keep], arrays, self.progress)
 
     def column(self, name: str) -> Column:
         layout = self.source.layout
-        values = clean(self.arrays[name], layout.missing) if name in self.arrays else pa.nulls(len(self))
+        values = clean(self.arrays[name], layout) if name in self.arrays else pa.nulls(len(self))
         return Column(name, values, layout, lambda index: self.source.where(self.row_numbers[index]))
 
 

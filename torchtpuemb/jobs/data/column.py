@@ -104,7 +104,7 @@ def try_cast(values: pa.Array, target: pa.DataType) -> pa.Array | None:
         return None
 
 
-def clean(values: pa.Array, missing: Sequence[str]) -> pa.Array:
+def clean(values: pa.Array, layout: Job.Input) -> pa.Array:
     """Values of any type in the few that a column holds, with nulls where a text file would have them."""
     if pa.types.is_dictionary(values.type):
         values = values.dictionary_decode()
@@ -114,11 +114,14 @@ def clean(values: pa.Array, missing: Sequence[str]) -> pa.Array:
         values = values.cast(pa.list_(values.type.value_type))
     if is_list(values):
         items = values.values
-        return values if (cleaned := clean(items, missing)) is items else _lists(values, cleaned)
+        return values if (cleaned := clean(items, layout)) is items else _lists(values, cleaned)
     if values.type in (pa.string(), pa.large_string(), pa.string_view()):
-        return clean_text(values if is_text(values) else values.cast(pa.string()), missing)
-    if missing and (pa.types.is_integer(values.type) or pa.types.is_floating(values.type)):
-        texts = pa.array([text.removesuffix(".0") for text in missing])  # Arrow prints -1.0 as -1
+        values = values if is_text(values) else values.cast(pa.string())
+        if layout.compose_accents and _bytes_of(values).min(initial=0) < 0:  # not all ASCII
+            values = pc.utf8_normalize(values, "NFC")
+        return clean_text(values, layout.missing)
+    if layout.missing and (pa.types.is_integer(values.type) or pa.types.is_floating(values.type)):
+        texts = pa.array([text.removesuffix(".0") for text in layout.missing])  # Arrow prints -1.0 as -1
         return pc.if_else(pc.is_in(values.cast(pa.string()), texts), None, values)
     return values
 

@@ -15,12 +15,12 @@ from torchtpuemb.jobs.data.featurizer import Featurizer
 from torchtpuemb.jobs.errors import DataError, JobError, listed
 from torchtpuemb.proto.job_pb2 import Job
 
-Part = Literal["all", "kept", "held out"]
+Split = Literal["all", "kept", "held out"]
 _HOLDOUT_STEPS = 1_000_000
 
 
 class Dataset:
-    """The rows of some files, or the part of them that the job's `holdout` keeps or holds out.
+    """The rows of some files, or the split of them that the job's `holdout` keeps or holds out.
 
     Batches depend only on the rows, the job and the epoch, never on how a file is formatted or read.
     `layouts` has one for each file, where they are not the job's.
@@ -30,11 +30,11 @@ class Dataset:
         self,
         job: Job,
         paths: Sequence[Path],
-        part: Part = "all",
+        split: Split = "all",
         labelled: bool = True,
         layouts: Sequence[Job.Input] = (),
     ) -> None:
-        self.job, self.paths, self.part = job, list(paths), part
+        self.job, self.paths, self.split = job, list(paths), split
         self.featurizer = Featurizer(job, labelled)
         self.sources = [
             Source(path, layout, None if labelled else job.label.column)
@@ -49,13 +49,15 @@ class Dataset:
         rows = 0.0
         for chunk in starts:
             self.featurizer(chunk)
-            rows += len(chunk) / chunk.share
+            rows += len(chunk) / chunk.progress
         self._rows = round(
-            rows * {"all": 1, "kept": 1 - self.job.holdout, "held out": self.job.holdout}[self.part]
+            rows * {"all": 1, "kept": 1 - self.job.holdout, "held out": self.job.holdout}[self.split]
         )
         self._check_columns_occur()
         if self.featurizer.labelled and next(self._featurized(), None) is None:
-            advice = "" if self.part == "all" else f" that a holdout of {self.job.holdout} leaves {self.part}"
+            advice = (
+                "" if self.split == "all" else f" that a holdout of {self.job.holdout} leaves {self.split}"
+            )
             raise JobError(f"{self._files()}: there are no rows{advice}")
 
     def estimate_rows(self) -> int:
@@ -143,14 +145,14 @@ class Dataset:
             try:
                 for chunk in self._chunks(self.sources[index]):
                     rows = self.featurizer(chunk)
-                    part = rows if self.part == "all" else self._own_part(rows, index, position)
+                    part = rows if self.split == "all" else self._own_rows(rows, index, position)
                     position += len(rows)
                     if len(part):
                         yield part
             except JobError as error:
                 raise DataError(str(error)) from error
 
-    def _own_part(self, rows: pa.RecordBatch, file: int, position: int) -> pa.RecordBatch:
+    def _own_rows(self, rows: pa.RecordBatch, file: int, position: int) -> pa.RecordBatch:
         # A hash of the position, because every nth row could be in step with the data.
         draws = hash_ids(np.arange(len(rows)) + position, rows=_HOLDOUT_STEPS, seed=file).numpy()
-        return rows.filter((draws < self.job.holdout * _HOLDOUT_STEPS) == (self.part == "held out"))
+        return rows.filter((draws < self.job.holdout * _HOLDOUT_STEPS) == (self.split == "held out"))

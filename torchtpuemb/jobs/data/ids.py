@@ -78,7 +78,7 @@ def bag_items(column: Column) -> BagItems:
     separator = own_separator or column.layout.bag_separator or "|"
     items, offsets = column.holding(pc.split_pattern(texts, separator)).items()
     texts = pc.utf8_trim(items.values, "[]'\" ") if own_separator else items.values
-    return _present(items.holding(clean(texts, column.layout.missing)), offsets[outer])
+    return _present(items.holding(clean(texts, column.layout)), offsets[outer])
 
 
 def _present(items: Column, offsets: np.ndarray) -> BagItems:

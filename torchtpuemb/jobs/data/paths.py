@@ -30,9 +30,14 @@ def _files_in(path: Path) -> list[Path]:
     inside = [
         file for file in sorted(path.rglob("*")) if not any(map(_is_marker, file.relative_to(path).parts))
     ]
-    if not (files := [file for file in inside if not file.is_dir()]):
+    if not (files := [file for file in inside if not (file.is_dir() or _is_empty(file))]):
         raise JobError(f"{path}: there are no files in this folder")
     return files
+
+
+def _is_empty(file: Path) -> bool:
+    """Spark writes a file for each part, even if it has no rows."""
+    return file.is_file() and not file.stat().st_size
 
 
 def _is_marker(name: str) -> bool:

@@ -147,11 +147,16 @@ def _find_table(source: Source, lines: list[bytes], given: Collection[str], name
     if best[0]:
         layout.separator = header[1].separator
         layout.skip_rows = max([first, *(index + 1 for index in filled if index < header[0])])
+        if "columns" not in given:
+            header_and_rows = (_cells(lines[index], header[1]) for index in filled if index >= header[0])
+            layout.columns[:] = _with_unnamed_column(*itertools.islice(header_and_rows, 20))
     elif filled:
         start = next((index for index in filled if index >= layout.skip_rows), filled[-1])
         widths = (len(layout.columns), len(layout.columns) - 1)
         options = dialects(start)
-        dialect = next((d for d in options if len(_cells(lines[start], d)) in widths), options[-1])
+        spaces = [Dialect(" ", layout.quotes)] * ("separator" not in given)
+        fitting = (d for width in widths for d in options + spaces if len(_cells(lines[start], d)) == width)
+        dialect = next(fitting, options[-1])
         layout.separator = dialect.separator
         if (
             layout.columns
@@ -159,6 +164,15 @@ def _find_table(source: Source, lines: list[bytes], given: Collection[str], name
             and _starts_with_data(source, lines, filled, dialect)
         ):
             layout.skip_rows = 0
+
+
+def _with_unnamed_column(header: list[str], *rows: list[str]) -> list[str]:
+    """All the names, if each row has one more cell than the header: an empty last one, or R's row name."""
+    if not rows or any(len(row) != len(header) + 1 for row in rows):
+        return []
+    if not any(row[-1] for row in rows):
+        return [*header, ""]
+    return ["", *header] if len({row[0] for row in rows}) == len(rows) > 5 else []
 
 
 def _is_filled(line: bytes, layout: Job.Input) -> bool:

@@ -19,7 +19,8 @@ from torchtpuemb.jobs.errors import JobError
 from torchtpuemb.proto.job_pb2 import Job
 
 DIM = 16
-INDEX_NAME = re.compile(r"Unnamed: \d+|__index_level_\d+__|(?i:index|idx|row([ _]?(no|num|number|id))?|#)")
+PANDAS_INDEX = re.compile(r"Unnamed: \d+|__index_level_\d+__")
+_INDEX_NAME = re.compile(r"index|idx|row([ _]?(no|num|number|id))?|#", re.IGNORECASE)
 _MOST_COLUMNS_OF_BOTH = 200  # in a wider file, a table for each column of integers costs more than it gives
 _DAY = 86400
 
@@ -73,6 +74,8 @@ class Evidence:
 
     def counts_rows(self) -> bool:
         """Whether the values number the rows, also after the rows were sorted or filtered."""
+        if PANDAS_INDEX.fullmatch(self.name):
+            return True
         found = self.integers
         if found is None or len(found) < max(len(self.sample), 3):
             return False
@@ -80,7 +83,7 @@ class Evidence:
         if (np.diff(found) == np.diff(self.sample.positions)).mean() > 0.9:
             return distinct * self.sample.files >= len(found)  # each file may count from the start
         is_dense = len(found) >= 20 and np.ptp(found) <= 1.1 * self.sample.file_rows
-        return distinct == len(found) and bool(is_dense or INDEX_NAME.fullmatch(self.name))
+        return distinct == len(found) and bool(is_dense or _INDEX_NAME.fullmatch(self.name))
 
     def is_quantity(self) -> bool:
         """Whether the values are numbers, and neither their name nor their looks say that they are ids."""

@@ -21,13 +21,15 @@ def job_from_cmd(cmd: Cmd, sample: Sample, hints: Hints, notes: Notes) -> Job:
         raise JobError(f"the predefined network {cmd.graph!r} cannot be built; a perceptron's graph is empty")
     perceptron = _perceptron(cmd)
     job = draft.draft_start(sample, cmd.sizes[-1] != 1, hints, notes)
-    job.MergeFrom(Job(input=sample.layout, seed=cmd.random_seed, device="cuda" if cmd.use_gpu else "cpu"))
+    job.MergeFrom(
+        Job(input=sample.final_layout(), seed=cmd.random_seed, device="cuda" if cmd.use_gpu else "cpu")
+    )
     job.perceptron.CopyFrom(perceptron)
     job.dense_optimizer.CopyFrom(_dense_optimizer(cmd))
     if cmd.input_shape:
         job.batch_size = cmd.input_shape[0]
 
-    inputs = [column for column in sample.inputs if not columns.INDEX_NAME.fullmatch(column.name)]
+    inputs = [column for column in sample.inputs if not columns.PANDAS_INDEX.fullmatch(column.name)]
     if cmd.sizes[0] != len(inputs):
         raise JobError(f"it has {cmd.sizes[0]} inputs, but the file has {len(inputs)} beside the label")
     job.numeric.extend(scales.draft_numeric(column.name, numbers(column)) for column in inputs)

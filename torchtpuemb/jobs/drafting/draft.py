@@ -39,7 +39,7 @@ def draft_job(sample: Sample, as_classes: bool | None, hints: spellings.Hints, n
         columns.add_column(job, sample, column, notes)
     if not (job.numeric or job.embedding):
         raise JobError(f"{sample.path}: no column beside the label can be an input. {' '.join(notes)}")
-    job.input.CopyFrom(sample.layout)
+    job.input.CopyFrom(sample.final_layout())
 
     # Small batches give a small file enough steps, where more epochs would overfit it.
     job.batch_size = int(np.clip(2 ** np.floor(np.log2(sample.file_rows / _STEPS)), 16, 2048))

@@ -1,5 +1,6 @@
 """A fair sample of the rows of some files."""
 
+import copy
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -10,6 +11,7 @@ import pyarrow.compute as pc
 from torchtpuemb.jobs.data import formats
 from torchtpuemb.jobs.data.chunk import Chunk, Source, require_columns
 from torchtpuemb.jobs.data.column import Column, clean, is_list, list_lengths, try_cast
+from torchtpuemb.jobs.data.formats.dialect import Dialect
 from torchtpuemb.jobs.data.labels import means_no_label
 from torchtpuemb.jobs.errors import JobError
 from torchtpuemb.jobs.progress import progress_bar
@@ -47,7 +49,7 @@ class Sample:
         sources = [chunk.source for chunk in self._chunks for _ in range(len(chunk))]
 
         def column(name: str, stored: str) -> Column:
-            parts = [clean(c.arrays.get(stored, pa.nulls(len(c))), layout.missing) for c in self._chunks]
+            parts = [clean(c.arrays.get(stored, pa.nulls(len(c))), layout) for c in self._chunks]
             whole = Column(name, _joined(parts), layout, lambda i: sources[i].where(row_numbers[i]))
             return whole.holding(whole.scalars()) if _has_lists_of_one(whole.values) else whole
 
@@ -64,6 +66,13 @@ class Sample:
             kept = np.flatnonzero(is_kept)
             self.positions, self.label = self.positions[kept], self.label.taken(kept)
             self.inputs = [column.taken(kept) for column in self.inputs]
+
+    def final_layout(self) -> Job.Input:
+        """The layout for a job. The default separator is left out, so that .csv and .tsv can mix."""
+        layout = copy.deepcopy(self.layout)
+        if layout.separator == Dialect.of(Source(self.path, Job.Input())).separator:
+            layout.ClearField("separator")
+        return layout
 
     def _names(self) -> list[str]:
         return list(dict.fromkeys(name for chunk in self._chunks for name in chunk.arrays))
@@ -143,8 +152,12 @@ def _joined(parts: list[pa.Array]) -> pa.Array:
     """One array, although chunks of JSON, or files of two formats, may differ in their types."""
     kinds = {part.type for part in parts if part.null_count < len(part)} or {parts[0].type}
     if len(kinds) > 1:
-        has_lists = any(map(pa.types.is_list, kinds))
-        kinds = {pa.list_(pa.string()) if has_lists else pa.string()}
+        items = [kind.value_type if pa.types.is_list(kind) else kind for kind in kinds]
+        are_numbers = all(
+            pa.types.is_integer(item) or item in (pa.float32(), pa.float64(), pa.null()) for item in items
+        )
+        item = pa.float64() if are_numbers and any(map(pa.types.is_floating, items)) else pa.string()
+        kinds = {pa.list_(item) if any(map(pa.types.is_list, kinds)) else item}
     (kind,) = kinds
     return pa.concat_arrays([part if part.type == kind else _as_kind(part, kind) for part in parts])
 

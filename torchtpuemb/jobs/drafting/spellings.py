@@ -32,7 +32,10 @@ _COMPACT_TIME_FORMATS = {
     12: ["%Y%m%d%H%M"],
     14: ["%Y%m%d%H%M%S"],
 }
-_LIKE_A_TIME = r"^(\d{1,4}[-/. ]\w{1,9}[-/. ]\d{1,4}|[A-Za-z]{3,9} \d\d?,? \d{4}|\d\d?:\d\d)"
+_LIKE_A_TIME = (
+    r"^(\d{1,4}[-/ ]\w{1,9}[-/ ]\d{1,4}|[A-Za-z]{3,9} \d\d?,? \d{4}|\d\d?:\d\d"
+    r"|\d\d?\.\d\d?\.\d{4}|\d\d(\d\d)?\.\d\d\.\d\d)"  # not a version such as 9.1.12
+)
 _YEARS_1980_TO_2100 = 3.2e8, 4.1e9
 _BAG_SEPARATORS = "^;, "
 _MOST_STRAYS = 10
@@ -108,10 +111,12 @@ def _find_time_format(column: Column, hints: Hints, notes: Notes) -> bool:
     if matches(texts, _LIKE_A_TIME).sum() > len(texts) / 2:
         candidates = _TIME_FORMATS
     elif is_named and len(texts):
-        candidates = [*_COMPACT_TIME_FORMATS.get(len(texts[0].as_py()), []), *times.PER_SECOND]
+        candidates = [*_COMPACT_TIME_FORMATS.get(len(texts[0].as_py()), []), *times.COUNTS]
+        if not {"date", "day"} & set(_words(column.name)):  # a time of 45000 may be a duration
+            candidates.remove("serial")
     else:
         return False
-    some = texts[:: max(len(texts) // 20, 1)]
+    some = pc.unique(texts)[: 2 * _MOST_STRAYS]
     readings = {
         form: _read_times(texts, form) for form in candidates if np.isfinite(_read_times(some, form)).any()
     }
@@ -121,7 +126,7 @@ def _find_time_format(column: Column, hints: Hints, notes: Notes) -> bool:
     best = [form for form in readings if counts[form] == max(counts.values())]
     is_read = np.isfinite(readings[best[0]]) | np.isfinite(times.parse(texts, times.ISO))
     strays = [] if is_read.all() else _strays(column, texts, is_read)
-    if strays is None or (strays and not is_text(values)):
+    if strays is None:
         return False
     if best[0].startswith("%d") and len(best) > 1:
         differs = ~np.isclose(readings[best[0]], readings[best[1]], rtol=0, equal_nan=True)
@@ -183,7 +188,10 @@ def _holds_lists(column: Column, separator: str) -> bool:
 def _is_mostly_amounts(column: Column, mark: str | None, share: float = 0.5) -> bool:
     if numbers.plain_numbers(column.values, mark == ",") is not None:
         return True
-    found = numbers.amounts(_present(column), mark == ",").numbers
+    texts = pc.unique(_present(column))
+    if matches(texts, "^[0-9a-fA-F]{6,}$").all():  # hashes, which may look like 12345678 or 7e0ccccf
+        return False
+    found = numbers.amounts(texts, mark == ",").numbers
     return bool(np.isfinite(found).sum() > share * len(found))
 
 

@@ -122,7 +122,7 @@ class Run:
 def _identify(training: Dataset, scoring: Dataset) -> str:
     """Not by the paths: a pre-empted run may continue on a machine that keeps the files elsewhere."""
     data, test = (
-        ", ".join(f"{path.name} ({path.stat().st_size:,} bytes)" for path in part.paths)
-        for part in (training, scoring)
+        ", ".join(f"{path.name} ({path.stat().st_size:,} bytes)" for path in dataset.paths)
+        for dataset in (training, scoring)
     )
-    return f"trained on {data} and scored on {test if scoring.part == 'all' else 'its holdout'}"
+    return f"trained on {data} and scored on {test if scoring.split == 'all' else 'its holdout'}"

@@ -71,11 +71,14 @@ class Monitor(Callback):
         if hasattr(self, "_bar"):
             self._bar.close()
         # Here, because Lightning next takes the model off its device. Every rank meets the same row.
-        if isinstance(exception, DataError) and (self.history.steps or self._unread):
+        if isinstance(exception, DataError):
+            self.save_before(exception)
+
+    def save_before(self, error: DataError) -> None:
+        """Save whatever has been trained, and have the error say so."""
+        if self.history.steps or self._unread:
             self.save(to_mend=True)
-            exception.args = (
-                f"{exception}. Step {self.history.steps:,} is saved: mend this, then pass --resume",
-            )
+            error.args = (f"{error}. Step {self.history.steps:,} is saved: mend this, then pass --resume",)
 
     def save(self, to_mend: bool = False) -> None:
         self._read_losses(keep=0)

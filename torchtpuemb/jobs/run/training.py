@@ -20,7 +20,7 @@ from torchtpuemb.jobs.data.paths import data_files
 from torchtpuemb.jobs.data.sniffing import check_encoding
 from torchtpuemb.jobs.drafting import scales
 from torchtpuemb.jobs.drafting.sample import Sample
-from torchtpuemb.jobs.errors import JobError, too_large
+from torchtpuemb.jobs.errors import DataError, JobError, too_large
 from torchtpuemb.jobs.job import spec
 from torchtpuemb.jobs.run import placement
 from torchtpuemb.jobs.run.folder import Run
@@ -101,8 +101,12 @@ def _train(
     place.say(f"Training {job.WhichOneof('model')} on {device}{start}")
 
     if len(history.epochs) < job.epochs:
-        _read_ahead(module, scoring)
         monitor = Monitor(module, scoring, partial(run.save, module, scoring))
+        try:
+            _read_ahead(module, scoring)
+        except DataError as error:
+            monitor.save_before(error)
+            raise
         with handling_signals(monitor.stop_request):
             _fit(module, monitor)
             monitor.save()

@@ -35,6 +35,8 @@ def is_header(cells: Sequence[str], names: Sequence[str]) -> bool:
 
 
 class _File:
+    """One reading of a file, from its top."""
+
     def __init__(self, source: Source) -> None:
         self.source, self.layout, self.dialect = source, source.layout, Dialect.of(source)
         self.names: list[str] = []
@@ -42,7 +44,7 @@ class _File:
 
     def chunks(self, columns: Sequence[str] | None) -> Iterator[Chunk]:
         blocks = self._blocks()
-        first, share = self._read_header(blocks, columns)
+        first, progress = self._read_header(blocks, columns)
         advice = (
             " (input.columns)"
             if self.names == self.layout.columns
@@ -50,7 +52,7 @@ class _File:
             "set separator, skip_rows or columns in the job's input (--separator, --skip-rows, --columns)"
         )
         positions = require_columns(self.source.path, self.names, columns, advice)
-        for text, read in itertools.chain([(first, share)], blocks):
+        for text, read in itertools.chain([(first, progress)], blocks):
             if text:
                 yield self._chunk(text, positions, read)
 
@@ -60,7 +62,7 @@ class _File:
         for block in streams.text_blocks(self.source):
             text = rest + self.dialect.simplified(block.text)
             end = self.dialect.end_of_rows(text)
-            yield text[:end], block.share
+            yield text[:end], block.progress
             if len(rest := text[end:]) > streams.LONGEST_ROW:
                 raise streams.too_long(self.source, self.next_row, "; perhaps a quote is not closed")
         if rest:
@@ -70,14 +72,14 @@ class _File:
         self, blocks: Iterator[tuple[bytes, float]], columns: Sequence[str] | None
     ) -> tuple[bytes, float]:
         """Find the columns' names, and return what is left of the block in which the data starts."""
-        for text, share in blocks:
+        for text, progress in blocks:
             for row in self.dialect.rows(text):
                 if self.next_row > self.layout.skip_rows and not self._is_not_data(row[0].decode()):
                     if row[0].count(b"\0") > len(row[0]) // 4:
                         raise self._not_text(text)
                     has_header = self._name_columns(self.dialect.cells(row[0], MOST_COLUMNS + 1), columns)
                     self.next_row += has_header
-                    return text[row.end() if has_header else row.start() :], share
+                    return text[row.end() if has_header else row.start() :], progress
                 self.next_row += 1
         skipped = " but for the rows that are skipped" if self.layout.skip_rows or self.layout.comment else ""
         raise JobError(f"{self.source.path}: the file is empty{skipped}")
@@ -94,7 +96,10 @@ class _File:
         declared, label = list(self.layout.columns), self.source.unused_label
         if label and len(cells) == len(declared) - 1:
             del declared[require_columns(self.source.path, declared, [label])[label]]
-        is_declared = list(map(folded, cells)) == list(map(folded, declared))
+        is_declared = list(map(folded, cells)) in (
+            [*map(folded, declared)],
+            [folded(n) for n in declared if n],
+        )
         has_header = is_declared or not declared or is_header(cells, columns or declared)
         self.names = cells if has_header and not is_declared else declared
         return has_header
@@ -104,14 +109,14 @@ class _File:
         is_comment = bool(self.layout.comment) and row.lstrip().startswith(self.layout.comment)
         return is_comment or first in ("", self.layout.summary_row)
 
-    def _chunk(self, text: bytes, positions: dict[str, int], share: float) -> Chunk:
+    def _chunk(self, text: bytes, positions: dict[str, int], progress: float) -> Chunk:
         first = self.next_row
         arrays, numbers = self._parse(text)
         if not (is_data := self._data_rows(arrays, numbers - first, text)).all():
             arrays, numbers = [values.filter(is_data) for values in arrays], numbers[is_data]
         if self.dialect.quotes != Job.Input.LITERAL and b'"' in text:
             arrays = [self._unquoted(*named, numbers) for named in zip(self.names, arrays, strict=True)]
-        return Chunk(self.source, numbers, {column: arrays[i] for column, i in positions.items()}, share)
+        return Chunk(self.source, numbers, {column: arrays[i] for column, i in positions.items()}, progress)
 
     def _parse(self, text: bytes) -> tuple[list[pa.Array], np.ndarray]:
         """The block's columns as text, and its rows' numbers. Blank rows are kept, to count them."""

@@ -3,6 +3,7 @@
 A key inside an inner object is the column `outer.inner`.
 """
 
+import contextlib
 import json
 import re
 from collections.abc import Iterator, Sequence
@@ -30,8 +31,8 @@ def read(source: Source, columns: Sequence[str] | None) -> Iterator[Chunk]:
             numbers = numbers[[bool(line.strip()) for line in block.text.splitlines()]]
         arrays = wanted(table) if table is not None and len(table) == len(numbers) else None
         if arrays is None or any(map(_may_be_rounded, arrays.values())):
-            arrays = wanted(_parse_as_texts(source, block))
-        yield Chunk(source, numbers, arrays, block.share)
+            arrays = wanted(_parse_slowly(source, block))
+        yield Chunk(source, numbers, arrays, block.progress)
 
 
 def _parse_quickly(text: bytes) -> pa.Table | None:
@@ -64,14 +65,14 @@ def _may_be_rounded(values: pa.Array) -> bool:
     return pa.types.is_floating(values.type) and (pc.max(pc.abs(values)).as_py() or 0) >= 2**53
 
 
-def _parse_as_texts(source: Source, block: streams.Block) -> pa.Table:
-    """The slow way, with every number as it was written."""
+def _parse_slowly(source: Source, block: streams.Block) -> pa.Table:
+    """The rows as Python reads them. A key whose values have no one exact type holds texts."""
     rows = []
     for number, line in enumerate(block.text.splitlines(), block.first_line):
         if not line.strip():
             continue
         try:
-            row = json.loads(line, parse_int=str, parse_float=str, parse_constant=str)
+            row = json.loads(line)
             if not isinstance(row, dict):
                 raise ValueError("it is not in braces")
             rows.append(dict(_flattened(row)))
@@ -79,7 +80,7 @@ def _parse_as_texts(source: Source, block: streams.Block) -> pa.Table:
             reason = re.sub(r": line 1 column (\d+).*", r" at character \1", str(error))
             raise source.error(number, f"each line must be one whole JSON object: {reason}") from None
     names = dict.fromkeys(name for row in rows for name in row)
-    return pa.table({name: _texts([row.get(name) for row in rows]) for name in names})
+    return pa.table({name: _array([row.get(name) for row in rows]) for name in names})
 
 
 def _flattened(row: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
@@ -90,11 +91,17 @@ def _flattened(row: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any
             yield prefix + key, value
 
 
-def _texts(values: list[Any]) -> pa.Array:
-    def text(value: Any) -> str | None:
-        return value if value is None or isinstance(value, str) else json.dumps(value)
-
+def _array(values: list[Any]) -> pa.Array:
     if not any(isinstance(value, list) for value in values):
-        return pa.array(map(text, values), pa.string())
-    lists = (value if isinstance(value, list) else [value] * (value is not None) for value in values)
-    return pa.array([list(map(text, items)) for items in lists], pa.list_(pa.string()))
+        return _scalars(values)
+    lists = [value if isinstance(value, list) else [value] * (value is not None) for value in values]
+    offsets = np.cumsum([0, *map(len, lists)], dtype=np.int32)
+    return pa.ListArray.from_arrays(offsets, _scalars([item for items in lists for item in items]))
+
+
+def _scalars(values: list[Any]) -> pa.Array:
+    if {type(value) for value in values} - {type(None)} in ({int}, {float}, {int, float}):
+        with contextlib.suppress(pa.ArrowInvalid, OverflowError):
+            return pa.array(values)
+    texts = (value if value is None or isinstance(value, str) else json.dumps(value) for value in values)
+    return pa.array(texts, pa.string())

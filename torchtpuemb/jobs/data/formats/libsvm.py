@@ -31,7 +31,7 @@ def read(source: Source, columns: Sequence[str] | None) -> Iterator[Chunk]:
         needed = columns and [name for name in columns if name in arrays or not _MAY_BE_EMPTY.fullmatch(name)]
         positions, values = require_columns(source.path, list(arrays), needed), list(arrays.values())
         yield Chunk(
-            source, words.row_numbers, {name: values[i] for name, i in positions.items()}, block.share
+            source, words.row_numbers, {name: values[i] for name, i in positions.items()}, block.progress
         )
 
 

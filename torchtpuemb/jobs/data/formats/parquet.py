@@ -31,5 +31,5 @@ def read(source: Source, columns: Sequence[str] | None) -> Iterator[Chunk]:
             arrays = dict(zip(batch.schema.names, batch.columns, strict=True))
             numbers = np.arange(len(batch)) + done + 1
             done += len(batch)
-            share = done / file.metadata.num_rows
-            yield Chunk(source, numbers, {column: arrays[name] for column, name in found.items()}, share)
+            progress = done / file.metadata.num_rows
+            yield Chunk(source, numbers, {column: arrays[name] for column, name in found.items()}, progress)

@@ -36,7 +36,7 @@ class Stream:
     compression: str | None
 
     @property
-    def share(self) -> float:
+    def progress(self) -> float:
         """How much of the file has been read."""
         return self.stored.tell() / max(self.stored.size(), 1)
 
@@ -47,7 +47,7 @@ class Block(NamedTuple):
     text: bytes
     first_line: int
     lines: int
-    share: float
+    progress: float
 
 
 @contextmanager
@@ -83,7 +83,7 @@ def text_blocks(source: Source) -> Iterator[Block]:
                 raise too_long(source, first + lines - 1)
             parts.append(part)
             if is_block(sum(map(len, parts)), lines):
-                yield Block(b"".join(parts), first, lines, stream.share)
+                yield Block(b"".join(parts), first, lines, stream.progress)
                 parts, first, lines = [], first + lines, 0
         if parts:
             yield Block(b"".join(parts), first, lines, 1)

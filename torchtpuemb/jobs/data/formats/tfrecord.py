@@ -26,8 +26,8 @@ def starts_record(head: bytes) -> bool:
 
 def read(source: Source, columns: Sequence[str] | None) -> Iterator[Chunk]:
     first = 1
-    for records, share in _record_blocks(source):
-        chunk = Chunk(source, np.arange(len(records)) + first, {}, share)
+    for records, progress in _record_blocks(source):
+        chunk = Chunk(source, np.arange(len(records)) + first, {}, progress)
         try:
             chunk.arrays.update(_parse(chunk, records, columns))
         except wire.Malformed as error:
@@ -56,7 +56,7 @@ def _record_blocks(source: Source) -> Iterator[tuple[list[bytes], float]]:
                 number, at = number + 1, stop + _FOOTER.size
             content, size = content[at:], size + at
             if streams.is_block(size, len(records)):
-                yield records, stream.share
+                yield records, stream.progress
                 records, size = [], 0
     if content:
         raise source.error(number, "the file ends inside this record, so it was cut short")
