@@ -61,6 +61,15 @@ def plain_loop(job, batches):
             optimizer.zero_grad()
 
 
+def shuffled_batches(data):
+    data.read_through(lambda rows: None, to_shuffle=True)
+    return [batch for batch, _ in data.batches(epoch=0)]
+
+
+def tensor(values):
+    return torch.tensor(values.to_numpy())
+
+
 def seconds(action):
     start = time.perf_counter()
     result = action()
@@ -94,10 +103,12 @@ def main():
                 [sys.executable, "-m", "torchtpuemb", *command], check=True, capture_output=True
             )
         )
-        reading, records = seconds(lambda: [batch for batch, _ in Dataset(job, [log]).batches(epoch=0)])
+        reading, featurized = seconds(lambda: shuffled_batches(Dataset(job, [log])))
 
-    columns = [[torch.tensor(column.to_numpy()) for column in batch.columns] for batch in records]
-    batches = [(own[0].float(), torch.stack(own[1:14], 1).float(), own[14:]) for own in columns]
+    batches = [
+        (tensor(labels), tensor(numeric.flatten()).view(len(labels), -1), list(map(tensor, ids)))
+        for labels, numeric, *ids in (batch.columns for batch in featurized)
+    ]
     theirs, _ = seconds(lambda: plain_loop(job, batches))
     print("\ntorchtpuemb train, from start to exit\n")
     verdict(f"the plain loop ({theirs:.3g} s) over the command ({ours:.3g} s)", theirs / ours, at_least=1)

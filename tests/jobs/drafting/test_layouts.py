@@ -11,8 +11,10 @@ import unicodedata
 import pytest
 from reading import drafted, read, refusal, write
 
+from torchtpuemb.jobs.data.sniffing import find_layout
 from torchtpuemb.jobs.drafting import sample
 from torchtpuemb.jobs.job import spec
+from torchtpuemb.proto.job_pb2 import Job
 
 _chance = random.Random(0)
 NAMES = ["click", "city", "price", "size", "day"]
@@ -99,6 +101,14 @@ def test_spaces_separate_named_columns(tmp_path):
     assert drafted(path, "y", "--columns", "user", "y")[0].input.separator == " "
 
 
+@pytest.mark.parametrize("separator", ";\t")
+def test_the_separator_of_very_long_rows_is_found(tmp_path, separator):
+    rows = [["y", *(f"{n}".zfill(200) for n in range(300))]]
+    rows += [[str(row % 2), *(f"{n},{'5' * (150 + row)}" for n in range(300))] for row in range(6)]
+    path = write(tmp_path / "a.csv", "".join(separator.join(row) + "\n" for row in rows))
+    assert find_layout(path, Job.Input(), (), ["y"]).separator == separator
+
+
 def test_an_old_encoding_is_found_however_late_it_shows(tmp_path, small_blocks):
     small_blocks(100)
     (folder := tmp_path / "days").mkdir()
@@ -155,7 +165,7 @@ def test_a_sorted_file_is_sampled_from_end_to_end(tmp_path, monkeypatch, small_b
     classes = ["a"] * 15_000 + ["rare", "NA"] + ["z"] * 5000
     path = write(tmp_path / "a.csv", "y,n,x\n" + "".join(f"{y},{n},{n / 7}\n" for n, y in enumerate(classes)))
     job, notes = drafted(path)
-    assert "1,000 of the 20,002 rows" in notes
+    assert "1,005 of the 20,002 rows" in notes
     assert (job.label.classes, job.label.drop_missing, spec.input_columns(job)) == (
         ["a", "rare", "z"],
         True,

@@ -124,6 +124,8 @@ def test_predict_takes_no_header_for_a_row_and_no_row_for_a_title(train, job, da
     assert len(expected["probability"]) == 2
     assert predicted(run, write(data, "item,user", "i1,u1", "i2,u2")) == expected
     assert predicted(run, write(data, "0,u1,i1", "1,u2,i2")) == expected
+    joined = write(data, "0,u1,i1", "y,user,item", "1,u2,i2")
+    assert predicted(run, joined, "--skip-rows", 0) == expected
     for lines, message in [
         (["u1,i1", "u2,i2"], "--skip-rows 0"),
         (["x", "item,shop", "i1,s"], "no column 'user'"),

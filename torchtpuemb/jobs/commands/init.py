@@ -68,6 +68,8 @@ def _draft(arguments: Namespace) -> tuple[Job, list[str]]:
     layout = sniffing.find_shared_layout(paths, layout, given, arguments.columns or [arguments.label])
     if layout.encoding == "cp1252" and "encoding" not in given:
         notes.add("The text is read as Windows-1252. If it has another encoding, pass --encoding")
+    if layout.columns[:1] == [""]:
+        notes.add("Each row has one more value than the header. The first is left out, as a row's name")
     sample = Sample(paths, layout, arguments.label)
     name = repr(paths[0].name) if len(paths) == 1 else f"{len(paths)} files"
     source = f"Drafted from {len(sample):,} of the {sample.file_rows:,} rows of {name}. Check it before use."

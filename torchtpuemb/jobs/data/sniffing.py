@@ -1,10 +1,10 @@
-"""The layout of a text file, found by looking at it. `init` and `predict` do so; training never does."""
+"""The layout of a text file, found by looking at it. Training only checks the job's."""
 
 import codecs
 import itertools
 import re
 import tempfile
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
 
 import chardet
@@ -75,7 +75,8 @@ def check_encoding(source: Source) -> None:
     """Refuse UTF-8 in a file that should have an older encoding, in which it would read as other ids."""
     path, encoding = source.path, source.layout.encoding
     if not _is_unicode(encoding) and _is_text(source) and _detect_encoding(path) in _UTF_8:
-        raise JobError(f"{path}: this is UTF-8, but input.encoding is {encoding}; use one for all files")
+        advice = "remove that or, if other files need it, save all in one encoding"
+        raise JobError(f"{path}: this is UTF-8, but input.encoding is {encoding}; {advice}")
 
 
 def adapt_decimal_marks(source: Source, names: Sequence[str], numeric: Sequence[str]) -> None:
@@ -124,46 +125,60 @@ def _format_of(lines: list[bytes], layout: Job.Input) -> Job.Input.Format:
 
 
 def _find_table(source: Source, lines: list[bytes], given: Collection[str], names: Sequence[str]) -> None:
-    """Set the layout's separator and `skip_rows`."""
+    """Set the layout's separator, `skip_rows` and `columns`."""
     layout = source.layout
 
     def dialects(start: int) -> list[Dialect]:
+        """The expected one, and the one that the lines show from `start` on."""
         found = [] if "separator" in given else [_sniff_separator(lines[start:], layout.quotes)]
         return [Dialect.of(source), *(Dialect(separator, layout.quotes) for separator in found)]
 
-    first, wanted = layout.skip_rows if "skip_rows" in given else 0, set(map(folded, names))
-    filled = [index for index, line in enumerate(lines) if index >= first and _is_filled(line, layout)]
-    some_names = [folded(name) for name in names[:_HEADER_CANDIDATES]]
-    mentions = (i for i in filled if any(name in folded(lines[i].decode()) for name in some_names))
-    best = (0, 0)
-    for index in itertools.islice(mentions, _HEADER_CANDIDATES):
-        for dialect in dialects(index):
-            cells = _cells(lines[index], dialect)
-            # A title may name a column too, but fills fewer cells. Row numbers often have no name.
-            score = len(wanted & set(map(folded, cells))), min(sum(map(bool, cells)) + 1, len(cells))
-            is_replaced = layout.columns and index < layout.skip_rows and score[0] < len(wanted)
-            if score > best and delimited.is_header(cells, names) and not is_replaced:
-                best, header = score, (index, dialect)
-    if best[0]:
-        layout.separator = header[1].separator
-        layout.skip_rows = max([first, *(index + 1 for index in filled if index < header[0])])
+    first = layout.skip_rows if "skip_rows" in given else 0
+    filled = {index: line for index, line in enumerate(lines) if index >= first and _is_filled(line, layout)}
+    if header := _find_header(filled, layout, names, dialects):
+        position, dialect = header
+        layout.separator = dialect.separator
+        layout.skip_rows = max([first, *(index + 1 for index in filled if index < position)])
         if "columns" not in given:
-            header_and_rows = (_cells(lines[index], header[1]) for index in filled if index >= header[0])
-            layout.columns[:] = _with_unnamed_column(*itertools.islice(header_and_rows, 20))
+            rows = (_cells(line, dialect) for index, line in filled.items() if index >= position)
+            layout.columns[:] = _with_unnamed_column(*itertools.islice(rows, 20))
     elif filled:
-        start = next((index for index in filled if index >= layout.skip_rows), filled[-1])
-        widths = (len(layout.columns), len(layout.columns) - 1)
-        options = dialects(start)
-        spaces = [Dialect(" ", layout.quotes)] * ("separator" not in given)
+        start = next((index for index in filled if index >= layout.skip_rows), max(filled))
+        options, spaces = dialects(start), [Dialect(" ", layout.quotes)] * ("separator" not in given)
+        widths = len(layout.columns), len(layout.columns) - 1
         fitting = (d for width in widths for d in options + spaces if len(_cells(lines[start], d)) == width)
         dialect = next(fitting, options[-1])
         layout.separator = dialect.separator
-        if (
-            layout.columns
-            and layout.skip_rows > filled[0]
-            and _starts_with_data(source, lines, filled, dialect)
-        ):
+        if layout.skip_rows > min(filled) and _starts_with_data(source, filled, dialect):
             layout.skip_rows = 0
+
+
+def _find_header(
+    filled: dict[int, bytes],
+    layout: Job.Input,
+    names: Sequence[str],
+    dialects: Callable[[int], list[Dialect]],
+) -> tuple[int, Dialect] | None:
+    """The index of the line that names the columns best, and the dialect in which it does."""
+    wanted, some_names = set(map(folded, names)), list(map(folded, names[:_HEADER_CANDIDATES]))
+    mentions = (i for i, line in filled.items() if any(name in folded(line.decode()) for name in some_names))
+    best, header = (0, 0), None
+    for index in itertools.islice(mentions, _HEADER_CANDIDATES):
+        for dialect in dialects(index):
+            cells = _cells(filled[index], dialect)
+            # A title may name a column too, but fills fewer cells. Row numbers often have no name.
+            score = len(wanted & set(map(folded, cells))), min(sum(map(bool, cells)) + 1, len(cells))
+            is_renamed = layout.columns and index < layout.skip_rows and score[0] < len(wanted)
+            above = (_cells(line, dialect) for i, line in filled.items() if layout.skip_rows <= i < index)
+            follows_data = any(_fits_columns(row, layout) for row in above)
+            if score > best and delimited.is_header(cells, names) and not (is_renamed or follows_data):
+                best, header = score, (index, dialect)
+    return header
+
+
+def _fits_columns(cells: list[str], layout: Job.Input) -> bool:
+    """Whether a row may be data under the layout's `columns`, with or without the label."""
+    return len(layout.columns) - len(cells) in (0, 1) and 2 * sum(map(bool, cells)) > len(cells)
 
 
 def _with_unnamed_column(header: list[str], *rows: list[str]) -> list[str]:
@@ -202,19 +217,19 @@ def _sniff_separator(lines: list[bytes], quotes: int) -> str:
             return ","
 
 
-def _starts_with_data(source: Source, lines: list[bytes], filled: list[int], dialect: Dialect) -> bool:
+def _starts_with_data(source: Source, filled: dict[int, bytes], dialect: Dialect) -> bool:
     """Whether the first row is like the rest, in a file that has no header and whose job skips rows."""
 
     def kind(cell: str) -> tuple[bool, bool]:
         return bool(re.search(r"\d", cell)), bool(re.search(r"[^\W\d]", cell))
 
-    first, *others = (_cells(lines[index], dialect) for index in filled)
-    if len(source.layout.columns) - len(first) not in (0, 1) or 2 * sum(map(bool, first)) <= len(first):
+    first, *others = (_cells(line, dialect) for line in filled.values())
+    if not _fits_columns(first, source.layout):
         return False
     kinds = {(position, kind(cell)) for row in others for position, cell in enumerate(row)}
     if others and any(cell and (position, kind(cell)) not in kinds for position, cell in enumerate(first)):
         return False
     if not any(kind(cell) == (True, False) for cell in first):
         advice = f"pass --skip-rows 0 or --skip-rows {source.layout.skip_rows}"
-        raise source.error(filled[0] + 1, f"it looks like data, but the job skips it; {advice}")
+        raise source.error(min(filled) + 1, f"it looks like data, but the job skips it; {advice}")
     return True

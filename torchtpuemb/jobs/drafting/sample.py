@@ -78,9 +78,8 @@ class Sample:
         return list(dict.fromkeys(name for chunk in self._chunks for name in chunk.arrays))
 
     def _read(self, paths: Sequence[Path], columns: list[str] | None) -> None:
-        next(
-            formats.read_chunks(Source(paths[0], self.layout), [self._label]), None
-        )  # its absence comes first
+        # Without a header, the first row may repeat a value. The missing label is the better error.
+        next(formats.read_chunks(Source(paths[0], self.layout), [self._label]), None)
         last = None
         with progress_bar("sampling", None, leave=False) as bar:
             for path in paths:
@@ -129,11 +128,11 @@ class Sample:
             first = self._chunks[0]
             row_bytes = sum(values.nbytes for values in first.arrays.values()) / len(first)
             self._most_rows = int(np.clip(_BYTES / max(row_bytes, 1), _FEWEST_ROWS, _ROWS))
-        if sum(map(len, self._draws)) <= slack * self._most_rows:
+        drawn = np.concatenate(self._draws)
+        drawn = drawn[drawn != _ALWAYS]
+        if len(drawn) <= slack * self._most_rows:
             return
-        self._highest_draw = max(
-            np.partition(np.concatenate(self._draws), self._most_rows - 1)[self._most_rows - 1], 0
-        )
+        self._highest_draw = np.partition(drawn, self._most_rows - 1)[self._most_rows - 1]
         masks = [draws <= self._highest_draw for draws in self._draws]
         self._chunks = [
             chunk.filtered(mask) for chunk, mask in zip(self._chunks, masks, strict=True) if mask.any()

@@ -46,8 +46,9 @@ def train(
     if not (overwrite or resume):
         run.check_is_new()
     data, test = data_files(data), data_files(test)
-    for path in (*data, *test):
-        check_encoding(Source(path, job.input))
+    if not resume:
+        for path in (*data, *test):
+            check_encoding(Source(path, job.input))
     if job.label.regression and not spec.has_label_scale(job.label):
         job = _with_label_scale(job, run.job().label if resume else _measured_label(job, data))
     training, scoring, scored_on = _datasets(job, data, test)
