@@ -105,15 +105,6 @@ def test_version_rises_with_a_write_through_a_view_and_is_alias_of_knows_views()
     assert not _torch.is_view_of(view.clone(), tensor)
 
 
-def test_the_base_class_applies_a_function():
-    class Double(torch.autograd.Function):
-        forward = backward = staticmethod(lambda _, tensor: tensor * 2)
-
-    leaf = torch.ones(1, requires_grad=True)
-    _torch.apply(Double, leaf).backward()
-    assert leaf.grad.item() == 2
-
-
 def test_transforms_and_dual_levels_say_that_they_are_active():
     seen = [_torch.is_transforming()]
     torch.vmap(lambda x: (seen.append(_torch.is_transforming()), x)[1])(torch.ones(1))

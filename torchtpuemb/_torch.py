@@ -34,12 +34,6 @@ def never_compiled(function: Function) -> Function:
     return torch._disable_dynamo(function)  # type: ignore[return-value]
 
 
-def apply(function: Any, *arguments: Any) -> Any:
-    """`function.apply` without the Python layer that only `torch.func` needs."""
-    base: Any = super(torch.autograd.Function, function)
-    return base.apply(*arguments)
-
-
 def is_transforming() -> bool:
     """Whether this is inside a transform of `torch.func`, or forward-mode AD."""
     return torch._C._are_functorch_transforms_active() or torch.autograd.forward_ad._current_level >= 0

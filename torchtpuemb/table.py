@@ -1,7 +1,7 @@
 """The object that is a table, and an optimizer's link to it."""
 
 import weakref
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple, Self
 
 from torch import Tensor
@@ -20,6 +20,7 @@ Quantization = tuple[float, float, int]  # lower, upper, buckets
 # By the id of the parameter. An attribute would be pickled with it, and would make a cycle.
 _tables: "weakref.WeakValueDictionary[int, EmbeddingTable]" = weakref.WeakValueDictionary()
 _moved: dict[int, str] = {}  # the names of the tables that have left these parameters behind
+_version = 0
 
 
 class LookupSettings(NamedTuple):
@@ -73,7 +74,7 @@ class EmbeddingTable:
         self.replicas: Any = None  # the process group of a DDP that has looked it up since the last step
         self._links: list[weakref.ref[Link]] = []  # the lead is first
         self._choose_settings()
-        _tables[id(self.weight)] = self
+        _register(self.weight, _tables, self)
 
     @property
     def name(self) -> str:
@@ -145,22 +146,35 @@ class Link:
             self.wishes = wishes
             self.table._choose_settings()
 
-    def note_step(self) -> None:
-        table = self.table
-        table.hits = table.replicas = None
-        if table.keys:
-            table.keys.holds.note_step()
-        if not self.has_stepped or table._links[0]() is not self:
-            self.has_stepped = table._is_trained = True
-            table._links = [weakref.ref(self), *self._others()]
-            table._choose_settings()
-
     def _others(self) -> list["weakref.ref[Link]"]:
         return [other for other in self.table._links if other() not in (None, self)]
 
     def __del__(self) -> None:
         self.table._links = self._others()
         self.table._choose_settings()
+
+
+def note_step(links: Iterable[Link]) -> None:
+    """Tell the tables of an optimizer that it has stepped."""
+    for link in links:
+        table = link.table
+        table.hits = table.replicas = None
+        if table.keys:
+            table.keys.holds.note_step()
+        if not link.has_stepped or table._links[0]() is not link:
+            link.has_stepped = table._is_trained = True
+            table._links = [weakref.ref(link), *link._others()]
+            table._choose_settings()
+
+
+def registry_version() -> int:
+    """A number that changes whenever a parameter becomes a table, or is left behind by one."""
+    return _version
+
+
+def _register(parameter: Tensor, registry: Any, entry: Any) -> None:
+    global _version
+    registry[id(parameter)], _version = entry, _version + 1
 
 
 def table_of(parameter: Tensor) -> EmbeddingTable | None:
@@ -170,7 +184,7 @@ def table_of(parameter: Tensor) -> EmbeddingTable | None:
 
 def mark_moved(parameter: Tensor, name: str) -> None:
     """Remember that a table has moved on to another parameter, for `check_current`."""
-    _moved[id(parameter)] = name
+    _register(parameter, _moved, name)
     weakref.finalize(parameter, _moved.pop, id(parameter), None)
 
 

@@ -25,6 +25,7 @@ class RowGradient(Proxy):
     """
 
     value: TableGradient
+    is_own_alias = True  # it has no history to lose, and autograd detaches it twice in each step
 
     @staticmethod
     def __new__(cls: Any, value: TableGradient) -> Any:
@@ -35,9 +36,6 @@ class RowGradient(Proxy):
 
     def read(self) -> Tensor:
         return self.value.densified()
-
-    def detached_by_autograd(self) -> Tensor:
-        return self  # it has no history to lose, and this happens twice for each table and step
 
     def to_sparse(self, *args: Any, **kwargs: Any) -> Tensor:
         """A coalesced sparse tensor. Not for XLA, which has none."""

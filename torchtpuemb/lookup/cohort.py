@@ -78,6 +78,9 @@ class Cohort:
         self.members = dict(zip(numbers, members.values(), strict=True))
         self.weights = {number: member.weight for number, member in self.members.items()}
         self.options, exchange = options, self.space.exchange
+        self._renorm = (
+            None if options.max_norm is None else renorm_update(options.max_norm, options.norm_type)
+        )
         self.last: LastLookup | None = None
         if options.scale_grad_by_freq and exchange.spans_processes:
             raise NotImplementedError(
@@ -146,8 +149,7 @@ class Cohort:
 
     def renormalize(self, lookup: Lookup) -> None:
         """Apply `max_norm` to the rows that a lookup is about to read."""
-        if self.options.max_norm is not None:
-            update = renorm_update(self.options.max_norm, self.options.norm_type)
+        if update := self._renorm:
             with torch.no_grad():
                 states = {number: [weight] for number, weight in self.weights.items()}
                 self.backend.update(lookup.touched(), states, update)

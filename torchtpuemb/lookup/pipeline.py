@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from torchtpuemb import _torch
 from torchtpuemb.distributed.team import Message, Tag
 from torchtpuemb.keys.admission import ADMISSION, Mapped
 from torchtpuemb.keys.holds import Watch
@@ -32,7 +33,7 @@ def look_up(cohorts: Cohorts, read_batch: Callable[[], Any], module: int, traini
     except Exception as error:
         cohorts.exchange.team.fail(error)
 
-    with cohorts.lock:
+    with cohorts.lock, _torch.without_subclasses():  # or stacked tables would answer from Python
         # Turn keys into rows.
         all_mapped, watch = _map_keys(cohorts, plans, module, training)
 

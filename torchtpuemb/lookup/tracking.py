@@ -6,7 +6,6 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from torchtpuemb import _torch
 from torchtpuemb.gradient.row_gradient import RowGradient
 from torchtpuemb.gradient.table_gradient import TableGradient
 from torchtpuemb.keys.holds import Watch
@@ -30,7 +29,7 @@ def track(pooled: Sequence[Pooled], watch: Watch | None) -> list[list[Tensor]]:
     """
     if not (tracked := [one for one in pooled if one.lookup.needs_gradient]):
         return [one.blocks for one in pooled]
-    outputs = _torch.apply(_Track, tracked, *[weight for one in tracked for weight in one.weights.values()])
+    outputs = _Track.apply(tracked, *[weight for one in tracked for weight in one.weights.values()])
     if watch:
         watch.follow(outputs[0].grad_fn)
     remaining = iter(outputs)

@@ -31,11 +31,6 @@ class Holder(nn.Module):
     _exchange: Exchange  # how it was asked to be sharded, which a weight on the meta device does not show
     _half: torch.dtype | None = None  # the type of its outputs, in a half-precision model
 
-    def current_weight(self) -> Tensor:
-        """`weight`, found faster."""
-        weight = _torch.own_parameters(self).get("weight")
-        return self.weight if weight is None else weight
-
     def in_use(self, weight: Tensor) -> TableInUse:
         return TableInUse(self._table, weight, None, self._half)
 

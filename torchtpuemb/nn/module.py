@@ -1,5 +1,6 @@
 """What the lone table and the collection have in common."""
 
+import operator
 from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Callable, Sequence
@@ -22,6 +23,8 @@ from torchtpuemb.plan.planner import BoundFeature
 from torchtpuemb.stock_optimizers import watch_stock_optimizers
 from torchtpuemb.storage.stack import signature_of
 from torchtpuemb.storage.view import exchange_of
+
+_SETTINGS = operator.attrgetter("_table.settings", "_half")
 
 
 class TableModule(nn.Module, ABC):
@@ -59,10 +62,17 @@ class TableModule(nn.Module, ABC):
 
     def _cohorts(self) -> Cohorts:
         holders = self._holders()
-        weights = [holder.current_weight() for holder in holders]
+        # Reading `weight` takes several times as long, and is needed only if something computes it.
+        weights = [
+            own["weight"] if "weight" in (own := _torch.own_parameters(h)) else h.weight for h in holders
+        ]
         with _torch.without_subclasses():  # or a stacked table would answer from Python
-            key = [self._declaration(), *map(id, weights), *map(signature_of, weights)]
-        key += [(holder._table.settings, holder._half) for holder in holders]
+            key = [
+                self._declaration(),
+                *map(id, weights),
+                *map(signature_of, weights),
+                *map(_SETTINGS, holders),
+            ]
         if (known := self._sorted) is None or known[0] != key:
             if any(exchange_of(weight) is not self._exchange and not weight.is_meta for weight in weights):
                 raise RuntimeError(
@@ -108,7 +118,7 @@ class TableModule(nn.Module, ABC):
 def _is_outdated(cohorts: Cohorts, holders: Sequence[Holder]) -> bool:
     """Whether the cohorts keep weights alive that have been moved."""
     return any(
-        cohort.weights[own] is not holders[number].current_weight()
+        cohort.weights[own] is not holders[number].weight
         for cohort in cohorts
         for number, own in cohort.numbers.items()
     )

@@ -57,7 +57,7 @@ def apply(
                 f"the gradient ({list(gradient.shape)}, {gradient.dtype}, {gradient.device}) must be like "
                 f"the weight ({list(weight.shape)}, {weight.dtype}, {weight.device})"
             )
-        updates.add(gradient, states)
+        updates.add(gradient, states, table=None, checked=[])
     elif weight.dtype not in TABLE_DTYPES:
         raise TypeError(f"rows are updated in float32 or float64, not {weight.dtype}")
     else:

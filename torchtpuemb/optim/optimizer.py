@@ -1,8 +1,9 @@
 """The optimizer that runs a rule."""
 
+import operator
 from collections.abc import Callable, Iterable
 from contextlib import nullcontext
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from google.protobuf import text_format
@@ -12,6 +13,7 @@ from torch.optim.optimizer import ParamsT
 from torchtpuemb import _torch
 from torchtpuemb.backends import backend_of
 from torchtpuemb.backends.backend import slot_dtype
+from torchtpuemb.keys.keys import Keys
 from torchtpuemb.optim.links import RuleLink
 from torchtpuemb.optim.slots import copy_into, make_slots, slot_shape
 from torchtpuemb.optim.updates import Updates, name_of
@@ -20,7 +22,7 @@ from torchtpuemb.rules import protos
 from torchtpuemb.rules.rule import Rule, plain, start_setting
 from torchtpuemb.rules.update import Update, make_update
 from torchtpuemb.storage.view import stack_id
-from torchtpuemb.table import check_current, table_of
+from torchtpuemb.table import check_current, note_step, registry_version, table_of
 
 Group = dict[str, Any]
 
@@ -36,7 +38,25 @@ _TORCH_KEYS = (
     "maximize",
     "lr_decay",
 )
+_DEVICE = operator.attrgetter("device")
 _MAY_CHANGE_IN_PLACE = {list, tuple, Tensor}
+
+
+class _Member(NamedTuple):
+    """One parameter of a rule optimizer."""
+
+    group: int
+    parameter: Tensor
+    link: RuleLink | None  # if it is a table
+    checked: list[Any]  # for `Updates.add`
+
+
+class _Bound(NamedTuple):
+    """A rule optimizer's parameters, as they were when it last looked."""
+
+    version: list[Any]
+    members: list[_Member]
+    keys: list[Keys]  # of those that are keyed tables
 
 
 class RowOptimizer(torch.optim.Optimizer):
@@ -58,7 +78,7 @@ class RowOptimizer(torch.optim.Optimizer):
     def _step(self) -> None:
         parameters = [parameter for group in self.param_groups for parameter in group["params"]]
         with _torch.without_subclasses():
-            backends = [*map(backend_of, {parameter.device for parameter in parameters})]
+            backends = [*map(backend_of, set(map(_DEVICE, parameters)))]
             for backend in backends:
                 backend.launch_before_update(p.nbytes for p in parameters if table_of(p))
         # Slots that were made in inference mode could not be trained outside it.
@@ -118,6 +138,7 @@ class RuleOptimizer(RowOptimizer):
     """
 
     rule: Rule
+    _bound: _Bound | None = None
 
     def __init__(self, params: ParamsT, rule: Rule, **settings: Any) -> None:
         if not isinstance(rule, Rule):
@@ -185,6 +206,7 @@ class RuleOptimizer(RowOptimizer):
             )
 
     def relink(self) -> None:
+        self._bound = None
         kept = {id(parameter) for group in self.param_groups for parameter in group["params"]}
         self._links = {key: link for key, link in self._links.items() if key in kept}
         for group in self.param_groups:
@@ -207,9 +229,7 @@ class RuleOptimizer(RowOptimizer):
         return dict(zip(self.rule.slots, self._slots(parameter, self.owner_of(parameter)[1]), strict=True))
 
     def _slots(self, parameter: Tensor, group: Group) -> list[Tensor]:
-        try:
-            return [*map(self.state[parameter].__getitem__, self.rule.slots)] if self.rule.slots else []
-        except KeyError:
+        if self.rule.slots and not self.state[parameter].keys() >= self.rule.slots.keys():
             lacking = [
                 member
                 for member in group["params"]
@@ -217,9 +237,9 @@ class RuleOptimizer(RowOptimizer):
                 and (member.requires_grad or member is parameter)
                 and not self.state[member].keys() >= self.rule.slots.keys()
             ]
-        for member, slots in make_slots(lacking, self.rule, group).items():
-            self.state[member].update(slots)
-        return self._slots(parameter, group)
+            for member, slots in make_slots(lacking, self.rule, group).items():
+                self.state[member].update(slots)
+        return [self.state[parameter][name] for name in self.rule.slots]
 
     def set_step(self, count: int, params: Iterable[Tensor] | None = None) -> None:
         """Say that `params`, or all, have taken `count` steps. Rules that count nothing ignore it."""
@@ -232,30 +252,47 @@ class RuleOptimizer(RowOptimizer):
                 self.state[parameter]["step"] = count
 
     def _update(self) -> None:
-        rule, counts, links = self.rule, {}, []
+        rule, counts = self.rule, {}
         collected: dict[tuple[int, int], Updates] = {}  # by param group and step count
         with _torch.without_subclasses():  # reading a proxy's attributes would cost more than its update
+            bound = self._bind()
+            for keys in bound.keys:
+                keys.settle()
+            for number, parameter, link, checked in bound.members:
+                gradient, count = link.hits() if link and rule.counts_hits else parameter.grad, 0
+                if gradient is None and rule.counter != "global_step":
+                    continue
+                state = self.state[parameter] if rule.slots or rule.counter else {}
+                if rule.counter:
+                    count = int(state.get("step", 0)) + 1
+                    counts[id(state)] = state, count
+                if gradient is not None:
+                    if not state.keys() >= rule.slots.keys():
+                        self._slots(parameter, self.param_groups[number])
+                    if (number, count) not in collected:
+                        group, update = self.param_groups[number], self._update_for(number, count)
+                        collected[number, count] = Updates(rule, group, update)
+                    states = [parameter, *map(state.__getitem__, rule.slots)]
+                    collected[number, count].add(gradient, states, link.table if link else None, checked)
+            for updates in collected.values():
+                updates.run()
+        for state, count in counts.values():
+            state["step"] = count
+        note_step(self._links.values())
+
+    def _bind(self) -> _Bound:
+        """What a step needs to know of the parameters, worked out again only if they or any table change."""
+        version = [registry_version(), *[list(map(id, group["params"])) for group in self.param_groups]]
+        if self._bound is None or self._bound.version != version:
+            self.relink()
+            members = []
             for number, group in enumerate(self.param_groups):
                 for parameter in group["params"]:
                     check_current(parameter)
-                    if link := self._link(parameter, group):
-                        links.append(link)
-                        if link.table.keys:
-                            link.table.keys.settle()
-                    gradient, count = link.hits() if link and rule.counts_hits else parameter.grad, 0
-                    if rule.counter and (gradient is not None or rule.counter == "global_step"):
-                        count = counts[parameter] = int(self.state[parameter].get("step", 0)) + 1
-                    if gradient is not None:
-                        if (number, count) not in collected:
-                            collected[number, count] = Updates(rule, group, self._update_for(number, count))
-                        states = [parameter, *self._slots(parameter, group)]
-                        collected[number, count].add(gradient, states, link.table if link else None)
-        for updates in collected.values():
-            updates.run()
-        for parameter, count in counts.items():
-            self.state[parameter]["step"] = count
-        for link in links:
-            link.note_step()
+                    members.append(_Member(number, parameter, self._links.get(id(parameter)), []))
+            keys = [link.table.keys for link in self._links.values() if link.table.keys]
+            self._bound = _Bound(version, members, keys)
+        return self._bound
 
     def _update_for(self, number: int, count: int) -> Update:
         group = self.param_groups[number]

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn import Parameter
 
 from torchtpuemb.backends import backend_of
 from torchtpuemb.backends.backend import Backend, as_matrix, slot_dtype
@@ -38,11 +39,29 @@ class Updates:
         self._sparse: dict[SparseGradient, dict[int, Sequence[Tensor]]] = defaultdict(dict)
         self._dense: dict[torch.device, list[Sequence[Tensor]]] = defaultdict(list)
 
-    def add(self, gradient: Tensor, states: Sequence[Tensor], table: EmbeddingTable | None = None) -> None:
-        """Collect a weight and its slots. If it is a `table`, rows that have no gradient are left alone."""
-        self._check_fit(gradient, states)
-        if type(gradient) is RowGradient:
-            self.add_rows(gradient.value, states)
+    def add(
+        self, gradient: Tensor, states: Sequence[Tensor], table: EmbeddingTable | None, checked: list[Any]
+    ) -> None:
+        """Collect a weight and its slots. If it is a `table`, rows that have no gradient are left alone.
+
+        Args:
+            checked: What was last found to fit for this weight, which is updated. It may start empty.
+        """
+        value = gradient.value if type(gradient) is RowGradient else None
+        kind = signature_of(gradient) if value is None else (value.space, value.table)
+        if checked != (found := [kind, *map(signature_of, states), *map(id, states)]):
+            self._check_fit(gradient, states)
+            checked[:] = found
+
+        if value is not None:
+            sparse = value.sparse
+            is_usual = self._is_lazy and value.dense is None and sparse is not None and not sparse.repeats
+            if is_usual and value.table not in (others := self._sparse[sparse]):  # type: ignore[index]
+                others[value.table] = states
+            else:
+                self.add_rows(value, states)
+        elif table is None and type(states[0]) is Parameter and gradient.layout is torch.strided:
+            self._dense[gradient.device].append([gradient, *states])
         elif gradient.is_sparse and gradient.sparse_dim() == 1 and states[0].dtype in TABLE_DTYPES:
             gradient, states = gradient.coalesce(), list(map(as_matrix, states))
             self.add_rows(gradient_of_ids(states[0], gradient.indices()[0], gradient.values()), states)
@@ -53,7 +72,7 @@ class Updates:
             own.dense = gradient.to_dense()
             self.add_rows(own, states)
         else:
-            self._add_dense(gradient if gradient.layout is torch.strided else gradient.to_dense(), states)
+            self._add_dense(gradient.to_dense(), states)
 
     def add_rows(self, gradient: TableGradient, states: Sequence[Tensor]) -> None:
         if self._is_lazy:

@@ -10,6 +10,7 @@ from torchtpuemb.bags import Bags, tensor_of_ids
 from torchtpuemb.config import Feature
 
 MAX_IDS = 2**31 - 2  # devices count them in 32 bits
+_HOST = torch.device("cpu")
 
 
 class Input(NamedTuple):
@@ -42,7 +43,12 @@ def as_bags(given: Any) -> Bags:
 
 def read(feature: Feature, given: Any) -> Input:
     if type(given) is Tensor and not given.is_nested:
-        values, offsets, weights = _integers(feature, "ids", given), None, None
+        is_ready = given.dtype is torch.int64 and given.device == _HOST and given.numel() <= MAX_IDS
+        values, offsets, weights = (
+            given.contiguous() if is_ready else _integers(feature, "ids", given),
+            None,
+            None,
+        )
     else:
         bags = as_bags(given)
         values = _integers(feature, "ids", bags.values)

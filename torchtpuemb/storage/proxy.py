@@ -74,6 +74,7 @@ class Proxy(Tensor):
     """
 
     shortcuts: ClassVar[Shortcuts] = {}
+    is_own_alias: ClassVar[bool] = False  # whether autograd may take it as it is for its detached self
 
     def read(self) -> Tensor:
         """The plain value. Unless `is_copy`, changing it changes this tensor."""
@@ -92,9 +93,6 @@ class Proxy(Tensor):
         probe = torch.empty(0, dtype=self.dtype, device=self.device)
         return probe.to(*args, **kwargs) is probe
 
-    def detached_by_autograd(self) -> Tensor:
-        return self.shortcuts[Tensor.detach](self)
-
     @classmethod
     def __torch_function__(
         cls, function: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
@@ -111,7 +109,7 @@ class Proxy(Tensor):
         cls, function: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         if function is _DETACH:
-            return args[0].detached_by_autograd()
+            return args[0] if args[0].is_own_alias else args[0].shortcuts[Tensor.detach](args[0])
         return _torch.outside_dispatch(
             lambda args, kwargs: _call(function, function.overloadpacket, args, kwargs), args, kwargs or {}
         )

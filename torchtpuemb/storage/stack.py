@@ -75,7 +75,7 @@ class Stack:
     def slice(self, number: int) -> Tensor:
         """The rows of one table that this process holds, as a view. The process must have just one shard."""
         start, stop = self.partition.starts[number : number + 2].tolist()
-        return self._buffer[start:stop]
+        return self._buffer if stop - start == self._buffer.shape[0] else self._buffer[start:stop]
 
     def holds(self, tensor: Tensor) -> bool:
         """Whether `tensor` is a view of the buffer."""

@@ -130,7 +130,7 @@ class CpuPooling(Pooling):
     def pool(self, weights: Mapping[int, Tensor]) -> list[Tensor]:
         addresses, held = [0] * len(self._space.signatures), []
         for number, weight in weights.items():
-            held.append(local_values(weight).contiguous())
+            held.append((weight if type(weight) in _PLAIN_TYPES else local_values(weight)).contiguous())
             addresses[number] = held[-1].data_ptr()
         return self._pool(addresses)
 
@@ -228,17 +228,18 @@ class CpuBackend(Backend, device_type="cpu"):
         bags = BagGradients.of(gradient)
         loop, targets = bags.space.loop_and_strides(update.formula)
         scalars = update.scalars_as(bags.space.dtype, self.device)
-        copies, weights = [], []
-        for table, tensors in states.items():
-            weights.append(tensors[0])
-            for state, part in enumerate(map(local_values, tensors)):
+        copies, addresses = [], []
+        for tensors in states.values():
+            for tensor in tensors:
+                part = tensor if type(tensor) in _PLAIN_TYPES else local_values(tensor)
                 if not part.is_contiguous():
                     copies.append((part, part := part.contiguous()))
-                targets[table, 2 * state] = part.data_ptr()
+                addresses.append(part.data_ptr())
+        targets[list(states), ::2] = np.array(addresses).reshape(len(states), -1)
         bags.space.run(loop, *bags.joined(), targets, scalars.data_ptr())
         for original, copy in copies:
             original.copy_(copy)
-        torch.autograd.graph.increment_version(weights)
+        torch.autograd.graph.increment_version([tensors[0] for tensors in states.values()])
 
     def update_dense(self, update: Update, operands: Sequence[Sequence[Tensor]]) -> None:
         by_dtype = defaultdict(list)  # None for those that the kernel cannot take
