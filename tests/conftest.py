@@ -19,6 +19,7 @@ DEVICES = [
     "cpu",
     "eager",
     pytest.param("xla", marks=pytest.mark.xla),
+    pytest.param("xla tiled", marks=pytest.mark.xla),
     *["lazy"] * (not xla.is_installed()),
     *[pytest.param("cuda", marks=pytest.mark.cuda)] * torch.cuda.is_available(),
 ]
@@ -72,8 +73,11 @@ def device(request, monkeypatch):
     if request.param == "eager":
         with tensor_backend_on_the_cpu():
             yield torch.device("cpu")
+    elif request.param.startswith("xla"):
+        monkeypatch.setattr(xla, "_wants_tpu_layout", False)  # and so again afterwards
+        yield te.xla_device(tpu_layout=request.param == "xla tiled" or None)
     else:
-        yield te.xla_device() if request.param == "xla" else torch.empty(0, device=request.param).device
+        yield torch.empty(0, device=request.param).device
 
 
 @pytest.fixture(scope="session")

@@ -7,12 +7,13 @@ import sys
 from collections.abc import Sequence
 from importlib.metadata import version
 
-from torchtpuemb.jobs.commands import convert, demo, evaluate, export, init, inspect, predict, train
+from torchtpuemb.jobs.commands import check, convert, demo, evaluate, export, init, inspect, predict, train
 from torchtpuemb.jobs.errors import JobError
 from torchtpuemb.jobs.stopping import Stopped, handling_signals, stop_at_once
 
 _COMMANDS = {
     "demo": demo,
+    "check": check,
     "init": init,
     "train": train,
     "evaluate": evaluate,
@@ -34,6 +35,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     for name, module in _COMMANDS.items():
         module.add_arguments(commands.add_parser(name, help=module.__doc__, description=module.__doc__))
     arguments = parser.parse_args(argv)
+    os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")  # or XLA prints a deprecation notice at each compile
     try:
         with handling_signals(stop_at_once):
             _COMMANDS[arguments.command].execute(arguments)

@@ -104,6 +104,10 @@ class EmbeddingTable:
                 self.keys.settle()
                 self.keys.holds, self.weight.grad, self.hits = Holds(self.name, self.lock), None, None
 
+    def slot_tensors(self) -> Mapping[str, Tensor]:
+        """The lead's slots, as far as it has made them."""
+        return next((link.slot_tensors() for link in self._live_links()), {})
+
     def _live_links(self) -> list["Link"]:
         return [link for reference in self._links if (link := reference()) is not None]
 
@@ -145,6 +149,9 @@ class Link:
         if (wishes := LookupSettings.of(rule, settings)) != self.wishes:
             self.wishes = wishes
             self.table._choose_settings()
+
+    def slot_tensors(self) -> Mapping[str, Tensor]:
+        raise NotImplementedError
 
     def _others(self) -> list["weakref.ref[Link]"]:
         return [other for other in self.table._links if other() not in (None, self)]

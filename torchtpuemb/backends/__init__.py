@@ -18,6 +18,7 @@ for _folder in pkgutil.iter_modules(__path__):
         importlib.import_module(f"{__name__}.{_folder.name}.backend")
 
 backend_of = cast(Callable[[torch.device], Backend], runtime_of)
+backend_class = cast(Callable[[torch.device], type[Backend]], runtime_class)
 HOST = backend_of(torch.device("cpu"))
 
 _exchanges: dict[int, Exchange] = {}  # by the id of the mesh or group, which they must not keep alive

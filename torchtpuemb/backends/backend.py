@@ -1,5 +1,6 @@
 """The interface of a back end."""
 
+import functools
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Mapping, Sequence
@@ -8,6 +9,7 @@ from typing import ClassVar
 import torch
 from torch import Tensor
 
+from torchtpuemb.backends.inspection import Inspection
 from torchtpuemb.gradient.space import RowSpace
 from torchtpuemb.gradient.sparse import SparseGradient, zeros_at
 from torchtpuemb.plan.partition import Partition
@@ -46,6 +48,7 @@ class Backend(Runtime, ABC):
     """All that the library asks of one device: its `Runtime`, and the lookups and updates themselves."""
 
     space_class: ClassVar[type[RowSpace]] = RowSpace
+    inspection_class: ClassVar[type[Inspection]] = Inspection
 
     def check_weight(self, weight: Tensor) -> None:
         """Raise unless lookups can read `weight`."""
@@ -78,7 +81,7 @@ class Backend(Runtime, ABC):
 
         def maximum(vectors: Tensor) -> Tensor:
             largest = vectors.new_zeros(plan.bags + 1, vectors.shape[1])
-            index = bags[:, None].expand_as(vectors)
+            index = bags[:, None].long().expand_as(vectors)
             return largest.scatter_reduce(0, index, vectors, "amax", include_self=False).index_select(0, bags)
 
         return maximum
@@ -98,19 +101,37 @@ class Backend(Runtime, ABC):
 
     def update_dense(self, update: Update, operands: Sequence[Sequence[Tensor]]) -> None:
         """Apply `update` to whole tensors. Each of `operands` is a gradient, a weight and its slots."""
-        scalars = {}
+        scalars = functools.cache(functools.partial(self._scalars, update))
         for gradient, *states in operands:
-            if (dtype := slot_dtype(states[0])) not in scalars:
-                sent = update.scalars_as(dtype, self.device)
-                scalars[dtype] = [sent[k : k + 1] for k in range(len(sent))]
-            values = [tensor.to(dtype) for tensor in (gradient, *states)]
-            if not (update.is_elementwise and gradient.dim()):
-                values = [as_matrix(value.contiguous()) for value in values]
-            results = update.run(values[0], values[1:], scalars[dtype])
-            # A rule may return one of its inputs, which must not be overwritten before it is read.
-            results = [new.clone() if any(new is value for value in values) else new for new in results]
-            for state, new in zip(states, results, strict=True):
-                state.copy_(new if new.shape == state.shape else new.view(state.shape))
+            _assign(states, _updated(update, gradient, states, scalars(slot_dtype(states[0]))))
+
+    def update_masked(self, update: Update, tensors: Sequence[Tensor], mask: Tensor) -> None:
+        """`update_dense` of one table, whose rows keep their values where `mask` is false."""
+        gradient, *states = tensors
+        results = _updated(update, gradient, states, self._scalars(update, gradient.dtype))
+        _assign(
+            states, [torch.where(mask[:, None], new, old) for new, old in zip(results, states, strict=True)]
+        )
+
+    def _scalars(self, update: Update, dtype: torch.dtype) -> list[Tensor]:
+        sent = update.scalars_as(dtype, self.send)
+        return [sent[k : k + 1] for k in range(len(sent))]
+
+
+def _updated(
+    update: Update, gradient: Tensor, states: Sequence[Tensor], scalars: list[Tensor]
+) -> list[Tensor]:
+    values = [tensor.to(slot_dtype(states[0])) for tensor in (gradient, *states)]
+    if not (update.is_elementwise and gradient.dim()):
+        values = [as_matrix(value.contiguous()) for value in values]
+    results = update.run(values[0], values[1:], scalars)
+    # A rule may return one of its inputs, which must not be overwritten before it is read.
+    return [new.clone() if any(new is value for value in values) else new for new in results]
+
+
+def _assign(states: Sequence[Tensor], results: Sequence[Tensor]) -> None:
+    for state, new in zip(states, results, strict=True):
+        state.copy_(new if new.shape == state.shape else new.view(state.shape))
 
 
 def slot_dtype(parameter: Tensor) -> torch.dtype:

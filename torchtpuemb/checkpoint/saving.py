@@ -20,6 +20,7 @@ from torchtpuemb.checkpoint.tensor_file import Stream
 from torchtpuemb.checkpoint.tree import Encoder, tensor_names
 from torchtpuemb.distributed.team import Team
 from torchtpuemb.storage.proxy import Proxy
+from torchtpuemb.storage.runtime import fetch
 from torchtpuemb.storage.view import exchange_of, span_of
 from torchtpuemb.transfer import catalog
 from torchtpuemb.transfer.progress import progress_bar
@@ -169,4 +170,4 @@ def _chunks(tensor: Tensor) -> Iterator[Tensor]:
     if contents.is_table(tensor):
         yield from span_of(tensor).local_chunks()
     else:
-        yield (tensor.read() if isinstance(tensor, Proxy) else tensor).detach().cpu()
+        yield fetch((tensor.read() if isinstance(tensor, Proxy) else tensor).detach())

@@ -6,7 +6,7 @@ The two differ only where one program drives several shards: a whole tensor is t
 
 import functools
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Self
 
 import numpy as np
@@ -99,9 +99,9 @@ class Exchange:
     def to_whole(self, shard: Tensor) -> Tensor:
         return shard
 
-    def from_host(self, parts: Sequence[Tensor], device: torch.device) -> Tensor:
-        """A whole tensor, from the part of each local shard."""
-        return parts[0].to(device)
+    def from_host(self, parts: Sequence[Tensor], send: Callable[[Tensor], Tensor]) -> Tensor:
+        """A whole tensor, from the part of each local shard. `send` copies a tensor to one device."""
+        return send(parts[0])
 
     def to_host(self, whole: Tensor) -> list[Tensor]:
         """The inverse of `from_host`."""
@@ -146,14 +146,13 @@ class GroupExchange(Exchange):
 
 def _encode(plan: Plan) -> Message:
     offsets = plan.offsets[:0] if plan.bag_size == 1 else plan.offsets
-    kind = np.array([plan.weighted, plan.bag_size])
+    kind = np.array([plan.weighted, plan.has_gaps])
     return [plan.ids, offsets, plan.gains.view(np.int64), plan.segments.ravel(), kind]
 
 
 def _decode(
     ids: np.ndarray, offsets: np.ndarray, gains: np.ndarray, segments: np.ndarray, kind: np.ndarray
 ) -> Plan:
-    weighted, bag_size = kind.tolist()
-    offsets = np.arange(len(ids) + 1) if bag_size == 1 else offsets
+    offsets = offsets if len(offsets) else np.arange(len(ids) + 1)
     segments, blocks = segments.reshape(-1, SEGMENT_FIELDS), (Block((len(offsets) - 1,)),)
-    return Plan(ids, offsets, gains.view(np.float64), segments, blocks, bool(weighted), bag_size)
+    return Plan(ids, offsets, gains.view(np.float64), segments, blocks, *map(bool, kind))

@@ -49,7 +49,7 @@ class RowGradient(Proxy):
         ):
             return self.read().to_sparse(*args or ([] if kwargs else [1]), **kwargs)
         own = value.sparse.summed().of_tables([value.table])
-        ids = torch.from_numpy(own.rows[0] - value.space.partition.starts[value.table]).to(self.device)
+        ids = value.space.send([torch.from_numpy(own.rows[0] - value.space.partition.starts[value.table])])
         return torch.sparse_coo_tensor(ids[None], own.values, self.shape, check_invariants=False).coalesce()
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "RowGradient":

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from torchtpuemb.distributed.exchange import Exchange
-from torchtpuemb.plan.capacity import Capacities
+from torchtpuemb.plan.capacity import Capacities, size_of_sums
 from torchtpuemb.plan.partition import Partition
 from torchtpuemb.storage.runtime import OUTSIDE, Runtime
 
@@ -27,6 +27,7 @@ class RowSpace:
         self.runtime, self.device, self.exchange = runtime, runtime.device, exchange
         self.signatures = [(torch.Size((length, dim)), dtype, self.device) for length in partition.lengths]
         self._capacities: dict[Hashable, Capacities] = defaultdict(Capacities)
+        self._size_of_sums = 0
 
     def fit(self, purpose: Hashable, needs: Sequence[int]) -> Sequence[int]:
         """Buffer sizes of at least `needs`. Each `purpose` keeps its own."""
@@ -34,13 +35,21 @@ class RowSpace:
             return needs
         return self._capacities[purpose].fit(self.exchange.agree(needs))
 
+    def fit_sum(self, need: int) -> int:
+        """A buffer size of at least `need` for an accumulated gradient. There is one, and it only grows."""
+        if not self.runtime.fixed_shapes:
+            return need
+        if (need := self.exchange.agree([need])[0]) > self._size_of_sums or not self._size_of_sums:
+            self._size_of_sums = size_of_sums(need)
+        return self._size_of_sums
+
     def zeros(self, length: int) -> Tensor:
         """`length` rows of zeros on each shard."""
         return torch.zeros(length, self.dim, dtype=self.dtype, device=self.device)
 
     def send(self, by_shard: Sequence[Tensor]) -> Tensor:
         """A whole tensor on the device, from each local shard's part."""
-        return self.exchange.from_host(by_shard, self.device)
+        return self.exchange.from_host(by_shard, self.runtime.send)
 
     def send_to_all(self, values: Tensor) -> Tensor:
         """`send`, with the same part for each shard."""

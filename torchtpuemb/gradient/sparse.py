@@ -118,11 +118,19 @@ class RowValues(SparseGradient):
         self.sent_rows = sent_rows  # gives `rows` if they are on the device already, padded out of range
         self.tables, self.rows, self.values, self.repeats = tables, rows, values, repeats
         self._norms: dict[float, Tensor] = {}
+        space.runtime.note_gradient(self)
 
     @property
     def capacity(self) -> int:
         """The number of values on each shard, padding included."""
         return len(self.values) // self.space.exchange.shards_in_whole
+
+    def widen(self) -> None:
+        """Change the padding, and nothing else, so that the buffer has the size of an accumulated one."""
+        exchange = self.space.exchange
+        if missing := self.space.fit_sum(max(map(len, self.rows))) - self.capacity:
+            values = torch.nn.functional.pad(exchange.to_shard(self.values), (0, 0, 0, missing))
+            self.values, self.sent_rows = exchange.to_whole(values), None
 
     def listed(self) -> "RowValues":
         return self
@@ -236,7 +244,7 @@ def merged(parts: Sequence[RowValues], *, repeats: bool) -> RowValues:
             np.split(positions, np.cumsum([len(part.rows[shard]) for part in parts[:-1]], dtype=int))
         )
     capacities = [part.capacity for part in parts]
-    (size,) = space.fit(("merge", *capacities), [max(map(len, rows))])
+    size = space.fit_sum(max(map(len, rows)))
     indices = space.send_indices(list(zip(*targets, strict=True)), capacities, padding=[size] * len(parts))
     values = space.zeros(size)
     for part, index in zip(parts, indices, strict=True):

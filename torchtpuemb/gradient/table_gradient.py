@@ -65,16 +65,23 @@ class TableGradient:
         (rows,), (start, stop) = self.sparse.summed().rows, self.space.partition.starts[self.table :][:2]
         return rows[(start <= rows) & (rows < stop)] - start
 
-    def to_update(self) -> SparseGradient | None:
-        """The gradient of the rows to update: those looked up, and any that a dense value reaches."""
-        if self.dense is None:
-            return self.sparse
-        space, touched = self.space, (self.dense != 0).any(1).cpu().numpy()
-        if not self.is_replicated:
-            touched[self.ids()] = True
-        elif (untouched := self.dense.signbit().all(1).cpu().numpy() & ~touched).any():
-            touched = ~untouched  # with none, a replica gave plain zeros, and only the values can tell
-        ids = np.flatnonzero(touched)
-        (index,) = space.send_indices([[ids]], space.fit("dense", [len(ids)]), padding=[0])
-        rows = [ids + space.partition.starts[self.table]]
-        return RowValues(space, frozenset([self.table]), rows, self.dense.index_select(0, index))
+    def touched(self) -> Tensor:
+        """A mask of the rows to update: those looked up, and any that the dense value reaches."""
+        space, dense = self.space, self.densified()
+        touched = (dense != 0).any(1)
+        if self.is_replicated:
+            untouched = dense.signbit().all(1) & ~touched
+            # If there is no such row, a replica gave plain zeros, and only the values can tell.
+            return torch.where(untouched.any(), ~untouched, touched)
+        if self.sparse is None:
+            return touched
+        (index,) = space.send_indices(
+            [[ids := self.ids()]], space.fit("touched ids", [len(ids)]), [len(dense)]
+        )
+        return touched.int().index_add(0, index, torch.ones_like(index, dtype=torch.int32)) > 0
+
+    def touched_rows(self) -> RowValues:
+        """The gradient of the `touched` rows. The host has to read the mask for that."""
+        ids = self.touched().nonzero()[:, 0]
+        rows = [ids.numpy() + self.space.partition.starts[self.table]]
+        return RowValues(self.space, frozenset([self.table]), rows, self.densified().index_select(0, ids))

@@ -70,9 +70,9 @@ def _chunks(space: RowSpace, tables: Sequence[Admitted]) -> Iterator[RowValues]:
     if not space.runtime.fixed_shapes:
         ((rows, values),) = shards
         if len(rows):
-            yield RowValues(space, numbers, [rows], values.to(space.device))
+            yield RowValues(space, numbers, [rows], space.send([values]))
         return
-    size = min(partition.shard_length, max(_FIXED_ELEMENTS // space.dim, 1))
+    size = min(partition.shard_length, max(_FIXED_ELEMENTS // space.runtime.layout(space.dim).width, 1))
     for start in range(0, most, size):
         parts = [values[start : start + size] for _, values in shards]
         padded = [torch.nn.functional.pad(part, (0, 0, 0, size - len(part))) for part in parts]

@@ -26,6 +26,7 @@ from torchtpuemb.checkpoint.reader import Reader
 from torchtpuemb.checkpoint.restoring import restore
 from torchtpuemb.lightning import _replacing
 from torchtpuemb.lightning._teardown import StaysOnDevice
+from torchtpuemb.storage.runtime import fetch
 from torchtpuemb.storage.view import exchange_of
 
 _TRAINER = "lightning"  # the extra that holds the loops, callbacks, schedulers and hyperparameters
@@ -64,7 +65,7 @@ def is_checkpoint_folder(path: Any) -> bool:
 
 def _on_host(checkpoint: dict[str, Any]) -> dict[str, Any]:
     """The checkpoint with CPU tensors, copied one by one: torch_xla's batched copy knows no stacked table."""
-    copied = apply_to_collection(checkpoint, Tensor, lambda tensor: tensor.cpu(), allow_frozen=True)
+    copied = apply_to_collection(checkpoint, Tensor, fetch, allow_frozen=True)
     if "state_dict" in copied:
         copied["state_dict"] = _torch.with_versions_of(checkpoint["state_dict"], copied["state_dict"])
     return copied

@@ -7,11 +7,14 @@ import torch
 from lightning.pytorch import Trainer
 from lightning.pytorch.accelerators import Accelerator
 from lightning.pytorch.plugins import MixedPrecision
+from lightning.pytorch.utilities.model_helpers import is_overridden
 from lightning_utilities import apply_to_collection
 from torch import Tensor
 
 from torchtpuemb.backends.xla import xla
+from torchtpuemb.backends.xla.backend import keep_host_copy
 from torchtpuemb.lightning._checkpoints import OneDeviceStrategy
+from torchtpuemb.storage.runtime import fetch
 
 
 class XLAAccelerator(Accelerator):
@@ -71,6 +74,24 @@ class XLADeviceStrategy(OneDeviceStrategy):
                 raise ValueError("XLA's mixed precision is bfloat16: use precision='bf16-mixed'")
             self.precision_plugin.device = "xla"  # the Trainer takes every device but the CPU for CUDA
 
+    def batch_to_device(self, batch: Any, *args: Any, **kwargs: Any) -> Any:
+        moved = super().batch_to_device(batch, *args, **kwargs)
+        originals, copies = _tensors_in(batch), _tensors_in(moved)
+        for original, sent in zip(originals, copies, strict=True) if len(originals) == len(copies) else ():
+            if (
+                original.is_cpu
+                and sent is not original
+                and not original.is_floating_point()
+                and self._only_moves()
+            ):
+                keep_host_copy(sent, original)  # they may be ids, which a lookup needs on the host
+        return moved
+
+    def _only_moves(self) -> bool:
+        """Whether Lightning's own hook moves the batch. The user's may change the values too."""
+        hosts = (self.lightning_module, self.lightning_module and self.lightning_module.trainer.datamodule)
+        return not any(host and is_overridden("transfer_batch_to_device", host) for host in hosts)
+
     def save_checkpoint(self, *args: Any, **kwargs: Any) -> None:
         xla.wait()  # or each tensor would run the pending program for itself
         super().save_checkpoint(*args, **kwargs)
@@ -93,7 +114,11 @@ class XLADeviceStrategy(OneDeviceStrategy):
         return _launched(super().test_step(*args, **kwargs))
 
     def predict_step(self, *args: Any, **kwargs: Any) -> Any:
-        return _launched(super().predict_step(*args, **kwargs))
+        predictions = _launched(super().predict_step(*args, **kwargs))
+        if not self.lightning_module.trainer.predict_loop.return_predictions:
+            return predictions
+        # Lightning would move them with `cpu()`, which on a mesh compiles a program for each batch.
+        return apply_to_collection(predictions, Tensor, fetch, allow_frozen=True)
 
 
 class XLAMeshStrategy(XLADeviceStrategy):
@@ -121,14 +146,17 @@ class XLAMeshStrategy(XLADeviceStrategy):
 
     def batch_to_device(self, *args: Any, **kwargs: Any) -> Any:
         batch = super().batch_to_device(*args, **kwargs)
-        apply_to_collection(batch, Tensor, self._split, allow_frozen=True)
+        for tensor in _tensors_in(batch):
+            # XLA would pad an uneven split, so such a tensor stays whole on every device.
+            if tensor.device.type == "xla" and tensor.dim() and len(tensor) % self._spmd.shards == 0:
+                self._spmd.mark(tensor)
         return batch
 
-    def _split(self, tensor: Tensor) -> Tensor:
-        # XLA would pad an uneven split, so such a tensor stays whole on every device.
-        if tensor.device.type == "xla" and tensor.dim() and len(tensor) % self._spmd.shards == 0:
-            self._spmd.mark(tensor)
-        return tensor
+
+def _tensors_in(batch: Any) -> list[Tensor]:
+    found: list[Tensor] = []
+    apply_to_collection(batch, Tensor, lambda tensor: found.append(tensor) or tensor, allow_frozen=True)  # type: ignore[func-returns-value]
+    return found
 
 
 def _launched(result: Any) -> Any:

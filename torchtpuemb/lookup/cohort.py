@@ -22,7 +22,7 @@ from torchtpuemb.keys.tensors import keys_of
 from torchtpuemb.lookup.preparing import CohortPlan, CohortSpec, Preparer
 from torchtpuemb.lookup.routing import Lookup, start_lookup
 from torchtpuemb.plan.packing import ANY_KEY
-from torchtpuemb.plan.plan import Plan
+from torchtpuemb.plan.plan import BAG_SIZE, Plan
 from torchtpuemb.plan.planner import BoundFeature
 from torchtpuemb.rules.renorm import renorm_update
 from torchtpuemb.storage.stack import TABLE_DTYPES
@@ -138,12 +138,16 @@ class Cohort:
             return Plan.of_single_ids(ids, [bound.table], [len(ids)])
         (size,) = self.space.fit(("composed", bound.feature.name), [len(ids)])
         padded = Plan.of_single_ids(np.zeros(size, np.int64), [bound.table], [size])
-        return replace(padded, ids=ids, offsets=padded.offsets.clip(max=len(ids)), bag_size=0)
+        return replace(padded, ids=ids, offsets=padded.offsets.clip(max=len(ids)), has_gaps=True)
 
     def _tag(self, planned: CohortPlan, plan: Plan, module: int) -> Tag:
         # An owner trusts the rows that it is asked for, and the hosts of a mesh run one program.
         space = self.space
-        shapes = (plan.blocks, plan.weighted, plan.bag_size) if self.backend.fixed_shapes else None
+        shapes = (
+            (plan.blocks, plan.weighted, plan.has_gaps, plan.segments[:, BAG_SIZE].tolist())
+            if self.backend.fixed_shapes
+            else None
+        )
         described = repr((space.partition.lengths, space.dim, space.dtype, shapes))
         return Tag(module, planned.cohort, zlib.crc32(described.encode(), planned.checksum))
 

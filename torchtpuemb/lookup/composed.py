@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from torchtpuemb.backends import backend_of
 from torchtpuemb.keys.admission import Mapped
 from torchtpuemb.lookup.cohort import Cohort
 from torchtpuemb.lookup.plain import bag_sums, combined, quantized
@@ -22,7 +23,7 @@ def compose(cohort: Cohort, planned: CohortPlan, mapped: Mapped | None, vectors:
 
     def by_id(values: np.ndarray, filler: float, device: torch.device = vectors.device) -> Tensor:
         padded = torch.from_numpy(np.pad(values, (0, size - len(values)), constant_values=filler))
-        return (padded.to(dtype) if padded.is_floating_point() else padded).to(device)
+        return backend_of(device).send(padded.to(dtype if padded.is_floating_point() else torch.int32))
 
     bags = by_id(np.repeat(np.arange(plan.bags), np.diff(plan.offsets)), plan.bags)
     if cohort.options.scale_grad_by_freq and vectors.requires_grad:

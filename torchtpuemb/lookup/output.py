@@ -14,6 +14,7 @@ from torchtpuemb.distributed.exchange import Exchange
 from torchtpuemb.lookup.preparing import CohortPlan
 from torchtpuemb.plan.plan import BAGS, BLOCK, COLUMN, FIRST_BAG, SEGMENT_FIELDS
 from torchtpuemb.plan.planner import BoundFeature
+from torchtpuemb.storage.runtime import runtime_of
 
 
 class Column(NamedTuple):
@@ -92,7 +93,7 @@ class Embeddings(Mapping[str, Tensor]):
     def mask(self, name: str) -> Tensor:
         """True where a feature's vector comes from at least one id: the real places of a sequence."""
         device = self._blocks[self._column(name).block].device
-        return self._mask_of(name).to(device)
+        return runtime_of(device).send(self._mask_of(name))
 
     def __repr__(self) -> str:
         return f"Embeddings({ {name: list(vectors.shape) for name, vectors in self.items()} })"

@@ -19,6 +19,7 @@ from torchtpuemb.plan.partition import Partition
 from torchtpuemb.plan.plan import Plan
 from torchtpuemb.plan.planner import BoundFeature, make_plan
 from torchtpuemb.plan.route import Route, routes_of
+from torchtpuemb.storage.runtime import fetch
 
 
 class CohortSpec(NamedTuple):
@@ -95,7 +96,7 @@ class Preparer:
             for bound in cohort.features:
                 if bound.feature.name not in batch:
                     continue
-                given = inputs.read(bound.feature, batch[bound.feature.name])
+                given = inputs.read(bound.feature, batch[bound.feature.name], fetch)
                 if learn_weights and given.weights is not None and given.weights.requires_grad:
                     plans.append(_with_learned_weights(number, bound, given, given.weights))
                 elif cohort.is_composed:
@@ -158,4 +159,4 @@ def _copied(part: Any) -> Any:
     if part.requires_grad:
         return part.clone()
     # An array, because a `DataLoader` would give each tensor a shared-memory file of its own.
-    return (part.float() if part.dtype is torch.bfloat16 else part).numpy(force=True).copy()
+    return (part.float() if part.dtype is torch.bfloat16 else fetch(part)).numpy(force=True).copy()

@@ -17,6 +17,7 @@ from torchtpuemb.nn.holder import Holder, empty_weights, restack
 from torchtpuemb.nn.module import TableModule
 from torchtpuemb.plan.inputs import as_bags
 from torchtpuemb.plan.planner import BoundFeature
+from torchtpuemb.storage.runtime import fetch
 from torchtpuemb.storage.view import span_of
 from torchtpuemb.table import EmbeddingTable, table_of
 
@@ -155,7 +156,7 @@ class EmbeddingBag(_OneTable, nn.EmbeddingBag):
                     "feature 'input': offsets must be [B], and only plain ids of shape [N] take them"
                 )
             offsets = torch.as_tensor(offsets)
-            offsets = offsets if offsets.is_meta else offsets.cpu()
+            offsets = offsets if offsets.is_meta else fetch(offsets)
             if not self.include_last_offset:
                 offsets = torch.cat([offsets, offsets.new_full((1,), len(bags.values))])
         if weights is not None and bags.weights is not None:
@@ -240,7 +241,8 @@ class Embedding(_OneTable, nn.Embedding):
         known = None if _torch.is_transforming() else backend_of(row.device).peek(row)
         if known is not None and not any(known):
             return vectors
-        return torch.where(self._exchange.for_outputs(is_padding).to(row.device)[..., None], row, vectors)
+        is_padding = backend_of(row.device).send(self._exchange.for_outputs(is_padding))
+        return torch.where(is_padding[..., None], row, vectors)
 
     def _declaration(self) -> Any:
         return self.padding_idx, self._options()

@@ -125,7 +125,9 @@ def restack(holders: Sequence[Holder], dtype: torch.dtype, backend: Backend) -> 
     weights = list({id(holder.weight): holder.weight for holder in holders}.values())
     widths = [weight.shape[1] for weight in weights if not isinstance(weight, TableView)]
     is_in_place = not (backend.stacks_tables and len(set(widths)) < len(widths)) and all(
-        exchange_of(holder.weight) is holder._exchange and keys_of(holder.weight) is holder._table.keys
+        exchange_of(holder.weight) is holder._exchange
+        and keys_of(holder.weight) is holder._table.keys
+        and span_of(holder.weight).stack.layout == backend.layout(holder.weight.shape[1])
         for holder in holders
     )
     if any((weight.dtype, weight.device) != (dtype, backend.device) for weight in weights) or not (

@@ -94,15 +94,15 @@ class TableModule(nn.Module, ABC):
         tables = [holder.in_use(holder.weight) for holder in self._holders()]
         return look_up_plainly(tables, self._features(), self._options(), read_batch())
 
-    def describe(self, shards: int | None = None) -> Report:
+    def describe(self, shards: int | None = None, *, tpu_layout: bool = False) -> Report:
         """Sizes of the tables and their slots, and counts from the latest lookup. It never communicates.
 
         Args:
             shards: Show the sizes for this many shards. Build on the `meta` device to try any size.
+            tpu_layout: Show the sizes on a TPU, wherever the tables are.
         """
-        return describe(
-            self._holders(), self._sorted[1] if self._sorted else [], shards or self._exchange.shards
-        )
+        cohorts = self._sorted[1] if self._sorted else []
+        return describe(self._holders(), cohorts, shards or self._exchange.shards, tpu_layout)
 
     def _apply(self, fn: Any, recurse: bool = True) -> Self:
         convert_weights(self._holders(), fn)  # all at once, so that they can be stacked

@@ -13,6 +13,8 @@ from torchtpuemb.lookup.cohort import Cohort
 from torchtpuemb.nn.holder import Holder
 from torchtpuemb.plan.partition import Partition
 from torchtpuemb.plan.plan import TABLE
+from torchtpuemb.storage.layout import Layout
+from torchtpuemb.storage.view import exchange_of, span_of
 
 
 class TableReport(NamedTuple):
@@ -164,7 +166,32 @@ def _describe_keys(keys: Keys) -> KeyReport:
     )
 
 
-def describe(holders: Sequence[Holder], cohorts: Sequence[Cohort], shards: int) -> Report:
+def _sizes(holder: Holder, shards: int, tpu_layout: bool) -> tuple[int, int, int]:
+    """The bytes of a table and its slots, and the rows and the bytes of each shard."""
+    weight, made = holder.weight, holder._table.slot_tensors()
+    (length, dim), shard_length = weight.shape, Partition([len(weight)], shards).shard_length
+    parts = [
+        (weight, dim),
+        *((made.get(name), 1 if s.per_row else dim) for name, s in holder._table.slots.items()),
+    ]
+    if not (tpu_layout or span_of(weight).stack.layout.is_tiled):
+        row_bytes = weight.element_size() * sum(width for _, width in parts)
+        return length * row_bytes, shard_length, shard_length * row_bytes
+    shard_bytes = 0
+    for tensor, width in parts:
+        if (
+            tensor is not None
+            and (span := span_of(tensor)).stack.layout.is_tiled
+            and exchange_of(tensor).shards == shards
+        ):
+            shard_bytes += span.shard_bytes
+        else:  # what it would have in a stack of its own
+            layout = Layout.tiled(width)
+            shard_bytes += layout.lines_for(shard_length) * layout.width * weight.element_size()
+    return shard_bytes * shards, shard_length, shard_bytes
+
+
+def describe(holders: Sequence[Holder], cohorts: Sequence[Cohort], shards: int, tpu_layout: bool) -> Report:
     ids, distinct_ids = np.zeros((2, len(holders)), np.int64)
     rows_read: dict[int, int] = {}
     handled = padding = 0
@@ -187,24 +214,9 @@ def describe(holders: Sequence[Holder], cohorts: Sequence[Cohort], shards: int) 
 
     tables = []
     for holder, count, distinct_count in zip(holders, ids.tolist(), distinct_ids.tolist(), strict=True):
-        (rows, dim), slots = holder.weight.shape, holder._table.slots
-        row_bytes = holder.weight.element_size() * (
-            dim + sum(1 if slot.per_row else dim for slot in slots.values())
-        )
-        shard_rows = Partition([rows], shards).shard_length
-        tables.append(
-            TableReport(
-                holder._table.name,
-                rows,
-                dim,
-                tuple(slots),
-                rows * row_bytes,
-                shard_rows,
-                shard_rows * row_bytes,
-                count,
-                distinct_count,
-            )
-        )
+        (length, dim), sizes = holder.weight.shape, _sizes(holder, shards, tpu_layout)
+        name, slots = holder._table.name, tuple(holder._table.slots)
+        tables.append(TableReport(name, length, dim, slots, *sizes, count, distinct_count))
     shard_rows, shard_bytes = (
         sum(table.shard_rows for table in tables),
         sum(table.shard_bytes for table in tables),

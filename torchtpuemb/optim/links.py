@@ -1,10 +1,12 @@
 """A rule optimizer's side of its link to a table."""
 
 import weakref
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from torchtpuemb.backends import exchange_over
 from torchtpuemb.distributed.team import Tag
@@ -28,9 +30,12 @@ class RuleLink(Link):
         if rule.counts_hits:
             watch_stock_optimizers()
 
+    def slot_tensors(self) -> Mapping[str, Tensor]:
+        return self._optimizer.state.get(self.table.weight, {})
+
     def slot_starts(self) -> list[SlotStart]:
         weight = self.table.weight
-        state = self._optimizer.state.get(weight)
+        state = self.slot_tensors()
         return slot_starts(weight, state, self._rule, self._optimizer.owner_of(weight)[1]) if state else []
 
     def start_afresh(self) -> None:

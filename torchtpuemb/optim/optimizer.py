@@ -15,7 +15,7 @@ from torchtpuemb.backends import backend_of
 from torchtpuemb.backends.backend import slot_dtype
 from torchtpuemb.keys.keys import Keys
 from torchtpuemb.optim.links import RuleLink
-from torchtpuemb.optim.slots import copy_into, make_slots, slot_shape
+from torchtpuemb.optim.slots import check_room_for_slots, copy_into, make_slots, slot_shape
 from torchtpuemb.optim.updates import Updates, name_of
 from torchtpuemb.proto import OptimizationParameters, StateVariableSpecification
 from torchtpuemb.rules import protos
@@ -88,7 +88,7 @@ class RowOptimizer(torch.optim.Optimizer):
         ):
             self._update()
         for backend in backends:
-            backend.launch()
+            backend.end_step()
 
     def _update(self) -> None:
         raise NotImplementedError
@@ -230,6 +230,9 @@ class RuleOptimizer(RowOptimizer):
 
     def _slots(self, parameter: Tensor, group: Group) -> list[Tensor]:
         if self.rule.slots and not self.state[parameter].keys() >= self.rule.slots.keys():
+            check_room_for_slots(
+                [p for p in self._without_slots() if p.grad is not None or p is parameter], self.rule
+            )
             lacking = [
                 member
                 for member in group["params"]
@@ -240,6 +243,10 @@ class RuleOptimizer(RowOptimizer):
             for member, slots in make_slots(lacking, self.rule, group).items():
                 self.state[member].update(slots)
         return [self.state[parameter][name] for name in self.rule.slots]
+
+    def _without_slots(self) -> list[Tensor]:
+        members = (parameter for group in self.param_groups for parameter in group["params"])
+        return [one for one in members if not self.state.get(one, {}).keys() >= self.rule.slots.keys()]
 
     def set_step(self, count: int, params: Iterable[Tensor] | None = None) -> None:
         """Say that `params`, or all, have taken `count` steps. Rules that count nothing ignore it."""

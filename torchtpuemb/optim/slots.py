@@ -1,5 +1,6 @@
 """Making a parameter's slots, stored as the parameter is."""
 
+from collections import Counter
 from collections.abc import Mapping, Sequence
 
 import torch
@@ -16,6 +17,19 @@ from torchtpuemb.table import table_of
 
 def slot_shape(parameter: Tensor, slot: Slot) -> tuple[int, ...]:
     return (parameter.shape[0] if parameter.dim() else 1, 1) if slot.per_row else tuple(parameter.shape)
+
+
+def check_room_for_slots(parameters: Sequence[Tensor], rule: Rule) -> None:
+    """Raise unless all the slots of the tables among `parameters` fit together."""
+    sizes: Counter[torch.device] = Counter()
+    for table in filter(table_of, parameters):
+        exchange, backend = exchange_of(table), backend_of(table.device)
+        for slot in rule.slots.values():
+            layout = backend.layout(slot_shape(table, slot)[1])
+            lines = -(-len(table) // (exchange.shards * layout.per_line)) * len(exchange.local_shards)
+            sizes[table.device] += lines * layout.width * table.element_size()
+    for device, size in sizes.items():
+        backend_of(device).check_room(size)
 
 
 @torch.no_grad()
@@ -38,6 +52,10 @@ def make_slots(
                 tensor.fill_(start) if start is not None else copy_into(tensor, parameter.detach())
         for parameter, tensor in zip(parameters, tensors, strict=True):
             made[parameter][name] = tensor
+    if table_of(parameters[0]):
+        backend_of(parameters[0].device).materialize(
+            sum(slot.nbytes for own in made.values() for slot in own.values())
+        )
     return made
 
 
@@ -64,7 +82,7 @@ def _empty(parameters: Sequence[Tensor], slot: Slot) -> list[Tensor]:
         if slot.per_row:
             return [first.new_empty(slot_shape(first, slot), dtype=slot_dtype(first))]
         return [torch.empty_like(first, dtype=slot_dtype(first))]
-    stacked = len(parameters) > 1 or backend.fixed_shapes  # a stack can have spare rows
+    stacked = len(parameters) > 1 or backend.fixed_shapes  # a stack has a size of its own
     lengths, dim = list(map(len, parameters)), slot_shape(first, slot)[1]
     return empty_tables(lengths, dim, first.dtype, backend, exchange_of(first), stacked=stacked)
 

@@ -38,6 +38,7 @@ class Updates:
         self._is_lazy, self._sums_repeats = is_lazy(settings), sums_repeats(settings)
         self._sparse: dict[SparseGradient, dict[int, Sequence[Tensor]]] = defaultdict(dict)
         self._dense: dict[torch.device, list[Sequence[Tensor]]] = defaultdict(list)
+        self._masked: list[tuple[Tensor, Sequence[Tensor]]] = []
 
     def add(
         self, gradient: Tensor, states: Sequence[Tensor], table: EmbeddingTable | None, checked: list[Any]
@@ -75,8 +76,14 @@ class Updates:
             self._add_dense(gradient.to_dense(), states)
 
     def add_rows(self, gradient: TableGradient, states: Sequence[Tensor]) -> None:
-        if self._is_lazy:
-            sparse = gradient.to_update()
+        if self._is_lazy and gradient.dense is None:
+            sparse = gradient.sparse
+        elif self._is_lazy and gradient.space.runtime.is_host:
+            sparse = gradient.touched_rows()
+        elif self._is_lazy:  # the host would have to wait to learn which rows to update
+            return self._masked.append(
+                (gradient.touched(), [gradient.densified(), *map(local_values, states)])
+            )
         elif gradient.space.exchange.is_sharded:
             sparse = _with_every_row(gradient)
         else:
@@ -116,6 +123,8 @@ class Updates:
             backend_of(sparse.space.device).update(sparse, states, self._update)
         for device, operands in self._dense.items():
             backend_of(device).update_dense(self._update, operands)
+        for mask, tensors in self._masked:
+            backend_of(mask.device).update_masked(self._update, tensors, mask)
 
 
 def name_of(parameter: Tensor) -> str:

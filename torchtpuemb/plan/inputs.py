@@ -1,6 +1,7 @@
 """Reading a feature's ids, however they are given."""
 
 import math
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -11,6 +12,8 @@ from torchtpuemb.config import Feature
 
 MAX_IDS = 2**31 - 2  # devices count them in 32 bits
 _HOST = torch.device("cpu")
+
+Fetch = Callable[[Tensor], Tensor]
 
 
 class Input(NamedTuple):
@@ -41,19 +44,20 @@ def as_bags(given: Any) -> Bags:
     return Bags(given)
 
 
-def read(feature: Feature, given: Any) -> Input:
+def read(feature: Feature, given: Any, fetch: Fetch = Tensor.cpu) -> Input:
+    """A feature's input, with its ids on the host. `fetch` brings a tensor there."""
     if type(given) is Tensor and not given.is_nested:
         is_ready = given.dtype is torch.int64 and given.device == _HOST and given.numel() <= MAX_IDS
         values, offsets, weights = (
-            given.contiguous() if is_ready else _integers(feature, "ids", given),
+            given.contiguous() if is_ready else _integers(feature, "ids", given, fetch),
             None,
             None,
         )
     else:
         bags = as_bags(given)
-        values = _integers(feature, "ids", bags.values)
-        offsets = None if bags.offsets is None else _integers(feature, "offsets", bags.offsets)
-        weights = None if bags.weights is None else _weights(feature, bags.weights, values)
+        values = _integers(feature, "ids", bags.values, fetch)
+        offsets = None if bags.offsets is None else _integers(feature, "offsets", bags.offsets, fetch)
+        weights = None if bags.weights is None else _weights(feature, bags.weights, values, fetch)
 
     shape: tuple[int, ...] = values.shape
     if offsets is not None:
@@ -72,7 +76,7 @@ def read(feature: Feature, given: Any) -> Input:
     )
 
 
-def _integers(feature: Feature, role: str, given: Any) -> Tensor:
+def _integers(feature: Feature, role: str, given: Any, fetch: Fetch) -> Tensor:
     if type(given) is not Tensor:
         given = _as_tensor(feature, role, given)
     if given.numel() > MAX_IDS:
@@ -81,8 +85,9 @@ def _integers(feature: Feature, role: str, given: Any) -> Tensor:
         )
     if given.is_meta:
         raise ValueError(f"feature {feature.name!r}: the {role} are on the meta device, but the table is not")
+    given = fetch(given)
     if type(given) is Tensor and given.dtype is torch.int64:
-        return given.cpu().contiguous()
+        return given.contiguous()
     if given.numel() and (given.is_floating_point() or given.is_complex() or given.dtype is torch.bool):
         first = given.flatten()[0].item()
         raise TypeError(
@@ -111,7 +116,7 @@ def _as_tensor(feature: Feature, role: str, given: Any) -> Tensor:
         ) from None
 
 
-def _weights(feature: Feature, given: Any, values: Tensor) -> Tensor:
+def _weights(feature: Feature, given: Any, values: Tensor, fetch: Fetch) -> Tensor:
     if not feature.is_combined:
         raise ValueError(f"feature {feature.name!r} is not combined, so it takes no weights")
     weights = _as_tensor(feature, "weights", given)
@@ -120,7 +125,7 @@ def _weights(feature: Feature, given: Any, values: Tensor) -> Tensor:
             f"feature {feature.name!r}: weights of shape {list(weights.shape)} "
             f"for ids of shape {list(values.shape)}"
         )
-    return weights
+    return weights if weights.requires_grad else fetch(weights)
 
 
 def _check_ragged(feature: Feature, values: Tensor, offsets: Tensor) -> None:

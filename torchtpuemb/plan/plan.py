@@ -11,9 +11,9 @@ from torchtpuemb._jit import kernel
 from torchtpuemb.plan.distinct import distinct
 
 # A segment is a run of bags that read one table. Its bag `b` goes to the position `START + b` of an output
-# block, as the vector number `COLUMN` there.
-TABLE, FIRST_BAG, BAGS, BLOCK, START, COLUMN = range(6)
-SEGMENT_FIELDS = 6
+# block, as the vector number `COLUMN` there. `BAG_SIZE` is 0 unless the input's shape fixes it.
+TABLE, FIRST_BAG, BAGS, BLOCK, START, COLUMN, BAG_SIZE = range(7)
+SEGMENT_FIELDS = 7
 
 NO_GAINS = np.empty(0, np.float64)
 
@@ -42,8 +42,8 @@ class Plan:
     gains: np.ndarray  # float64; empty if all are 1
     segments: np.ndarray
     blocks: tuple[Block, ...]
-    weighted: bool = False  # like `bag_size`, this follows from the kind of input and not from its values
-    bag_size: int = 0  # if every bag has this many ids; else 0
+    weighted: bool = False  # like the next, this follows from the kind of input and not from its values
+    has_gaps: bool = False  # whether a bag may have fewer ids than its segment's `BAG_SIZE`
     # Worked out on first use. A plan is only ever numbered by one `starts`.
     _rows: np.ndarray | None = field(default=None, init=False)
     _distinct: tuple[np.ndarray, np.ndarray] | None = field(default=None, init=False)
@@ -52,9 +52,9 @@ class Plan:
     def of_single_ids(cls, ids: np.ndarray, tables: Any, counts: Any) -> "Plan":
         """One bag for each id, in one block. The first `counts[0]` ids are of `tables[0]`, and so on."""
         segments = np.zeros((len(counts), SEGMENT_FIELDS), np.int64)
-        segments[:, TABLE], segments[:, BAGS] = tables, counts
+        segments[:, TABLE], segments[:, BAGS], segments[:, BAG_SIZE] = tables, counts, 1
         segments[:, FIRST_BAG] = segments[:, START] = np.cumsum(counts) - counts
-        return cls(ids, np.arange(len(ids) + 1), NO_GAINS, segments, (Block((len(ids),)),), bag_size=1)
+        return cls(ids, np.arange(len(ids) + 1), NO_GAINS, segments, (Block((len(ids),)),))
 
     @property
     def arrays(self) -> tuple[np.ndarray, ...]:
@@ -63,6 +63,12 @@ class Plan:
     @property
     def bags(self) -> int:
         return len(self.offsets) - 1
+
+    @property
+    def bag_size(self) -> int:
+        """How many ids each bag has, if the inputs' shapes make that the same for all; else 0."""
+        sizes = set(self.segments[:, BAG_SIZE].tolist())
+        return sizes.pop() if len(sizes) == 1 and not self.has_gaps else 0
 
     @property
     def tables(self) -> frozenset[int]:
@@ -97,7 +103,7 @@ class Plan:
     def only(self, kept: np.ndarray) -> "Plan":
         """The same bags with just the ids where `kept` is true."""
         ids, offsets, gains = _compress(self.ids, self.offsets, self.gains, kept)
-        return replace(self, ids=ids, offsets=offsets, gains=gains, bag_size=0)
+        return replace(self, ids=ids, offsets=offsets, gains=gains, has_gaps=True)
 
     def split(self, parts: int) -> list["Plan"]:
         """Cut each block into equal parts. The last parts may end in positions that have no bag."""
@@ -107,7 +113,7 @@ class Plan:
         share = -(-self.segments[:, BAGS] // parts)
         cuts = (_cut(*self.arrays, share, part) for part in range(parts))
         return [
-            Plan(ids, offsets, gains, segments, blocks, self.weighted, self.bag_size)
+            Plan(ids, offsets, gains, segments, blocks, self.weighted, self.has_gaps)
             for ids, offsets, gains, segments in cuts
         ]
 
@@ -120,10 +126,9 @@ def concatenate(plans: Sequence[Plan]) -> Plan:
     offsets, segments, ids, bags, blocks = [plans[0].offsets[:1]], [], 0, 0, 0
     for plan in plans:
         offsets.append(plan.offsets[1:] + ids)
-        segments.append(plan.segments + (0, bags, 0, blocks, 0, 0))  # noqa: RUF005
+        segments.append(plan.segments + (0, bags, 0, blocks, 0, 0, 0))  # noqa: RUF005
         ids, bags, blocks = ids + len(plan.ids), bags + plan.bags, blocks + len(plan.blocks)
     gains = [plan.gains if plan.weighted else np.ones(len(plan.ids)) for plan in plans if weighted]
-    bag_sizes = {plan.bag_size for plan in plans}
     return Plan(
         np.concatenate([plan.ids for plan in plans]),
         np.concatenate(offsets),
@@ -131,7 +136,7 @@ def concatenate(plans: Sequence[Plan]) -> Plan:
         np.concatenate(segments),
         tuple(block for plan in plans for block in plan.blocks),
         weighted,
-        bag_sizes.pop() if len(bag_sizes) == 1 else 0,
+        any(plan.has_gaps for plan in plans),
     )
 
 

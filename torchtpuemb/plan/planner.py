@@ -36,7 +36,6 @@ class _Outline(NamedTuple):
     blocks: tuple[Block, ...]
     bags: int
     weighted: bool
-    bag_size: int
 
 
 def make_plan(features: Sequence[BoundFeature], inputs: Sequence[Input]) -> Plan:
@@ -57,7 +56,7 @@ def make_plan(features: Sequence[BoundFeature], inputs: Sequence[Input]) -> Plan
         shapes.append((shape, bag_size, weights is not None))
 
     count = sum(described[packing.ID_COUNT :: packing.INPUT_FIELDS])
-    declared, segments, blocks, bags, weighted, bag_size = _outline(tuple(features), tuple(shapes))
+    declared, segments, blocks, bags, weighted = _outline(tuple(features), tuple(shapes))
     if count > MAX_IDS or bags > MAX_IDS:
         raise ValueError(
             f"{count:,} ids in {bags:,} bags in one call, for tables of one width; "
@@ -70,14 +69,14 @@ def make_plan(features: Sequence[BoundFeature], inputs: Sequence[Input]) -> Plan
         raise _error(fault, features[number], inputs[number], position, value)
     if (kept := bounds.item(-1)) < count:
         ids, gains = ids[:kept], gains[:kept]
-    return Plan(ids, bounds, gains, segments, blocks, weighted, bag_size)
+    return Plan(ids, bounds, gains, segments, blocks, weighted)
 
 
 @functools.lru_cache(maxsize=1024)
 def _outline(
     features: tuple[BoundFeature, ...], shapes: tuple[tuple[tuple[int, ...], int, bool], ...]
 ) -> _Outline:
-    declared, segments, bag_sizes = [], [], set()
+    declared, segments = [], []
     blocks: list[Block] = []
     shared: dict[tuple[int, ...], int] = {}  # combined features of one batch size lie side by side
     bags, weighted = 0, False
@@ -89,7 +88,7 @@ def _outline(
             (bound.length, has_padding, feature.padding_id or 0, combiner, length, _KEEP[feature.keep])
         )
         weighted |= has_weights or (combiner != combiners.SUM and bag_size != 1)
-        bag_sizes.add(0 if has_padding or length else bag_size)
+        fixed_size = 0 if has_padding or length else bag_size
 
         shape = (*shape, length) if length else tuple(shape)
         block = (
@@ -97,7 +96,9 @@ def _outline(
         )
         if block == len(blocks):
             blocks.append(Block(shape, 0))
-        segments.append((bound.table, bags, blocks[block].length, block, 0, blocks[block].columns))
+        segments.append(
+            (bound.table, bags, blocks[block].length, block, 0, blocks[block].columns, fixed_size)
+        )
         blocks[block] = Block(shape, blocks[block].columns + 1)
         bags += blocks[block].length
     return _Outline(
@@ -106,7 +107,6 @@ def _outline(
         tuple(blocks),
         bags,
         weighted,
-        bag_sizes.pop() if len(bag_sizes) == 1 else 0,
     )
 
 

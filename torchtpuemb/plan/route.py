@@ -9,7 +9,18 @@ import numpy as np
 from torchtpuemb._jit import kernel
 from torchtpuemb.plan.distinct import distinct
 from torchtpuemb.plan.partition import Partition
-from torchtpuemb.plan.plan import BLOCK, COLUMN, FIRST_BAG, NO_GAINS, START, TABLE, Block, Plan, concatenate
+from torchtpuemb.plan.plan import (
+    BAG_SIZE,
+    BLOCK,
+    COLUMN,
+    FIRST_BAG,
+    NO_GAINS,
+    START,
+    TABLE,
+    Block,
+    Plan,
+    concatenate,
+)
 
 _IDS_PER_PARTIAL_SUM = 4  # with fewer, there are usually fewer distinct rows than partial sums
 _MOST_IMBALANCE = 1.2
@@ -57,9 +68,9 @@ def _suits_partial_sums(plan: Plan, owners: np.ndarray, shards: int) -> bool:
 
 def _ask_for_partial_sums(plan: Plan, owners: np.ndarray, shards: int) -> Route:
     replies = (np.arange(plan.bags)[:, None] + plan.bags * np.arange(shards)).ravel()
-    combine = Plan(
-        replies, shards * np.arange(plan.bags + 1), NO_GAINS, plan.segments, plan.blocks, bag_size=shards
-    )
+    segments = plan.segments.copy()
+    segments[:, BAG_SIZE] = shards
+    combine = Plan(replies, shards * np.arange(plan.bags + 1), NO_GAINS, segments, plan.blocks)
     return Route([plan.only(owners == owner) for owner in range(shards)], combine.with_ids(replies, table=0))
 
 

@@ -37,11 +37,10 @@ class Update:
         program, per_row = self.formula
         return not any(per_row) and all(name not in ROW_REDUCTIONS for name, _ in program.instructions)
 
-    def scalars_as(self, dtype: torch.dtype, send: Callable[[Tensor], Tensor] | torch.device) -> Tensor:
-        """`scalars` on a device, or where `send` puts them. They make the trip once."""
+    def scalars_as(self, dtype: torch.dtype, send: Callable[[Tensor], Tensor]) -> Tensor:
+        """`scalars` where `send` puts them. They make the trip once."""
         if (dtype, send) not in self._sent:
-            scalars = self.scalars.to(dtype)
-            self._sent[dtype, send] = send(scalars) if callable(send) else scalars.to(send)
+            self._sent[dtype, send] = send(self.scalars.to(dtype))
         return self._sent[dtype, send]
 
     def run(self, gradient: Tensor, states: Sequence[Tensor], scalars: Sequence[Tensor]) -> list[Tensor]:

@@ -8,12 +8,12 @@ import torch
 from torch import Tensor
 
 from torchtpuemb.distributed.exchange import Exchange
+from torchtpuemb.storage.layout import Layout
 
 OTHER_DEVICES = "*"
 OUTSIDE = 2**31 - 1  # an index for padding, past the end of any buffer
 
 _WORTH_A_CHECK = 1 << 20  # bytes
-_MAX_SHARD_LENGTH = 2**31 - 2**16  # devices index rows with 32 bits
 _by_device_type: dict[str, type["Runtime"]] = {}
 
 
@@ -73,22 +73,51 @@ class Runtime:
                     "or build them on device='meta' and call describe() to plan"
                 )
 
-    def spare_length(self, length: int, row_bytes: int) -> int:
-        """How many unused rows a stack of `length` rows should end in."""
-        return 0
+    def materialize(self, size: int) -> None:
+        """Make `size` new bytes hold their memory now, so that the next `check_room` counts them."""
+        if size >= _WORTH_A_CHECK:
+            self.wait()
+
+    def layout(self, dim: int) -> Layout:
+        """How new stacks of this width are laid out. Any but the plain one needs `gather` and `scatter`."""
+        return Layout.plain(dim)
 
     def allocate(self, length: int, dim: int, dtype: torch.dtype, exchange: Exchange) -> Tensor:
-        """A buffer of which each shard has `[length, dim]`. Its values are not set."""
-        if length > _MAX_SHARD_LENGTH:
-            raise ValueError(
-                f"{length:,} rows of width {dim} on one device; "
-                f"the limit is {_MAX_SHARD_LENGTH:,}: shard them"
-            )
+        """A tensor of which each shard has `[length, dim]`. Its values are not set."""
         return exchange.empty(length, dim, dtype, self.device)
 
-    def scatter(self, buffer: Tensor, index: Tensor, values: Tensor, exchange: Exchange) -> None:
-        """Set the rows `index`, which are distinct, in each shard of `buffer`."""
+    def allocate_stack(self, length: int, layout: Layout, dtype: torch.dtype, exchange: Exchange) -> Tensor:
+        """A buffer with room for `length` rows on each shard."""
+        self.check_room(layout.lines_for(length) * layout.width * dtype.itemsize * len(exchange.local_shards))
+        return self.allocate(layout.lines_for(length), layout.width, dtype, exchange)
+
+    def send(self, tensor: Tensor) -> Tensor:
+        """A tensor on this device, without waiting for it. The original must not change afterwards."""
+        return tensor.to(self.device)
+
+    def fetch(self, tensor: Tensor) -> Tensor:
+        """A tensor of this device on the host."""
+        return tensor.cpu()
+
+    def gather(self, buffer: Tensor, layout: Layout, index: Tensor, is_sorted: bool = False) -> Tensor:
+        """The rows `index` of one shard's buffer."""
+        return buffer.index_select(0, index)
+
+    def scatter(
+        self,
+        buffer: Tensor,
+        layout: Layout,
+        exchange: Exchange,
+        index: Tensor,
+        leaders: Tensor | None,
+        values: Tensor,
+    ) -> None:
+        """Set the rows `index`, which are distinct, in each shard of a whole buffer."""
         buffer.index_copy_(0, index.long(), values)
+
+    def sum_runs(self, length: int, index: Tensor, values: Tensor) -> Tensor:
+        """`[length, dim]` sums of the `values` that have each `index`, which ascends."""
+        return values.new_zeros(length, values.shape[1]).index_add_(0, index, values)
 
     def is_shared(self, buffer: Tensor) -> bool:
         """Whether other processes may see writes to `buffer`."""
@@ -108,8 +137,14 @@ class Runtime:
     def launch_before_update(self, table_bytes: Iterable[int]) -> None:
         """Start the recorded work, if tables of these sizes are best updated apart from their lookups."""
 
+    def note_gradient(self, gradient: Any) -> None:
+        """Hear of each `RowValues` that is made."""
+
+    def end_step(self) -> None:
+        """Hear that the gradients so far have been applied, and launch."""
+
     def wait(self) -> None:
-        """Launch, and return when the host is no longer needed for any of the work."""
+        """Launch, and return when the device has finished."""
 
     def compiles(self) -> int:
         """How many programs this process has compiled for the device."""
@@ -127,3 +162,8 @@ def runtime_class(device: torch.device) -> type[Runtime]:
 @functools.cache
 def runtime_of(device: torch.device) -> Runtime:
     return runtime_class(device)(device)
+
+
+def fetch(tensor: Tensor) -> Tensor:
+    """Any tensor on the host, by the way that is quickest for its device."""
+    return runtime_of(tensor.device).fetch(tensor)

@@ -32,7 +32,17 @@ class Span(NamedTuple):
     @property
     def chunk_length(self) -> int:
         """How many rows pass through the host at a time."""
-        return max(1, _CHUNK_BYTES // (self.stack.dim * self.stack.dtype.itemsize))
+        return max(1, _CHUNK_BYTES // (self.stack.layout.width * self.stack.dtype.itemsize))
+
+    @property
+    def shard_bytes(self) -> int:
+        """Its share of each shard's buffer, with that of the padding. A stack's shares add up exactly."""
+        partition = self.stack.partition
+        start, stop = (
+            int(row) * self.stack.shard_bytes // partition.shard_length
+            for row in partition.starts[self.number :][:2]
+        )
+        return stop - start
 
     def view(self) -> Tensor | None:
         """The table as a plain tensor, if all of it is in the host's memory."""
@@ -58,8 +68,8 @@ class Span(NamedTuple):
     def read(self, ids: np.ndarray) -> Tensor:
         """A CPU copy of the rows `ids`, which must be in range. Rows that other processes hold read as 0."""
         exchange, result = self.stack.exchange, self._on_host(len(ids)).zero_()
-        for held, index in self._chunks(ids):
-            parts = exchange.to_host(exchange.to_whole(self.stack.gather(exchange.to_shard(index))))
+        for held, rows, size in self._chunks(ids):
+            parts = exchange.to_host(exchange.to_whole(self.stack.gather(self._send(rows, size))))
             for part, positions in zip(parts, held, strict=True):
                 result.index_copy_(0, positions, part[: len(positions)])
         return result
@@ -67,13 +77,15 @@ class Span(NamedTuple):
     @torch.no_grad()
     def write(self, ids: np.ndarray, values: Tensor) -> None:
         """Set those of the distinct rows `ids` that this process holds, from a CPU tensor."""
-        exchange, runtime = self.stack.exchange, self.stack.runtime
-        for held, index in self._chunks(ids):
-            parts = [self._on_host(len(index) // exchange.shards_in_whole).zero_() for _ in held]
+        exchange, runtime, layout = self.stack.exchange, self.stack.runtime, self.stack.layout
+        for held, rows, size in self._chunks(ids):
+            parts = [self._on_host(size).zero_() for _ in held]
             for part, positions in zip(parts, held, strict=True):
                 part[: len(positions)] = values.index_select(0, positions)
             self.stack.scatter(
-                exchange.to_shard(index), exchange.to_shard(exchange.from_host(parts, runtime.device))
+                self._send(rows, size),
+                self._send([*map(layout.leaders, rows)], size) if layout.per_line > 1 else None,
+                exchange.to_shard(exchange.from_host(parts, runtime.send)),
             )
             runtime.wait()  # or the chunks would pile up on the host
 
@@ -101,8 +113,8 @@ class Span(NamedTuple):
     def _on_host(self, length: int) -> Tensor:
         return torch.empty(length, self.stack.dim, dtype=self.stack.dtype, device="cpu")
 
-    def _chunks(self, ids: np.ndarray) -> Iterator[tuple[list[Tensor], Tensor]]:
-        """For each chunk, the positions of the ids that each local shard holds, and their rows there."""
+    def _chunks(self, ids: np.ndarray) -> Iterator[tuple[list[Tensor], list[np.ndarray], int]]:
+        """For each chunk: the positions and the rows of each local shard's ids, and a buffer size."""
         partition, exchange, runtime = self.stack.partition, self.stack.exchange, self.stack.runtime
         # Hosts that run one program must all run it, even those that have none of the rows.
         for start in range(0, max(len(ids), exchange.hosts_in_whole > 1), self.chunk_length):
@@ -111,7 +123,13 @@ class Span(NamedTuple):
             (size,) = exchange.agree([max(map(len, held))])
             if runtime.fixed_shapes:
                 size = 1 << max(size - 1, 0).bit_length()  # few sizes, so few compiles
-            parts = [torch.full((size,), OUTSIDE, device="cpu") for _ in held]
-            for part, positions in zip(parts, held, strict=True):
-                part[: len(positions)] = torch.from_numpy(rows[positions] + partition.starts[self.number])
-            yield [torch.from_numpy(start + own) for own in held], exchange.from_host(parts, runtime.device)
+            positions = [torch.from_numpy(start + own) for own in held]
+            yield positions, [rows[own] + partition.starts[self.number] for own in held], size
+
+    def _send(self, indices: list[np.ndarray], size: int) -> Tensor:
+        """Each local shard's indices on the device, padded to `size`."""
+        exchange, runtime = self.stack.exchange, self.stack.runtime
+        padded = np.full((len(indices), size), OUTSIDE, np.int64 if runtime.is_host else np.int32)
+        for part, own in zip(padded, indices, strict=True):
+            part[: len(own)] = own
+        return exchange.to_shard(exchange.from_host([*map(torch.from_numpy, padded)], runtime.send))

@@ -15,7 +15,7 @@ from torchtpuemb.distributed.team import Team
 from torchtpuemb.storage.proxy import GET_DATA, SET_DATA, Proxy, Shortcuts, by_function
 from torchtpuemb.storage.runtime import Runtime, runtime_of
 from torchtpuemb.storage.span import SPREAD_OVER_PROCESSES, Span
-from torchtpuemb.storage.stack import Stack
+from torchtpuemb.storage.stack import Stack, check_length
 
 
 class TableView(Proxy):
@@ -171,8 +171,9 @@ def empty_tables(
     *,
     stacked: bool = False,
 ) -> list[Tensor]:
-    """Tables whose values are not set: views of one stack if `stacked` or sharded, else plain tensors."""
-    if not runtime.holds_values or not (stacked or exchange.is_sharded):
+    """Tables whose values are not set: views of one stack if `stacked`, sharded or tiled, else plain."""
+    if not runtime.holds_values or not (stacked or exchange.is_sharded or runtime.layout(dim).is_tiled):
+        check_length(max(lengths), dim, runtime)
         runtime.check_room(sum(lengths) * dim * dtype.itemsize)
         return [runtime.allocate(length, dim, dtype, UNSHARDED) for length in lengths]
     stack = Stack.empty(lengths, dim, dtype, runtime, exchange)

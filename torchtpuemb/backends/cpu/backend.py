@@ -227,7 +227,7 @@ class CpuBackend(Backend, device_type="cpu"):
     def update_distinct(self, gradient: SparseGradient, states: States, update: Update) -> None:
         bags = BagGradients.of(gradient)
         loop, targets = bags.space.loop_and_strides(update.formula)
-        scalars = update.scalars_as(bags.space.dtype, self.device)
+        scalars = update.scalars_as(bags.space.dtype, self.send)
         copies, addresses = [], []
         for tensors in states.values():
             for tensor in tensors:
@@ -260,7 +260,7 @@ class CpuBackend(Backend, device_type="cpu"):
     def _update_flat(self, update: Update, operands: Sequence[Sequence[Tensor]], dtype: torch.dtype) -> None:
         described = [[tensors[0].numel(), *map(Tensor.data_ptr, tensors)] for tensors in operands]
         loops = [inner_loop(width, dtype.itemsize, update.formula) for width in (kernels.DENSE_WIDTH, 1)]
-        scalars = update.scalars_as(dtype, self.device)
+        scalars = update.scalars_as(dtype, self.send)
         kernels.update_dense(
             threads_for(sum([size for size, *_ in described])),
             (*loops, np.array(described), dtype.itemsize, scalars.data_ptr()),

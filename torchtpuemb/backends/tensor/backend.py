@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import torch
@@ -16,6 +17,7 @@ from torchtpuemb.plan.partition import Partition
 from torchtpuemb.plan.plan import Plan
 from torchtpuemb.rules.update import Update
 from torchtpuemb.storage.runtime import OTHER_DEVICES, OUTSIDE
+from torchtpuemb.storage.stack import Stack
 from torchtpuemb.storage.view import span_of, stack_id
 
 
@@ -44,30 +46,45 @@ class TensorBackend(Backend, device_type=OTHER_DEVICES):
 def _update_stacks(gradient: RowValues, states: States, update: Update, scalars: list[Tensor]) -> None:
     """Update tables whose weights are in one stack, and each slot in one that may hold fewer tables."""
     stacks = [span_of(tensor).stack for tensor in next(iter(states.values()))]
-    indices = _indices(gradient, states, len(stacks))
-    old = [stack.gather(index) for stack, index in zip(stacks, indices, strict=True)]
+    indices = _indices(gradient, states, stacks)
+    old = [stack.gather(index) for stack, (index, _) in zip(stacks, indices, strict=True)]
     new = update.run(gradient.space.exchange.to_shard(gradient.values), old, scalars)
-    for stack, index, values in zip(stacks, indices, new, strict=True):
-        stack.scatter(index, values)
+    for stack, (index, leaders), values in zip(stacks, indices, new, strict=True):
+        stack.scatter(index, leaders, values)
 
 
-def _indices(gradient: RowValues, states: States, count: int) -> list[Tensor]:
-    """The gradient's rows, as the stack of the weights and that of each slot number them."""
+def _indices(
+    gradient: RowValues, states: States, stacks: Sequence[Stack]
+) -> list[tuple[Tensor, Tensor | None]]:
+    """The gradient's rows as each stack numbers them, and their leaders if they share lines there."""
     partition = gradient.space.partition
-    shifts = np.zeros((count, len(partition.lengths)), np.int64)
+    shifts = np.zeros((len(stacks), len(partition.lengths)), np.int64)
     for table, tensors in states.items():
         for state, (stack, number) in enumerate(map(span_of, tensors)):
             shifts[state, table] = stack.partition.starts[number] - partition.starts[table]
-    if gradient.sent_rows and not shifts.any():
-        return [gradient.sent_rows()] * count
-    unlike = {shift.tobytes(): shift for shift in shifts}
-    arrays = [
-        [rows + shift[partition.tables_of(rows)] if shift.any() else rows for rows in gradient.rows]
-        for shift in unlike.values()
+
+    # Stacks usually agree, and then what they need is sent once. The lookup may have sent the rows already.
+    unshifted = bytes(shifts[0].nbytes)
+    sent: dict[Any, Tensor] = {unshifted: gradient.sent_rows()} if gradient.sent_rows else {}
+    arrays: dict[Any, list[np.ndarray]] = {}
+    names = [
+        (shift.tobytes(), (shift.tobytes(), stack.layout.per_line))
+        for shift, stack in zip(shifts, stacks, strict=True)
     ]
-    sent = gradient.space.send_indices(arrays, [gradient.capacity] * len(arrays), [OUTSIDE] * len(arrays))
-    by_shift = dict(zip(unlike, sent, strict=True))
-    return [by_shift[shift.tobytes()] for shift in shifts]
+    for (rows_name, leaders_name), shift, stack in zip(names, shifts, stacks, strict=True):
+        rows = arrays.get(rows_name) or [
+            own + shift[partition.tables_of(own)] if shift.any() else own for own in gradient.rows
+        ]
+        if rows_name not in sent:
+            arrays[rows_name] = rows
+        if stack.layout.per_line > 1 and leaders_name not in arrays:
+            arrays[leaders_name] = list(map(stack.layout.leaders, rows))
+    if count := len(arrays):
+        indices = gradient.space.send_indices(
+            [*arrays.values()], [gradient.capacity] * count, [OUTSIDE] * count
+        )
+        sent.update(zip(arrays, indices, strict=True))
+    return [(sent[rows_name], sent.get(leaders_name)) for rows_name, leaders_name in names]
 
 
 class CudaBackend(TensorBackend, device_type="cuda"):
@@ -78,6 +95,13 @@ class CudaBackend(TensorBackend, device_type="cuda"):
     def memory(self) -> tuple[int, int] | None:
         # Torch's allocator refuses at once what does not fit beside the rest.
         return 0, torch.cuda.get_device_properties(self.device).total_memory
+
+    def send(self, tensor: Tensor) -> Tensor:
+        # A copy from memory that is not pinned waits for all the work that is queued.
+        return (tensor.pin_memory() if tensor.is_cpu else tensor).to(self.device, non_blocking=True)
+
+    def wait(self) -> None:
+        torch.cuda.synchronize(self.device)
 
     def seed(self, seed: int) -> None:
         torch.cuda.manual_seed(seed)
@@ -90,6 +114,3 @@ class MetaBackend(TensorBackend, device_type="meta"):
 
     def check_can_hold(self, exchange: Exchange) -> None:
         pass
-
-    def allocate(self, length: int, dim: int, dtype: torch.dtype, exchange: Exchange) -> Tensor:
-        return exchange.empty(length, dim, dtype, self.device)

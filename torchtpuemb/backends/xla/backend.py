@@ -1,30 +1,44 @@
 """What XLA needs beyond the tensor back end: it records operations, and compiles them for each shape."""
 
-import itertools
 import math
 import os
-from collections.abc import Callable, Iterable
+import weakref
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.utils.weak import WeakIdKeyDictionary
 
+from torchtpuemb import _torch
+from torchtpuemb.backends.backend import Pooling
 from torchtpuemb.backends.tensor.backend import TensorBackend
-from torchtpuemb.backends.xla import xla
+from torchtpuemb.backends.xla import row_ops, xla
 from torchtpuemb.backends.xla.mesh import MeshExchange
+from torchtpuemb.backends.xla.programs import XlaInspection
 from torchtpuemb.distributed.exchange import UNSHARDED, Exchange
+from torchtpuemb.gradient.space import RowSpace
+from torchtpuemb.gradient.sparse import RowValues
 from torchtpuemb.plan.plan import Plan
 from torchtpuemb.storage import host_memory
+from torchtpuemb.storage.layout import Layout
 
 _CHEAP_TO_COPY = 1 << 20  # bytes whose copy costs a device less than another launch costs the host
-_sizes_in_use: set[int] = set()
+
+_sizes_in_use: set[int] = set()  # in bytes, of the stacks that are alive
+_host_copies = WeakIdKeyDictionary()  # of tensors on the device, each with the version that it is of
 
 
 class XlaBackend(TensorBackend, device_type="xla"):
     """A TPU, or XLA's CPU device."""
 
     fixed_shapes = True
+    inspection_class = XlaInspection
+
+    def __init__(self, device: torch.device) -> None:
+        super().__init__(device)
+        self._unapplied: list[weakref.ref[RowValues]] = []  # gradients since the last lookup or step
 
     @classmethod
     def start(cls) -> None:
@@ -59,28 +73,59 @@ class XlaBackend(TensorBackend, device_type="xla"):
                 "run one SPMD process and pass shard_over=<Mesh>"
             )
 
+    # Memory
+
     def memory(self) -> tuple[int, int] | None:
         return xla.tpu_memory() if xla.is_tpu() else host_memory.usage()
 
-    def spare_length(self, length: int, row_bytes: int) -> int:
-        # XLA pairs a step's inputs and outputs by size, and copies the buffers that it pairs wrongly.
-        spare = next(
-            spare for spare in itertools.count(1) if (length + spare) * row_bytes not in _sizes_in_use
-        )
-        _sizes_in_use.add((length + spare) * row_bytes)
-        return spare
+    def layout(self, dim: int) -> Layout:
+        return Layout.tiled(dim) if xla.has_tpu_layout() else Layout.plain(dim)
 
-    def scatter(self, buffer: Tensor, index: Tensor, values: Tensor, exchange: Exchange) -> None:
-        if not exchange.is_sharded:
-            return super().scatter(buffer, index, values, exchange)
-        buffer.copy_(exchange.to_whole(exchange.to_shard(buffer).index_copy(0, index.long(), values)))
+    def allocate_stack(self, length: int, layout: Layout, dtype: torch.dtype, exchange: Exchange) -> Tensor:
+        # XLA pairs a step's inputs and outputs by size, and copies the buffers that it pairs wrongly. So each
+        # stack has a size of its own, and a plain one is longer than the plain tensor of its rows.
+        lines, line_bytes = layout.lines_for(length) + (not layout.is_tiled), layout.width * dtype.itemsize
+        while lines * line_bytes in _sizes_in_use:
+            lines = layout.whole_tiles(lines + 1)
+        self.check_room(lines * line_bytes * len(exchange.local_shards))
+        buffer = self.allocate(lines, layout.width, dtype, exchange)
+        _sizes_in_use.add(lines * line_bytes)
+        weakref.finalize(buffer, _sizes_in_use.discard, lines * line_bytes)
+        return buffer
+
+    def fetch(self, tensor: Tensor) -> Tensor:
+        version, known = _host_copies.get(tensor, (None, None))
+        return known if version == _torch.version(tensor) else xla.to_host(tensor)
+
+    # Rows
+
+    def gather(self, buffer: Tensor, layout: Layout, index: Tensor, is_sorted: bool = False) -> Tensor:
+        return row_ops.gather(buffer, index, layout=layout, is_sorted=is_sorted)
+
+    def scatter(
+        self,
+        buffer: Tensor,
+        layout: Layout,
+        exchange: Exchange,
+        index: Tensor,
+        leaders: Tensor | None,
+        values: Tensor,
+    ) -> None:
+        if leaders is None:
+            written = row_ops.write(exchange.to_shard(buffer), index, values)
+        else:
+            written = row_ops.write_sharing(exchange.to_shard(buffer), index, leaders, values, layout=layout)
+        buffer.copy_(exchange.to_whole(written))
+
+    def sum_runs(self, length: int, index: Tensor, values: Tensor) -> Tensor:
+        return row_ops.sum_runs(index, values, length=length)
 
     def bag_maximum(self, plan: Plan, bags: Tensor) -> Callable[[Tensor], Tensor]:
         # On a TPU `scatter_reduce` compares every id with every bag, and starts from 0. But a bag's vectors
         # are adjacent, so each round can double how far back a vector has looked.
         sizes = np.diff(plan.offsets)
         last = np.pad(np.repeat(plan.offsets[1:] - 1, sizes), (0, len(bags) - len(plan.ids)))
-        last_of_bag = torch.from_numpy(last).to(self.device)
+        last_of_bag = self.send(torch.from_numpy(last.astype(np.int32)))
         rounds = 4 * math.ceil(max(int(sizes.max(initial=1)) - 1, 1).bit_length() / 4)  # few, so few compiles
 
         def maximum(vectors: Tensor) -> Tensor:
@@ -91,8 +136,19 @@ class XlaBackend(TensorBackend, device_type="xla"):
 
         return maximum
 
-    def seed(self, seed: int) -> None:
-        xla.manual_seed(seed)
+    # Programs
+
+    def note_gradient(self, gradient: RowValues) -> None:
+        self._unapplied.append(weakref.ref(gradient))
+
+    def pooling(self, space: RowSpace, plans: Sequence[Plan], *, of_replies: bool, training: bool) -> Pooling:
+        # Each batch of an accumulation gets a program of its own, which finds the sum so far at one size.
+        # Otherwise there would be a program for each sequence of the batches' sizes.
+        if training and (waiting := [found for reference in self._unapplied if (found := reference())]):
+            for gradient in waiting:
+                gradient.widen()
+            self.end_step()
+        return super().pooling(space, plans, of_replies=of_replies, training=training)
 
     def launch(self) -> None:
         xla.sync()
@@ -101,11 +157,23 @@ class XlaBackend(TensorBackend, device_type="xla"):
         if sum(table_bytes) > _CHEAP_TO_COPY:  # XLA may copy a table that one program looks up and updates
             xla.sync()
 
+    def end_step(self) -> None:
+        self._unapplied.clear()
+        xla.sync()
+
     def wait(self) -> None:
         xla.wait()
 
+    def seed(self, seed: int) -> None:
+        xla.manual_seed(seed)
+
     def compiles(self) -> int:
         return xla.compiles()
+
+
+def keep_host_copy(sent: Tensor, original: Tensor) -> None:
+    """Let a lookup of the ids `sent` read those that they were sent from, and not wait for the device."""
+    _host_copies[sent] = _torch.version(sent), original.clone()
 
 
 xla.stay_offline_without_tpu()

@@ -1,7 +1,7 @@
 """The exchange between the devices of an XLA mesh."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -58,7 +58,7 @@ class MeshExchange(Exchange):
     def to_whole(self, shard: Tensor) -> Tensor:
         return self._spmd.to_whole(shard)
 
-    def from_host(self, parts: Sequence[Tensor], device: torch.device) -> Tensor:
+    def from_host(self, parts: Sequence[Tensor], send: Callable[[Tensor], Tensor]) -> Tensor:
         return self._spmd.from_host(parts)
 
     def to_host(self, whole: Tensor) -> list[Tensor]:

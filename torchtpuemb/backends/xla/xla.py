@@ -4,7 +4,7 @@ import functools
 import importlib.util
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +18,8 @@ _PCI_DEVICES = Path("/sys/bus/pci/devices")
 _GOOGLE_VENDOR_ID = "0x1ae0"
 _TPU_DEVICE_IDS = {"0x0027", "0x0056", "0x005e", "0x0062", "0x0063", "0x006f", "0x0076"}
 
+_wants_tpu_layout = False
+
 
 def is_installed() -> bool:
     return importlib.util.find_spec("torch_xla") is not None
@@ -25,11 +27,15 @@ def is_installed() -> bool:
 
 def has_tpu() -> bool:
     """Whether a TPU chip is attached. Importing torch_xla to ask would take seconds."""
-    return any(
-        (device / "vendor").read_text().strip() == _GOOGLE_VENDOR_ID
-        and (device / "device").read_text().strip() in _TPU_DEVICE_IDS
-        for device in _PCI_DEVICES.glob("*")
-    )
+    return bool(_tpu_chips())
+
+
+def _tpu_chips() -> list[str]:
+    """The PCI device id of each, which tells its generation."""
+    found = [
+        [(pci / name).read_text().strip() for name in ("vendor", "device")] for pci in _PCI_DEVICES.glob("*")
+    ]
+    return [chip for vendor, chip in found if vendor == _GOOGLE_VENDOR_ID and chip in _TPU_DEVICE_IDS]
 
 
 def stay_offline_without_tpu() -> None:
@@ -65,15 +71,30 @@ def _torch_xla() -> Any:
             f"torch_xla is installed but does not load ({error}). It needs the torch of its own version "
             f"({_INSTALL}), and Python's shared library, libpython, on the loader's path (LD_LIBRARY_PATH)"
         ) from error
+    import torch_xla.core.xla_builder
     import torch_xla.debug.metrics
     import torch_xla.distributed.spmd
 
     return torch_xla
 
 
-def device() -> torch.device:
-    """Start XLA and return its device. Call it before the process's first `backward()`."""
-    return _torch_xla().device()
+def device(*, tpu_layout: bool | None = None) -> torch.device:
+    """Start XLA and return its device. Call it before the process's first `backward()`.
+
+    Args:
+        tpu_layout: Whether tables and slots that are made from now on are stored as they are on a TPU, which
+            always does so. On XLA's CPU device it shows the programs that a TPU would get, and is slower.
+    """
+    global _wants_tpu_layout
+    found = _torch_xla().device()
+    if tpu_layout is False and is_tpu():
+        raise ValueError("tpu_layout=False is not for a TPU, which would copy such tables at each step")
+    _wants_tpu_layout = _wants_tpu_layout if tpu_layout is None else tpu_layout
+    return found
+
+
+def has_tpu_layout() -> bool:
+    return _wants_tpu_layout or is_tpu()
 
 
 def is_tpu() -> bool:
@@ -107,8 +128,58 @@ def manual_seed(seed: int) -> None:
 
 
 def compiles() -> int:
-    """How many graphs this process has compiled."""
-    return _torch_xla().debug.metrics.counter_value("UncachedCompile") or 0
+    """How many programs this process has compiled, those that gather a sharded tensor included."""
+    count, *_ = _torch_xla().debug.metrics.metric_data("CompileTime") or [0]
+    return count
+
+
+def fallbacks() -> list[str]:
+    """The operations that torch_xla has had to run on the CPU."""
+    return [name for name in _torch_xla().debug.metrics.counter_names() if name.startswith("aten::")]
+
+
+def device_name() -> str:
+    chips = ", ".join(sorted(set(_tpu_chips())))
+    return f"TPU (PCI device {chips})" if is_tpu() else "XLA's CPU device, with a TPU's layout"
+
+
+def builder() -> Any:
+    """torch_xla's module for writing XLA operations."""
+    return _torch_xla().core.xla_builder
+
+
+def operation(build: Callable[..., Any]) -> Callable[..., Tensor]:
+    """A function of tensors, from one of the builder's values. Its keywords are constants."""
+
+    @functools.lru_cache(maxsize=1024)
+    def computation(signatures: tuple[tuple[torch.dtype, torch.Size], ...], **constants: Any) -> Any:
+        shapes = [
+            builder().mkshape(builder().Op.from_torch_type(dtype), tuple(shape))
+            for dtype, shape in signatures
+        ]
+        return builder().create_computation(build.__name__, build, shapes, **constants)
+
+    @functools.wraps(build)
+    def run(*tensors: Tensor, **constants: Any) -> Tensor:
+        built = computation(tuple((tensor.dtype, tensor.shape) for tensor in tensors), **constants)
+        return _torch_xla()._XLAC._xla_user_computation(f"xla::{build.__name__}", tensors, built)[0]
+
+    return run
+
+
+def to_host(tensor: Tensor) -> Tensor:
+    """`tensor.cpu()`, which for a sharded tensor would compile a new program every time."""
+    xla = _torch_xla()
+    if not xla.runtime.is_spmd() or xla.runtime.process_count() > 1 or type(tensor) is not Tensor:
+        return tensor.cpu()
+    wait()
+    if not hasattr(sharded := xla.distributed.spmd.wrap_if_sharded(tensor.detach()), "local_shards"):
+        return tensor.cpu()
+    whole = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu")
+    for shard in sharded.local_shards:
+        part = whole[shard.indices if shard.indices is Ellipsis else tuple(shard.indices)]
+        part.copy_(shard.data[tuple(map(slice, part.shape))])  # the last shard may end in padding
+    return whole
 
 
 def replicas() -> int:
@@ -117,8 +188,12 @@ def replicas() -> int:
     return 1 if runtime.is_spmd() else runtime.world_size()
 
 
-def mesh(shards: int | None = None) -> Any:
-    """Turn on SPMD and return a mesh of all devices. Without a TPU, `shards` virtual ones are made."""
+def mesh(shards: int | None = None, *, tpu_layout: bool | None = None) -> Any:
+    """Turn on SPMD and return a mesh of all devices. Without a TPU, `shards` virtual ones are made.
+
+    Args:
+        tpu_layout: As for `xla_device`.
+    """
     if shards is not None:
         os.environ.setdefault("CPU_NUM_DEVICES", str(shards))
     xla = _torch_xla()
@@ -127,7 +202,7 @@ def mesh(shards: int | None = None) -> Any:
     found = xla.runtime.global_runtime_device_count()
     if shards not in (None, found):
         raise ValueError(f"{shards} shards were asked for, but a mesh spans all of XLA's {found} devices")
-    device()
+    device(tpu_layout=tpu_layout)
     in_order = xla.distributed.spmd.Mesh(np.arange(found), (found,), ("shards",))
     if xla.runtime.process_count() == 1:
         return in_order

@@ -20,6 +20,7 @@ from torchtpuemb.jobs.run.metrics import row_losses
 from torchtpuemb.jobs.run.placement import Place
 from torchtpuemb.lightning import PlanAhead
 from torchtpuemb.proto.job_pb2 import Job
+from torchtpuemb.storage.runtime import fetch
 
 _MOST_BATCHES_AHEAD = 256
 _VALUES_AT_ONCE = 1 << 25
@@ -83,7 +84,7 @@ class JobModule(LightningModule):
             outputs = self.model(numeric, batch.ids)
         self.model.train()
         backend_of(outputs.device).launch()
-        return outputs.cpu()
+        return fetch(outputs)
 
     def _batch(self, item: tuple[pa.RecordBatch, int]) -> Batch:
         featurized, rows = item

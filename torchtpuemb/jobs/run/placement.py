@@ -4,6 +4,7 @@ import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
+from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
@@ -12,6 +13,8 @@ from lightning.pytorch.strategies import SingleDeviceStrategy, Strategy
 from torch import Tensor
 from tqdm import tqdm
 
+from torchtpuemb.backends import backend_class
+from torchtpuemb.backends.inspection import Inspection
 from torchtpuemb.backends.xla import xla
 from torchtpuemb.jobs.errors import JobError
 from torchtpuemb.jobs.progress import progress_bar
@@ -57,6 +60,18 @@ def call_placed(job: Job, function: Callable[[Place], Result]) -> Result:
         backend = "cpu:gloo,cuda:nccl" if kind == "cuda" else "gloo"
         return call_on_ranks(job.shards, backend, partial(_call_on_rank, kind, function))
     return function(on_one_device(kind))
+
+
+def to_inspect(device: str, shards: int | None, folder: Path) -> tuple[Job, Inspection]:
+    """A job for `call_placed` that has only a placement, by default on all TPU chips; and its inspection."""
+    kind = _device_kind(Job(device=device, shards=shards or 1))
+    inspection = backend_class(torch.device(kind)).inspection_class(folder)
+    if shards is None and kind == "xla" and xla.has_tpu():
+        try:
+            shards = int(xla.mesh().size())
+        except ImportError as error:
+            raise JobError(str(error)) from error
+    return Job(device=kind, shards=shards or 1), inspection
 
 
 def on_one_device(kind: str) -> Place:

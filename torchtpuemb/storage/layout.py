@@ -1,0 +1,53 @@
+"""How rows lie in a buffer."""
+
+from typing import NamedTuple, Self
+
+import numpy as np
+
+from torchtpuemb.plan.distinct import distinct
+
+_TILE_LINES, _TILE_WIDTH = 8, 128
+# A TPU may tile a long axis by this much, so large buffers are the same size unless they differ by that.
+_LARGEST_TILE_LINES = 1024
+
+
+class Layout(NamedTuple):
+    """A buffer's lines are `width` values long, and each begins with `per_line` rows of `dim` values.
+
+    The plain layout has one row in each line. The tiled one is a TPU's: its buffers are whole tiles of
+    `[8, 128]`, which the compiler has no reason to transpose or pad, and so none to copy.
+    """
+
+    dim: int
+    per_line: int
+    width: int
+    is_tiled: bool
+
+    @classmethod
+    def plain(cls, dim: int) -> Self:
+        return cls(dim, 1, dim, is_tiled=False)
+
+    @classmethod
+    def tiled(cls, dim: int) -> Self:
+        return cls(dim, max(_TILE_WIDTH // dim, 1), _round_up(dim, _TILE_WIDTH), is_tiled=True)
+
+    def lines_for(self, length: int) -> int:
+        """The fewest lines that a buffer of `length` rows can have."""
+        return self.whole_tiles(-(-length // self.per_line))
+
+    def whole_tiles(self, lines: int) -> int:
+        """The fewest lines, of at least `lines`, that a buffer can have."""
+        if not self.is_tiled:
+            return lines
+        return _round_up(lines, _TILE_LINES if lines < _LARGEST_TILE_LINES else _LARGEST_TILE_LINES)
+
+    def leaders(self, rows: np.ndarray) -> np.ndarray:
+        """For each of `rows`, the position of the first of them that is in its line."""
+        lines, positions = distinct(rows // self.per_line)
+        firsts = np.empty(len(lines), np.int64)
+        firsts[positions[::-1]] = np.arange(len(rows))[::-1]  # of repeated positions, the last is kept
+        return firsts[positions]
+
+
+def _round_up(size: int, unit: int) -> int:
+    return -(-size // unit) * unit
