@@ -4,6 +4,7 @@ import re
 from pathlib import Path
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")  # hides XLA's deprecation notices
+os.environ.setdefault("XLA_COMPILATION_CACHE_SIZE", "512")  # more programs exceed Linux's vm.max_map_count
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")  # tests start more processes than there are cores
 
 import pytest

@@ -193,7 +193,7 @@ def under_ddp(place):
     model, ranks = nn.Linear(1, 1), []
     for parameter in model.parameters():
         nn.init.constant_(parameter, place.rank)
-    model.register_forward_hook(lambda *_: ranks.append(_torch.group_of_enclosing_ddp() is dist.group.WORLD))
+    model.register_forward_hook(lambda *_: ranks.append(_torch.enclosing_ddp() is wrapped))
     _torch.keep_from_ddp(model, ["weight", ".weight"])
     wrapped, x = nn.parallel.DistributedDataParallel(model), torch.tensor([[float(dist.get_rank())]])
     wrapped(x).backward()

@@ -131,10 +131,10 @@ def keep_from_ddp(model: torch.nn.Module, names: list[str]) -> None:
     torch.nn.parallel.DistributedDataParallel._set_params_and_buffers_to_ignore_for_model(model, names)
 
 
-def group_of_enclosing_ddp() -> Any:
-    """The process group of the DDP wrapper whose forward pass is running, if it has several ranks."""
+def enclosing_ddp() -> Any:
+    """The `DistributedDataParallel` whose forward pass is running, if any, and if it has several ranks."""
     wrapper = torch.nn.parallel.DistributedDataParallel._get_active_ddp_module()
-    return None if wrapper is None or wrapper.process_group.size() == 1 else wrapper.process_group
+    return None if wrapper is None or wrapper.process_group.size() == 1 else wrapper
 
 
 def is_in_backward() -> bool:

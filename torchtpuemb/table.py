@@ -1,7 +1,7 @@
 """The object that is a table, and an optimizer's link to it."""
 
 import weakref
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple, Self
 
 from torch import Tensor
@@ -12,6 +12,7 @@ from torchtpuemb.gradient.table_gradient import TableGradient
 from torchtpuemb.keys.holds import Holds
 from torchtpuemb.keys.keys import Keys
 from torchtpuemb.keys.map import KeyMap
+from torchtpuemb.keys.tensors import Keyed, keys_of
 from torchtpuemb.rules import protos
 from torchtpuemb.rules.rule import Rule, Settings, Slot, sums_repeats
 
@@ -54,7 +55,8 @@ class EmbeddingTable:
     """
 
     def __init__(self, config: Table | KeyedTable, weight: Tensor, lock: Lock, keys: Keys | None) -> None:
-        self.config, self.weight, self.lock, self.keys = config, weight, lock, keys
+        self.config, self.weight, self.lock, self.is_keyed = config, weight, lock, keys is not None
+        self._keys = keys  # unless the weight knows them
         self.slots: Mapping[str, Slot] = {}  # those of the latest lead, or of the declared optimizer
         self._declared = LookupSettings()
         if config.optimizer is not None:
@@ -63,7 +65,7 @@ class EmbeddingTable:
                 rule.slots,
                 LookupSettings.of(rule, protos.settings_of(config.optimizer)),
             )
-        self._trained_quantization, self._is_trained = self._declared.quantization, False
+        self._trained_quantization = self._declared.quantization
         self._start()
 
     def _start(self) -> None:
@@ -71,7 +73,7 @@ class EmbeddingTable:
         self.hits: TableGradient | None = (
             None  # the rows looked up since the last step, if a rule counts them
         )
-        self.replicas: Any = None  # the process group of a DDP that has looked it up since the last step
+        self.ddp: Callable[[], Any] = lambda: None  # the wrapper that those are counted under, if any
         self._links: list[weakref.ref[Link]] = []  # the lead is first
         self._choose_settings()
         _register(self.weight, _tables, self)
@@ -80,18 +82,25 @@ class EmbeddingTable:
     def name(self) -> str:
         return self.config.name
 
+    @property
+    def keys(self) -> Keys | None:
+        return (keys_of(self.weight) or self._keys) if self.is_keyed else None
+
     def with_weight(self, weight: Tensor) -> "EmbeddingTable":
-        """This table in another parameter, which no optimizer has yet."""
+        """This table in another parameter, which no optimizer has yet. One that knows keys brings them."""
+        keys, brought = self.keys, keys_of(weight)
+        if keys and (brought is None or brought.is_computed or brought.config != keys.config):
+            keys = (brought or keys).copied(keys.config)
+            if isinstance(weight, Keyed):
+                weight.row_keys = keys
         twin = object.__new__(EmbeddingTable)
-        twin.__setstate__(self.__getstate__() | {"weight": weight})
-        if self.keys:
-            self.keys.owners.clear()
+        twin.__setstate__(self.__getstate__() | {"weight": weight, "_keys": None if brought else keys})
         return twin
 
     def note_load(self, quantization: Quantization | None) -> None:
         """The rows have been replaced, by ones that were trained with `quantization`."""
         self.hits = None
-        self._trained_quantization, self._is_trained = quantization or self._declared.quantization, True
+        self._trained_quantization = quantization or self._declared.quantization
         for link in self._live_links():
             link.has_stepped = False
         self._choose_settings()
@@ -101,7 +110,7 @@ class EmbeddingTable:
         if self.keys:
             with self.lock:
                 self.keys.replace(key_map)
-                self.keys.settle()
+                self.keys.is_average = False
                 self.keys.holds, self.weight.grad, self.hits = Holds(self.name, self.lock), None, None
 
     def slot_tensors(self) -> Mapping[str, Tensor]:
@@ -116,7 +125,7 @@ class EmbeddingTable:
         wishes = [link.wishes for link in links] or [self._declared]
         if links:
             self.slots = links[0].slots
-            if links[0].has_stepped or not self._is_trained:
+            if links[0].has_stepped:
                 self._trained_quantization = wishes[0].quantization
         self.settings = LookupSettings(
             (wishes[0].quantization if links else None) or self._trained_quantization,
@@ -126,9 +135,7 @@ class EmbeddingTable:
         )
 
     def __getstate__(self) -> dict[str, Any]:
-        return {
-            name: value for name, value in vars(self).items() if name not in ("hits", "replicas", "_links")
-        }
+        return {name: value for name, value in vars(self).items() if name not in ("hits", "ddp", "_links")}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
@@ -136,7 +143,7 @@ class EmbeddingTable:
 
 
 class Link:
-    """One optimizer's part in a table. The optimizer owns it, and the table forgets it when that is gone."""
+    """The tie between a table and one optimizer of it, which lasts as long as the optimizer does."""
 
     def __init__(self, table: EmbeddingTable, rule: Rule, settings: Settings) -> None:
         self.table, self.slots, self.has_stepped = table, rule.slots, False
@@ -165,11 +172,11 @@ def note_step(links: Iterable[Link]) -> None:
     """Tell the tables of an optimizer that it has stepped."""
     for link in links:
         table = link.table
-        table.hits = table.replicas = None
-        if table.keys:
+        table.hits = None
+        if table.is_keyed and table.keys:
             table.keys.holds.note_step()
         if not link.has_stepped or table._links[0]() is not link:
-            link.has_stepped = table._is_trained = True
+            link.has_stepped = True
             table._links = [weakref.ref(link), *link._others()]
             table._choose_settings()
 

@@ -34,11 +34,12 @@ class Place(NamedTuple):
 def _serve(connection, kind, shards, rank, folder, timeout, environment):
     os.environ.update(environment, PJRT_DEVICE="CPU")  # a TPU serves only one process
     torch.set_num_threads(1)
+    kind, _, tiled = kind.partition(", ")
     if kind == "mesh":
         os.environ["CPU_NUM_DEVICES"] = str(shards)
-        place = Place(te.xla_mesh(shards), te.xla_device())
+        place = Place(te.xla_mesh(shards, tpu_layout=bool(tiled)), te.xla_device())
     elif kind == "device":
-        place = Place(None, te.xla_device())
+        place = Place(None, te.xla_device(tpu_layout=bool(tiled)))
     else:
         os.environ["GLOO_SOCKET_IFNAME"] = "lo"
         store, limit = f"file://{folder}/store", datetime.timedelta(seconds=timeout)
@@ -54,7 +55,10 @@ def _serve(connection, kind, shards, rank, folder, timeout, environment):
 
 
 class Cluster:
-    """`kind` is "ranks", or for one process on XLA "mesh" or "device". Functions must be importable."""
+    """`kind` is "ranks", or for one process on XLA "mesh" or "device", to which ", tiled" may be added.
+
+    Functions must be importable.
+    """
 
     def __init__(self, kind, shards, timeout=60, environment=()):
         self._folder = tempfile.TemporaryDirectory()

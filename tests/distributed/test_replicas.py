@@ -64,3 +64,16 @@ def test_replicas_stay_equal_when_only_one_rank_uses_a_table():
     )
     for ours, theirs in zip(*replicas, strict=True):
         assert_same_bits(ours, theirs)
+
+
+def look_up_keys_that_one_rank_has(place):
+    model = nn.ModuleDict({"tables": te.EmbeddingCollection([te.KeyedTable("u", 4, 2)]), "head": nn.Linear(1, 1)})
+    model["tables"]({"u": [1, 2] if place.rank == 0 else [3]})
+    model.forward = lambda: model["tables"]({"u": [1]})["u"]
+    model["tables"].requires_grad_(False).eval()
+    with pytest.raises(RuntimeError, match="other keys on some ranks"):
+        nn.parallel.DistributedDataParallel(model)()
+
+
+def test_a_frozen_keyed_table_must_have_the_same_keys_on_every_rank():
+    launch.run("ranks", 2, look_up_keys_that_one_rank_has)

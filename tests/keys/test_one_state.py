@@ -8,9 +8,11 @@ import random
 import signal
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from multiprocessing.reduction import ForkingPickler
 
 import pytest
 import torch
+from safetensors.torch import load_model, save_model
 from support import assert_close, assert_same_bits, host
 from torch import nn
 from torch.func import functional_call
@@ -279,3 +281,117 @@ def test_ctrl_c_at_any_moment_leaves_each_key_its_own_row(options):
     finally:
         gc.enable()
     assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
+
+
+def served(model):
+    """The vectors of the first keys, without admitting any."""
+    with torch.no_grad():
+        vectors = model.eval()({"u": list(range(9))})["u"].cpu()
+    model.train()
+    return vectors
+
+
+def through_a_file(value):
+    torch.save(value, file := io.BytesIO())
+    return torch.load(io.BytesIO(file.getvalue()))
+
+
+@pytest.mark.parametrize(
+    "average",
+    [
+        lambda old, new: (old + new) / 2,
+        lambda old, new: old - 0.1 * (old - new),
+        lambda old, new: old.float().contiguous().lerp_(new.float(), 0.1),
+        lambda old, new: through_a_file(0.9 * old + 0.1 * new),
+    ],
+)
+def test_a_running_average_of_rows_that_never_change_equals_them(average):
+    model, _ = build()
+    weight, standing_still = model.tables["u"].weight, te.optim.SGD(model.parameters(), lr=0.0)
+    step(model, standing_still, [1, 2, 3])
+    running = weight.detach().clone()
+    for keys in [[4], [5, 6], [7]]:
+        step(model, standing_still, keys)
+        running = average(running, weight.detach())
+    expected = served(model)
+    weight.detach().copy_(running)
+    assert_close(served(model), expected)
+
+
+def test_an_average_of_a_state_dicts_floats_loads_under_the_newest_keys():
+    (model, _), (other, _) = build(), build()
+    standing_still = te.optim.SGD(model.parameters(), lr=0.0)
+    step(model, standing_still, [1, 2, 3, 4])
+    shadow = copy.deepcopy(model.state_dict())
+    step(model, standing_still, [5, 6])
+    for name, value in model.state_dict().items():
+        if value.is_floating_point():
+            shadow[name].mul_(0.9).add_(value, alpha=0.1)
+    other.load_state_dict(through_a_file(shadow))
+    assert_close(served(other), served(model))
+
+
+def test_copies_with_different_keys_are_not_stacked():
+    model, optimizer = build()
+    old, new = model.tables["u"].weight.detach().clone(), model.tables["u"].weight.detach()
+    assert torch.stack([old, new]).shape == (2, 4, 2)
+    step(model, optimizer, [1])
+    with pytest.raises(RuntimeError, match="different keys"):
+        torch.stack([old, new])
+
+
+def test_running_an_average_in_training_mode_evicts_nothing():
+    model, optimizer = build()
+    averaged = swa_utils.AveragedModel(model)
+    for keys in [[1, 2], [3, 4]]:
+        step(model, optimizer, keys), averaged.update_parameters(model)
+    before = served(averaged)
+    averaged({"u": [5, 6]})  # as `update_bn` does
+    assert_same_bits(served(averaged), before)
+
+
+def swap_by_loading(model, older):
+    own = copy.deepcopy(model.state_dict())
+    model.load_state_dict(older.state_dict()), served(model), model.load_state_dict(own)
+
+
+def swap_by_assigning(model, older):
+    own, model.tables["u"].weight = model.tables["u"].weight, nn.Parameter(older.tables["u"].weight.detach())
+    model.tables["u"].weight = own
+
+
+@pytest.mark.parametrize("swap", [swap_by_loading, swap_by_assigning])
+def test_trying_older_weights_and_going_back_leaves_training_as_it_was(swap):
+    def run(swap):
+        torch.manual_seed(0)
+        model, optimizer = build()
+        step(model, optimizer, [1, 2, 3, 4])
+        older = copy.deepcopy(model)
+        step(model, optimizer, [5]), swap(model, older), step(model, optimizer, [3, 6])
+        return served(model)
+
+    assert_same_bits(run(swap), run(lambda *_: None))
+
+
+def test_a_state_dict_from_before_a_move_keeps_the_keys_of_its_rows():
+    (model, optimizer), (other, _) = build(), build()
+    step(model, optimizer, [1, 2, 3, 4])
+    state, expected = model.state_dict(), served(model)
+    step(model.double(), te.optim.SGD(model.parameters()), [5, 6])
+    other.load_state_dict(state)
+    assert_same_bits(served(other), expected)
+
+
+def test_safetensors_saves_a_model_with_its_keys(tmp_path):
+    model, other = (te.EmbeddingCollection([te.KeyedTable("u", 4, 2)]) for _ in range(2))
+    model({"u": [3, 7]})
+    save_model(model, tmp_path / "model"), load_model(other, tmp_path / "model")
+    assert_same_bits(served(other), served(model))
+
+
+def test_training_goes_on_after_a_state_dict_is_sent_to_another_process():
+    model, optimizer = build()
+    step(model, optimizer, [1, 2])
+    ForkingPickler.dumps(model.state_dict())
+    step(model, optimizer, [9])
+    assert sorted(by_key(model)) == [1, 2, 9]

@@ -7,6 +7,7 @@ import pytest
 import torch
 from support import assert_close, host, random_bags
 from torch import nn
+from torch.nn.utils import prune
 
 import torchtpuemb as te
 
@@ -74,3 +75,22 @@ def test_an_exported_program_runs_on_other_sizes_without_the_library(tmp_path):
     torch.save(batch, tmp_path / "inputs.pt")
     subprocess.run([sys.executable, "-c", SERVE], cwd=tmp_path, check=True, capture_output=True)
     assert_close(torch.load(tmp_path / "scores.pt"), model(*batch))
+
+
+def test_parametrized_tables_are_exported_as_they_are_looked_up_and_refuse_a_load():
+    model = te.EmbeddingCollection([te.Table(name, 6, 4) for name in "uv"])
+    for table in model.tables.values():
+        nn.utils.parametrize.register_parametrization(table, "weight", nn.Tanh())
+    batch, served = dict.fromkeys("uv", torch.tensor([1, 4])), te.export(model)
+    for name in "uv":
+        assert_close(served(batch)[name], model.tables[name].parametrizations.weight.original[[1, 4]].tanh())
+    with pytest.raises(ValueError, match="parametrization"):
+        te.load(model, None, {"parameters": torch.zeros(6, 4)}, table_name="u")
+
+
+def test_a_pruned_table_is_exported_once_the_pruning_is_permanent():
+    table, ids = prune.l1_unstructured(te.Embedding(6, 4), "weight", 0.5), torch.arange(6)
+    with pytest.raises(ValueError, match=r"prune\.remove"):
+        te.export(table)
+    expected = table(ids)
+    assert_close(te.export(prune.remove(table, "weight"))(ids), expected)

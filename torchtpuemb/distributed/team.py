@@ -3,7 +3,7 @@
 import contextlib
 import weakref
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple, NoReturn, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import torch
@@ -94,10 +94,9 @@ class Team:
         tag, sizes = self._announce(_IDLE, Tag(), [0] * self.size)
         return None if tag is None else (tag, self._deliver([np.empty(0, np.int64)] * self.size, sizes))
 
-    def fail(self, error: Exception) -> NoReturn:
-        """Raise `error` here, and in every other process when it next swaps, listens or waits."""
+    def fail(self, error: Exception) -> None:
+        """Have `error` raised in every other process when it next swaps, listens or waits."""
         self._announce(_FAILED, Tag(), [0] * self.size, error)
-        raise error
 
     @contextlib.contextmanager
     def together(self) -> Iterator[None]:
@@ -106,6 +105,7 @@ class Team:
             yield
         except Exception as error:
             self.fail(error)
+            raise
         self._announce(_IDLE, Tag(), [0] * self.size)
 
     def read_alike(self, name: object, read: Callable[[], Read], version_of: Callable[[Read], Any]) -> Read:
@@ -133,7 +133,9 @@ class Team:
         if failed := [rank for rank, header in enumerate(headers) if header[1] == _FAILED]:
             own_kind = next((kind for kind in _ERRORS if isinstance(error, kind)), RuntimeError)
             kind, text = self.gather((own_kind, str(error)))[failed[0]]
-            raise error or kind(f"on rank {failed[0]}, {text}")
+            if error is None:
+                raise kind(f"on rank {failed[0]}, {text}")
+            return None, []
         tags = {Tag(*header[2:]) for header in headers if header[1] == _SENDING}
         if len(tags) > 1:
             raise RuntimeError(

@@ -184,7 +184,7 @@ def _norm(gradient: Any, ord: Any = 2, dim: Any = None, keepdim: bool = False, *
 
 
 def _default_norm(gradient: RowGradient, *args: Any, **kwargs: Any) -> Any:
-    """`linalg.norm`, whose other orders are those of matrices."""
+    """The 2-norm, if `linalg.norm` is given no order. Its others are norms of matrices."""
     return NotImplemented if args or kwargs else _norm(gradient)
 
 
@@ -199,7 +199,7 @@ def _test(test: Callable[[Tensor], Tensor], gradient: RowGradient) -> Any:
 
 
 def _unscale(gradients: Sequence[Tensor], found_inf: Tensor, inverse_scale: Tensor) -> None:
-    """What `GradScaler` calls."""
+    """Undo loss scaling and note overflows, for `GradScaler`."""
     if dense := [g.read() if isinstance(g, RowGradient) else g for g in gradients if not _is_sparse(g)]:
         _torch.unscale_(dense, found_inf, inverse_scale)
     for gradient in filter(_is_sparse, gradients):

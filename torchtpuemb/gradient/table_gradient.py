@@ -2,6 +2,7 @@
 
 import numpy as np
 import torch
+import torch.distributed as dist
 from torch import Tensor
 
 from torchtpuemb.gradient.space import RowSpace
@@ -20,27 +21,24 @@ class TableGradient:
     `dense`, which may be changed, and `sparse` only says which rows were looked up.
 
     The replicas of a table under DDP must all update the same rows, but DDP passes nothing between them
-    except the sum of their dense values. So rows that were not looked up hold -0, and a sum is -0 only if
-    all of its terms are.
+    except the sum of their dense values. So where there are several processes, rows that were not looked up
+    hold -0: a sum is -0 only if all of its terms are.
     """
 
-    __slots__ = ("dense", "is_magnitude", "is_replicated", "space", "sparse", "table")
+    __slots__ = ("dense", "is_magnitude", "space", "sparse", "table")
 
-    def __init__(
-        self, space: RowSpace, table: int, sparse: SparseGradient | None, is_replicated: bool = False
-    ) -> None:
-        self.space, self.table, self.sparse, self.is_replicated = space, table, sparse, is_replicated
+    def __init__(self, space: RowSpace, table: int, sparse: SparseGradient | None) -> None:
+        self.space, self.table, self.sparse = space, table, sparse
         self.dense: Tensor | None = None
         self.is_magnitude = False  # whether it is known to have no negative value
 
     def copy(self) -> "TableGradient":
-        twin = TableGradient(self.space, self.table, self.sparse, self.is_replicated)
+        twin = TableGradient(self.space, self.table, self.sparse)
         twin.dense, twin.is_magnitude = None if self.dense is None else self.dense.clone(), self.is_magnitude
         return twin
 
     def add_sparse(self, other: "TableGradient") -> None:
         """Add the `sparse` of another gradient of this table."""
-        self.is_replicated |= other.is_replicated
         if (sparse := other.sparse) is None:
             return
         if (other.space, other.table) != (self.space, self.table):
@@ -55,7 +53,7 @@ class TableGradient:
                 if self.sparse is None:
                     self.dense = self.space.zeros(self.space.partition.lengths[self.table])
                 else:
-                    self.dense = self.sparse.summed().dense(self.table, -0.0 if self.is_replicated else 0.0)
+                    self.dense = self.sparse.summed().dense(self.table, -0.0 if _may_have_replicas() else 0.0)
         return self.dense
 
     def ids(self) -> np.ndarray:
@@ -69,7 +67,7 @@ class TableGradient:
         """A mask of the rows to update: those looked up, and any that the dense value reaches."""
         space, dense = self.space, self.densified()
         touched = (dense != 0).any(1)
-        if self.is_replicated:
+        if _may_have_replicas():
             untouched = dense.signbit().all(1) & ~touched
             # If there is no such row, a replica gave plain zeros, and only the values can tell.
             return torch.where(untouched.any(), ~untouched, touched)
@@ -85,3 +83,7 @@ class TableGradient:
         ids = self.touched().nonzero()[:, 0]
         rows = [ids.numpy() + self.space.partition.starts[self.table]]
         return RowValues(self.space, frozenset([self.table]), rows, self.densified().index_select(0, ids))
+
+
+def _may_have_replicas() -> bool:
+    return dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1

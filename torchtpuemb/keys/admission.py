@@ -15,7 +15,8 @@ from torch import Tensor
 
 from torchtpuemb import _torch
 from torchtpuemb._threading import uninterrupted
-from torchtpuemb.distributed.team import Message, Tag
+from torchtpuemb.backends import exchange_over
+from torchtpuemb.distributed.team import Message, Tag, Team
 from torchtpuemb.gradient.row_gradient import RowGradient
 from torchtpuemb.gradient.space import RowSpace
 from torchtpuemb.keys.fresh_rows import Admitted, start_rows
@@ -32,7 +33,7 @@ Address = tuple[int, int]  # a table's cohort, and its number there
 
 
 class Member(NamedTuple):
-    """A keyed table, as its module's lookups see it."""
+    """One keyed table of a module, with what its lookups need to know of it."""
 
     space: RowSpace
     parameter: Tensor
@@ -103,6 +104,7 @@ class KeyedTables:
         self._members = members
         space = next(iter(members.values())).space
         self._exchange, self._runtime = space.exchange, space.runtime
+        self._has_compared = self._exchange.is_sharded
 
     def map(
         self, plans: Sequence[tuple[int, Plan]], tag: Tag, training: bool
@@ -110,6 +112,8 @@ class KeyedTables:
         """The rows of each (cohort, plan) that has keys, and what has to follow the lookup's output."""
         uses: dict[Address, _Use] = {}
         rows, watch = [self._find(cohort, plan, uses) for cohort, plan in plans], Watch()
+        if not self._has_compared and torch.is_grad_enabled() and (ddp := _torch.enclosing_ddp()):
+            self._compare_replicas(exchange_over(ddp.process_group).team)
         # A frozen table is only read: an eviction would lose a row that nothing can train again.
         trainable = {address: use for address, use in uses.items() if use.member.parameter.requires_grad}
         counted = {address: use for address, use in trainable.items() if training and _can_admit(use)}
@@ -136,6 +140,16 @@ class KeyedTables:
             for (cohort, _), own in zip(plans, rows, strict=True)
         ], watch
 
+    def _compare_replicas(self, team: Team) -> None:
+        """Raise unless all ranks have the same keys. DDP has given them the first's rows, but no keys."""
+        for member in self._members.values():
+            if len(set(team.gather(zlib.crc32(member.keys.saved().keys.tobytes())))) > 1:
+                raise RuntimeError(
+                    f"the keyed table {member.keys.config.name!r} has other keys on some ranks, and "
+                    "DistributedDataParallel copies only its rows; load the same state on every rank"
+                )
+        self._has_compared = True
+
     def _find(self, cohort: int, plan: Plan, uses: dict[Address, _Use]) -> np.ndarray | None:
         rows = None
         for segment in plan.segments.tolist():
@@ -151,7 +165,7 @@ class KeyedTables:
 
     def _of_all_ranks(self, sightings: dict[Address, _Sighting], tag: Tag) -> dict[Address, _Sighting]:
         if not self._exchange.spans_processes:
-            if not self._exchange.is_sharded and _torch.group_of_enclosing_ddp():
+            if not self._exchange.is_sharded and _torch.enclosing_ddp():
                 raise RuntimeError(
                     f"table {self._members[next(iter(sightings))].keys.config.name!r} is keyed, and under "
                     "DistributedDataParallel each rank would give its rows to other keys; build it with "
@@ -215,6 +229,8 @@ def _join(arrays: Sequence[np.ndarray]) -> np.ndarray:
 
 
 def _can_admit(use: _Use) -> bool:
+    if not use.member.keys.admits:
+        return False
     if use.member.is_stand_in and use.missing:
         raise RuntimeError(
             f"the keyed table {use.member.keys.config.name!r} has no row for some keys, and cannot start one "

@@ -50,7 +50,7 @@ def start_rows(space: RowSpace, tables: Sequence[Admitted]) -> None:
     backend = backend_of(space.device)
     alike: dict[Any, list[tuple[Admitted, list[Tensor]]]] = defaultdict(list)
     for table in tables:
-        slots = [slot for owner in table.state.owners for slot in owner.slot_starts()]
+        slots = [slot for keeper in table.state.keepers for slot in keeper.slot_starts()]
         tensors = [table.weight, *(start.slot for start in slots)]
         stacks = tuple(map(stack_id, tensors)) if backend.stacks_tables else None
         alike[tuple(start[1:] for start in slots), stacks].append((table, tensors))
@@ -64,7 +64,7 @@ def start_rows(space: RowSpace, tables: Sequence[Admitted]) -> None:
 def _chunks(space: RowSpace, tables: Sequence[Admitted]) -> Iterator[RowValues]:
     partition, exchange = space.partition, space.exchange
     located = [partition.locate(table.number, table.rows) for table in tables]
-    most = int(np.bincount(np.concatenate([owners for owners, _ in located]), minlength=1).max())
+    most = int(np.bincount(np.concatenate([keepers for keepers, _ in located]), minlength=1).max())
     shards = [_of_shard(space, tables, located, shard) for shard in exchange.local_shards]
     numbers = frozenset(table.number for table in tables)
     if not space.runtime.fixed_shapes:
@@ -85,8 +85,8 @@ def _of_shard(
 ) -> tuple[np.ndarray, Tensor]:
     """The new rows of a shard's stack, and their values."""
     stacked_rows, values = [], []
-    for table, (owners, rows) in zip(tables, located, strict=True):
-        is_own, config = owners == shard, table.state.config
+    for table, (keepers, rows) in zip(tables, located, strict=True):
+        is_own, config = keepers == shard, table.state.config
         stacked_rows.append(rows[is_own] + space.partition.starts[table.number])
         values.append(torch.empty(len(stacked_rows[-1]), space.dim, dtype=space.dtype, device="cpu"))
         fill = config.starting_values().filler(config.capacity, config.dim, table.state.map.seed)

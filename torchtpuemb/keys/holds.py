@@ -15,7 +15,7 @@ _MOST_LISTS = 8  # more are merged, so that a long accumulation holds each row o
 
 @dataclass(eq=False)
 class Call:
-    """One table's part of a lookup."""
+    """One lookup of one keyed table, which is remembered until its gradient has been applied."""
 
     number: int | None  # the same in every process. A lookup in `eval()` has none: only its own knows of it
     keys: np.ndarray  # this process's

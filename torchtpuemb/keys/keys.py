@@ -22,8 +22,8 @@ class SlotStart(NamedTuple):
     value: float | None  # None for the key's weights
 
 
-class SlotOwner(Protocol):
-    """An optimizer's part in a keyed table. Its slots belong to keys, and not to rows."""
+class SlotKeeper(Protocol):
+    """The optimizer of a keyed table, as the keys see it. Its slots belong to keys, and not to rows."""
 
     def slot_starts(self) -> list[SlotStart]: ...
 
@@ -42,8 +42,12 @@ class Keys:
         self.config, self.lock, self.holds, self._saved = config, lock, Holds(config.name, lock), saved
         self.latest_misses = 0  # in this process's latest lookup, which may have been an evaluation
         # They are in order, so that all hosts act alike. Each has the moment of its latest load, or None.
-        self.owners: weakref.WeakKeyDictionary[SlotOwner, Any] = weakref.WeakKeyDictionary()
-        self._displaced: tuple[np.ndarray, weakref.WeakSet[SlotOwner]] | None = None
+        self.keepers: weakref.WeakKeyDictionary[SlotKeeper, Any] = weakref.WeakKeyDictionary()
+        self._displaced: tuple[np.ndarray, weakref.WeakSet[SlotKeeper]] | None = None
+        # How the rows came about, for `averaging.py`.
+        self.is_computed = False  # whether they are values that were computed from a table, and not a table
+        self.is_average, self.gain = False, 1.0
+        self.newcomers: Any = None
 
     @functools.cached_property
     def map(self) -> KeyMap:
@@ -56,9 +60,32 @@ class Keys:
         with self.lock:
             return self._saved or self.map.saved()
 
-    def note_load(self, owner: SlotOwner) -> None:
-        """`owner` has loaded its slots. If a map is loaded next, they are for that one's keys."""
-        self.owners[owner] = self._moment()
+    def _saved_if_made(self) -> SavedMap | None:
+        return self.saved() if self._saved is not None or "map" in vars(self) else None
+
+    def copied(self, config: KeyedTable | None = None) -> "Keys":
+        """The keys as they are now: for values computed from the rows, or for a table of `config`."""
+        twin = Keys(config or self.config, self.lock, self._saved_if_made())
+        twin.is_computed, twin.is_average = config is None, self.is_average
+        return twin
+
+    def handed_over(self) -> "Keys":
+        """The keys of the same table in other memory. These stay as they are, for the rows left behind."""
+        heir = object.__new__(Keys)
+        vars(heir).update(vars(self))
+        left = vars(self.copied())
+        vars(self).clear()
+        vars(self).update(left)
+        return heir
+
+    @property
+    def admits(self) -> bool:
+        """Whether lookups may change the map. An average follows the model's, unless it is trained."""
+        return not self.is_average or bool(self.keepers)
+
+    def note_load(self, keeper: SlotKeeper) -> None:
+        """`keeper` has loaded its slots. If a map is loaded next, they are for that one's keys."""
+        self.keepers[keeper] = self._moment()
 
     def _moment(self) -> tuple[int, int]:
         return id(self.map), self.map.totals.clock
@@ -67,7 +94,9 @@ class Keys:
         """Take another map. It costs the slots nothing if the earlier keys are back before `settle`."""
         with self.lock:
             if self._displaced is None:
-                trained = [owner for owner, loaded_at in self.owners.items() if loaded_at != self._moment()]
+                trained = [
+                    keeper for keeper, loaded_at in self.keepers.items() if loaded_at != self._moment()
+                ]
                 self._displaced = self.saved().keys, weakref.WeakSet(trained)
             self.map, self._saved = key_map, None
 
@@ -78,16 +107,19 @@ class Keys:
                 (keys, trained), self._displaced = self._displaced, None
                 if not np.array_equal(keys, self.map.keys()):
                     self.holds = Holds(self.config.name, self.lock)
-                    for owner in trained:
-                        owner.start_afresh()
+                    for keeper in trained:
+                        keeper.start_afresh()
 
     def __reduce__(self) -> Any:
-        is_made = self._saved is not None or "map" in vars(self)
-        return _unpickled, (self.config, self.lock, torch.from_numpy(self.saved().array) if is_made else None)
+        saved = self._saved_if_made()
+        origin = {"is_computed": self.is_computed, "is_average": self.is_average, "gain": self.gain}
+        return _unpickled, (self.config, self.lock, saved and torch.from_numpy(saved.array), origin)
 
 
-def _unpickled(config: KeyedTable, lock: Lock, array: Tensor | None) -> Keys:
-    return Keys(config, lock, None if array is None else SavedMap(config, array.numpy(force=True)))
+def _unpickled(config: KeyedTable, lock: Lock, array: Tensor | None, origin: dict[str, Any]) -> Keys:
+    keys = Keys(config, lock, None if array is None else SavedMap(config, array.numpy(force=True)))
+    vars(keys).update(origin)
+    return keys
 
 
 torch.serialization.add_safe_globals([_unpickled])

@@ -2,6 +2,7 @@
 
 import contextlib
 import operator
+import weakref
 import zlib
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
@@ -158,17 +159,14 @@ class Cohort:
                 states = {number: [weight] for number, weight in self.weights.items()}
                 self.backend.update(lookup.touched(), states, update)
 
-    def note_use(self, lookup: Lookup, weights: Mapping[int, Tensor], training: bool) -> None:
-        """Leave on the tables what the next step must know: their hits, and whether DDP replicates them."""
-        touched = lookup.touched() if training and self.settings.counts_hits else None
-        replicas = None if self.space.exchange.is_sharded else _torch.group_of_enclosing_ddp()
-        for number in weights if touched or replicas else ():
+    def count_hits(self, lookup: Lookup, weights: Mapping[int, Tensor]) -> None:
+        """Leave the rows that a lookup reads on their tables, for an optimizer that counts them."""
+        touched, ddp = lookup.touched(), None if self.space.exchange.is_sharded else _torch.enclosing_ddp()
+        for number in weights:
             table = self.members[number].table
-            if replicas and (touched or lookup.needs_gradient):
-                table.replicas = replicas
-            if touched:
-                table.hits = table.hits or TableGradient(self.space, number, None)
-                table.hits.add_sparse(TableGradient(self.space, number, touched))
+            table.hits = table.hits or TableGradient(self.space, number, None)
+            table.hits.add_sparse(TableGradient(self.space, number, touched))
+            table.ddp = weakref.ref(ddp) if ddp else table.ddp
 
 
 class Cohorts(list[Cohort]):
@@ -185,6 +183,8 @@ class Cohorts(list[Cohort]):
             key = backend, backend.cohort_key(member.weight), member.table.settings, member.half
             together[key][number] = member
         super().__init__(Cohort(members, features, options) for members in together.values())
+        self.made_from: Any = None  # what its module compares to see whether it is out of date
+        self.has_stand_ins = any(keys and weight is not table.weight for table, weight, keys, _ in tables)
         self.exchange = self[0].space.exchange
         self.preparer = Preparer([cohort.spec for cohort in self])
         self.combined_features = combined_features(features)
@@ -204,6 +204,9 @@ class Cohorts(list[Cohort]):
         self.keyed = KeyedTables(keyed) if keyed else None
         changes_tables = keyed or any(cohort.settings.counts_hits for cohort in self)
         self.lock = tables[0].table.lock if changes_tables else contextlib.nullcontext()
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return type(None), ()  # a copy of the module makes its own
 
 
 def combined_features(features: Sequence[BoundFeature]) -> list[str]:

@@ -32,6 +32,7 @@ def look_up(cohorts: Cohorts, read_batch: Callable[[], Any], module: int, traini
         plans = cohorts.preparer.plans(read_batch(), learn_weights=torch.is_grad_enabled())
     except Exception as error:
         cohorts.exchange.team.fail(error)
+        raise
 
     with cohorts.lock, _torch.without_subclasses():  # or stacked tables would answer from Python
         # Turn keys into rows.
@@ -44,7 +45,8 @@ def look_up(cohorts: Cohorts, read_batch: Callable[[], Any], module: int, traini
             weights = cohort.weights_of(planned)
             lookup = cohort.route(planned, mapped, module, weights)
             cohort.renormalize(lookup)
-            cohort.note_use(lookup, weights, training)
+            if training and cohort.settings.counts_hits:
+                cohort.count_hits(lookup, weights)
             pooled.append(Pooled(cohort, lookup, weights, lookup.pool(weights)))
 
         # Give the sums one autograd node, whose backward pass leaves a `RowGradient` on each table.

@@ -14,7 +14,7 @@ from torchtpuemb.lookup.routing import Lookup
 
 
 class Pooled(NamedTuple):
-    """The sums of one plan, and what they came from."""
+    """One plan's blocks, with the cohort, the lookup and the weights that they came from."""
 
     cohort: Cohort
     lookup: Lookup
@@ -58,10 +58,8 @@ class _Track(torch.autograd.Function):
             sparse = cohort.settings.gives_gradient and lookup.gradient(gradients[start : start + count])
             start += count
             for number in numbers:
-                gradient = None
-                if sparse and needed[len(results)]:
-                    is_replicated = cohort.members[number].table.replicas is not None
-                    gradient = RowGradient(TableGradient(lookup.space, number, sparse, is_replicated))
+                is_wanted = sparse and needed[len(results)]
+                gradient = RowGradient(TableGradient(lookup.space, number, sparse)) if is_wanted else None
                 results.append(
                     gradient.to_sparse() if cohort.gives_coo and gradient is not None else gradient
                 )

@@ -30,9 +30,15 @@ def look_up_plainly(
             weight = plain.quantized(weight, table.settings.quantization)
         bags = as_bags(batch[bound.feature.name])
         values = tensor_of_ids(bags.values) if isinstance(bags.values, list | tuple) else bags.values
+        if torch.as_tensor(values).is_floating_point():
+            raise TypeError(f"feature {bound.feature.name!r}: ids must be integers")
         parts = [
             part if part is None else torch.as_tensor(part, dtype=dtype, device=weight.device)
-            for part, dtype in ((values, None), (bags.offsets, torch.int64), (bags.weights, weight.dtype))
+            for part, dtype in (
+                (values, torch.int64),
+                (bags.offsets, torch.int64),
+                (bags.weights, weight.dtype),
+            )
         ]
         vectors, masks[bound.feature.name] = plain.look_up_feature(
             weight, bound.feature, bound.combiner, parts

@@ -45,7 +45,7 @@ class EmbeddingCollection(TableModule):
         _check_names(tables, features)
         self.features = {feature.name: feature for feature in features}
         self.config: TPUEmbeddingConfiguration | None = None  # the proto that it was made from
-        dtype, half, backend = self._settle(device, dtype, shard_over)
+        dtype, half, backend = self._place(device, dtype, shard_over)
         weights = empty_weights([(table.rows, table.dim) for table in tables], dtype, backend, self._exchange)
         common = self._exchange, half, Lock()
         stored = [

@@ -50,7 +50,7 @@ class _OneTable(TableModule, Holder):
         self.max_norm, self.norm_type, self.scale_grad_by_freq, self.sparse = options
         if weight is not None:
             return self._adopt(nn.Parameter(weight), device, dtype, shard_over)
-        dtype, self._half, backend = self._settle(device, dtype, shard_over)
+        dtype, self._half, backend = self._place(device, dtype, shard_over)
         self._hold(nn.Parameter(empty_weights([shape], dtype, backend, self._exchange)[0]))
         self.reset_parameters()
 
@@ -60,7 +60,7 @@ class _OneTable(TableModule, Holder):
         """Take an existing parameter as the table, and move it only if it has to be stored otherwise."""
         if device is None:
             device = exchange_over(shard_over).device_type or weight.device
-        dtype, self._half, backend = self._settle(device, dtype or weight.dtype, shard_over)
+        dtype, self._half, backend = self._place(device, dtype or weight.dtype, shard_over)
         self._hold(weight, name)
         restack([self], dtype, backend)
 

@@ -12,7 +12,7 @@ from torchtpuemb.backends import backend_of, choose_backend
 from torchtpuemb.backends.backend import Backend
 from torchtpuemb.distributed.exchange import Exchange
 from torchtpuemb.init import Initializer
-from torchtpuemb.keys.tensors import KeyedView, keys_of
+from torchtpuemb.keys.tensors import keys_of, with_keys
 from torchtpuemb.lookup.cohort import TableInUse
 from torchtpuemb.stock_optimizers import watch_stock_optimizers
 from torchtpuemb.storage.stack import TABLE_DTYPES
@@ -37,7 +37,8 @@ class Holder(nn.Module):
     def register_parameter(self, name: str, param: nn.Parameter | None) -> None:
         if name == "weight" and param is not None:
             table = table_of(param)  # a tied weight is one already
-            if table and table.keys is not self._table.keys:
+            is_own = table is not None and (table.lock, table.name) == (self._table.lock, self._table.name)
+            if table and not is_own and (table.is_keyed or self._table.is_keyed):
                 raise ValueError(
                     f"tables {self._table.name!r} and {table.name!r} cannot be tied, since a keyed table's "
                     "rows follow its own keys; give one table several features"
@@ -158,20 +159,16 @@ def _moved(table: EmbeddingTable, weight: Tensor, new: Tensor) -> Tensor:
             )
         span_of(new).copy_from(span_of(weight))
         gradient = None if weight.grad is None else weight.grad.to(new.device, new.dtype)
-    new = with_keys(new, table.keys)
-    if all(
+    knows_keys = keys_of(weight) is table.keys
+    if knows_keys and all(
         not isinstance(one, TableView) and backend_of(one.device).rebinds_parameters for one in (weight, new)
     ):
         weight.grad, weight.data = None, new  # as torch does, so that an optimizer keeps hold of it
         parameter = weight
     else:
-        parameter = nn.Parameter(new, weight.requires_grad)
+        keys = table.keys and table.keys.copied(table.keys.config)
+        parameter = nn.Parameter(with_keys(new, keys), weight.requires_grad)
         mark_moved(weight, table.name)
         watch_stock_optimizers()
     parameter.grad = gradient
     return parameter
-
-
-def with_keys(weight: Tensor, keys: Any) -> Tensor:
-    """A new weight as a keyed table has it, or as it is if `keys` is None."""
-    return weight if keys is None or weight.is_meta else KeyedView(span_of(weight), keys)

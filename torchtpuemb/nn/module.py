@@ -1,5 +1,6 @@
-"""What the lone table and the collection have in common."""
+"""The base class of the lone tables and the collection."""
 
+import itertools
 import operator
 from abc import ABC, abstractmethod
 from collections import defaultdict
@@ -31,7 +32,7 @@ class TableModule(nn.Module, ABC):
     """A module that stores tables and looks ids up in them."""
 
     _exchange: Exchange
-    _sorted: tuple[Any, Cohorts] | None = None  # the cohorts, and what they were made from
+    _sorted: Cohorts | None = None
     _number = 0  # tells the ranks which sharded module another is calling
 
     @abstractmethod
@@ -47,7 +48,7 @@ class TableModule(nn.Module, ABC):
     def _declaration(self) -> Any:
         """A value that changes when `_features` or `_options` would."""
 
-    def _settle(
+    def _place(
         self, device: Any, dtype: torch.dtype | None, shard_over: Any
     ) -> tuple[torch.dtype, torch.dtype | None, Backend]:
         """Note how the module is sharded. Return its tables' type, its outputs' if half, and its back end."""
@@ -73,14 +74,16 @@ class TableModule(nn.Module, ABC):
                 *map(signature_of, weights),
                 *map(_SETTINGS, holders),
             ]
-        if (known := self._sorted) is None or known[0] != key:
+        key += map(getattr, weights, itertools.repeat("row_keys"), itertools.repeat(None))
+        if (cohorts := self._sorted) is None or cohorts.made_from != key:
             if any(exchange_of(weight) is not self._exchange and not weight.is_meta for weight in weights):
                 raise RuntimeError(
                     "a parameter that is sharded differently was assigned to a table; use weight.copy_()"
                 )
             tables = [holder.in_use(weight) for holder, weight in zip(holders, weights, strict=True)]
-            self._sorted = known = key, Cohorts(tables, self._features(), self._options())
-        return known[1]
+            self._sorted = cohorts = Cohorts(tables, self._features(), self._options())
+            cohorts.made_from = None if cohorts.has_stand_ins else key
+        return cohorts
 
     @_torch.never_compiled
     def _look_up(self, read_batch: Callable[[], Any]) -> Embeddings:
@@ -101,27 +104,20 @@ class TableModule(nn.Module, ABC):
             shards: Show the sizes for this many shards. Build on the `meta` device to try any size.
             tpu_layout: Show the sizes on a TPU, wherever the tables are.
         """
-        cohorts = self._sorted[1] if self._sorted else []
-        return describe(self._holders(), cohorts, shards or self._exchange.shards, tpu_layout)
+        return describe(self._holders(), self._sorted or [], shards or self._exchange.shards, tpu_layout)
 
     def _apply(self, fn: Any, recurse: bool = True) -> Self:
         convert_weights(self._holders(), fn)  # all at once, so that they can be stacked
-        self._sorted = (
-            None if self._sorted and _is_outdated(self._sorted[1], self._holders()) else self._sorted
-        )
+        self._forget_replaced_weights()
         return super()._apply(fn, recurse)
 
-    def __getstate__(self) -> dict[str, Any]:
-        return {**super().__getstate__(), "_sorted": None}
-
-
-def _is_outdated(cohorts: Cohorts, holders: Sequence[Holder]) -> bool:
-    """Whether the cohorts keep weights alive that have been moved."""
-    return any(
-        cohort.weights[own] is not holders[number].weight
-        for cohort in cohorts
-        for number, own in cohort.numbers.items()
-    )
+    def _forget_replaced_weights(self) -> None:
+        """Drop cohorts that would keep the memory of earlier weights alive."""
+        current = {id(_torch.own_parameters(holder).get("weight")) for holder in self._holders()}
+        if any(
+            id(weight) not in current for cohort in self._sorted or () for weight in cohort.weights.values()
+        ):
+            self._sorted = None
 
 
 def _restack_assigned(module: TableModule, _keys: Any) -> None:
@@ -133,3 +129,4 @@ def _restack_assigned(module: TableModule, _keys: Any) -> None:
     for (dtype, device), holders in alike.items():
         restack(holders, dtype, choose_backend(device, module._exchange))
         backend_of(holders[0].weight.device).launch()  # until then, a copy may share its source's buffer
+    module._forget_replaced_weights()

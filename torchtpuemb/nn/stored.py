@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -13,11 +14,11 @@ from torchtpuemb.distributed.exchange import Exchange
 from torchtpuemb.init import Zeros
 from torchtpuemb.keys.keys import Keys
 from torchtpuemb.keys.map import KeyMap, SavedMap
-from torchtpuemb.keys.tensors import KeyedView, MapTensor, keys_of
+from torchtpuemb.keys.tensors import MapTensor, keys_of, with_keys
 from torchtpuemb.lookup.cohort import TableInUse
-from torchtpuemb.nn.holder import Holder, with_keys
+from torchtpuemb.nn.holder import Holder
 from torchtpuemb.stock_optimizers import watch_stock_optimizers
-from torchtpuemb.table import EmbeddingTable, table_of
+from torchtpuemb.table import EmbeddingTable
 
 
 class StoredTable(Holder):
@@ -36,6 +37,14 @@ class StoredTable(Holder):
         keys = Keys(config, lock) if isinstance(config, KeyedTable) else None
         self._table = EmbeddingTable(config, nn.Parameter(with_keys(weight, keys)), lock, keys)
         self.weight = self._table.weight
+
+    def in_use(self, weight: Tensor) -> TableInUse:
+        if "weight" in vars(self):
+            raise RuntimeError(
+                f"table {self.config.name!r} has a weight that a forward hook computes, as under pruning, "
+                "but a collection's tables are never called; use torch.nn.utils.parametrize"
+            )
+        return super().in_use(weight)
 
     def reset_parameters(self) -> None:
         if not self.weight.is_meta:
@@ -56,7 +65,7 @@ class StoredKeyedTable(StoredTable):
         return self._table.keys  # type: ignore[return-value]
 
     def reset_parameters(self) -> None:
-        """Forget all keys."""
+        """Empty the table: forget all keys, and set all rows to 0."""
         if not self.weight.is_meta:
             self._table.replace_keys(KeyMap(self._keys.config, self._initialize(Zeros())))
 
@@ -72,16 +81,9 @@ class StoredKeyedTable(StoredTable):
             )
         # `functional_call` may be given another table's weight, or a whole `state_dict`.
         keys, given = keys_of(weight) or self._keys, vars(self).get(_torch.EXTRA_STATE)
-        if given is not None and not isinstance(weight, KeyedView):
+        if given is not None and not keys_of(weight):
             keys = Keys(self.config, keys.lock, SavedMap(self.config, given.numpy(force=True)))
         return TableInUse(self._table, weight, keys, self._half)
-
-    def register_parameter(self, name: str, param: nn.Parameter | None) -> None:
-        if name == "weight" and isinstance(param, KeyedView) and not table_of(param):
-            if param.row_keys is not self._keys:  # a copy brings the keys that its rows are for
-                self._keys.replace(KeyMap.from_saved(self.config, param.row_keys.saved()))
-            param.row_keys = self._keys
-        super().register_parameter(name, param)
 
     def get_extra_state(self) -> Tensor:
         return MapTensor(self._keys)
@@ -96,13 +98,18 @@ class StoredKeyedTable(StoredTable):
         """Load both the rows and their keys, or neither."""
         weight, keys = state_dict.get(f"{prefix}weight"), state_dict.get(prefix + _torch.EXTRA_STATE)
         if keys is not None:
-            SavedMap(self.config, keys.numpy(force=True))
+            saved = SavedMap(self.config, keys.numpy(force=True))
         if (weight is None) != (keys is None) or (weight is not None and weight.shape != self.weight.shape):
             raise RuntimeError(
                 f"keyed table {self.config.name!r} needs both {prefix}weight, of shape "
                 f"{list(self.weight.shape)}, and its keys in {prefix}{_torch.EXTRA_STATE}; "
                 "te.load moves rows by key"
             )
+        if (known := weight is not None and keys_of(weight)) and not np.array_equal(
+            known.saved().keys, saved.keys
+        ):
+            # The rows have been averaged with newer ones since the map was copied.
+            state_dict[prefix + _torch.EXTRA_STATE] = MapTensor(known)
         with self._table.lock, uninterrupted():
             super()._load_from_state_dict(state_dict, prefix, *args)
 

@@ -20,13 +20,13 @@ from torchtpuemb.table import EmbeddingTable, Link
 
 
 class RuleLink(Link):
-    """The link through which a table's keys reach one optimizer's slots, and the optimizer its hits."""
+    """A rule optimizer's link. Through it the keys reach its slots, and it reaches the table's hits."""
 
     def __init__(self, table: EmbeddingTable, optimizer: Any, rule: Rule, settings: Settings) -> None:
         super().__init__(table, rule, settings)
         self._optimizer, self._rule = weakref.proxy(optimizer), rule
         if table.keys:
-            table.keys.owners[self] = None
+            table.keys.keepers[self] = None
         if rule.counts_hits:
             watch_stock_optimizers()
 
@@ -47,8 +47,9 @@ class RuleLink(Link):
     def hits(self) -> RowGradient | None:
         """A gradient of 0 for each row that was looked up; under DDP by any rank, so all must call it."""
         hits, weight = self.table.hits, self.table.weight
-        if hits is not None and self.table.replicas is not None:
-            of_ranks = exchange_over(self.table.replicas).team.share([hits.ids()], Tag())
-            ids = np.unique(np.concatenate([own for (own,) in of_ranks]))
+        if ddp := self.table.ddp():
+            own = np.empty(0, np.int64) if hits is None else hits.ids()
+            of_ranks = exchange_over(ddp.process_group).team.share([own], Tag())
+            ids = np.unique(np.concatenate([theirs for (theirs,) in of_ranks]))
             hits = gradient_of_ids(weight, ids, torch.zeros(len(ids), weight.shape[1], device="cpu"))
         return None if hits is None else RowGradient(hits)

@@ -13,7 +13,6 @@ from torch.optim.optimizer import ParamsT
 from torchtpuemb import _torch
 from torchtpuemb.backends import backend_of
 from torchtpuemb.backends.backend import slot_dtype
-from torchtpuemb.keys.keys import Keys
 from torchtpuemb.optim.links import RuleLink
 from torchtpuemb.optim.slots import check_room_for_slots, copy_into, make_slots, slot_shape
 from torchtpuemb.optim.updates import Updates, name_of
@@ -56,7 +55,7 @@ class _Bound(NamedTuple):
 
     version: list[Any]
     members: list[_Member]
-    keys: list[Keys]  # of those that are keyed tables
+    keyed: list[Tensor]  # those that are keyed tables
 
 
 class RowOptimizer(torch.optim.Optimizer):
@@ -263,8 +262,8 @@ class RuleOptimizer(RowOptimizer):
         collected: dict[tuple[int, int], Updates] = {}  # by param group and step count
         with _torch.without_subclasses():  # reading a proxy's attributes would cost more than its update
             bound = self._bind()
-            for keys in bound.keys:
-                keys.settle()
+            for parameter in bound.keyed:
+                _settle_keys(parameter)
             for number, parameter, link, checked in bound.members:
                 gradient, count = link.hits() if link and rule.counts_hits else parameter.grad, 0
                 if gradient is None and rule.counter != "global_step":
@@ -297,8 +296,8 @@ class RuleOptimizer(RowOptimizer):
                 for parameter in group["params"]:
                     check_current(parameter)
                     members.append(_Member(number, parameter, self._links.get(id(parameter)), []))
-            keys = [link.table.keys for link in self._links.values() if link.table.keys]
-            self._bound = _Bound(version, members, keys)
+            keyed = [link.table.weight for link in self._links.values() if link.table.is_keyed]
+            self._bound = _Bound(version, members, keyed)
         return self._bound
 
     def _update_for(self, number: int, count: int) -> Update:

@@ -69,7 +69,7 @@ class Updates:
         elif table and self._is_lazy:
             if exchange_of(states[0]).is_sharded:
                 raise RuntimeError("a sharded table cannot be trained from a dense gradient")
-            own = TableGradient(_space_of(states[0]), 0, None, is_replicated=table.replicas is not None)
+            own = TableGradient(_space_of(states[0]), 0, None)
             own.dense = gradient.to_dense()
             self.add_rows(own, states)
         else:

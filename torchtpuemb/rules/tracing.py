@@ -158,7 +158,8 @@ class Symbol:
             condition, chosen, other = args
             return cls.of(chosen).where(condition, other)
         if function.__name__ in ("zeros_like", "ones_like"):
-            return args[0]._filled(function.__name__ == "ones_like")
+            filled = args[0]._filled(function.__name__ == "ones_like")
+            return filled != 0 if args[0]._is_mask else filled
         return getattr(cls.of(args[0]), function.__name__)(*args[1:], **(kwargs or {}))
 
     def __getattr__(self, name: str) -> NoReturn:

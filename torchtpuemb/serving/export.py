@@ -26,19 +26,21 @@ def export(model: nn.Module) -> nn.Module:
         model = getattr(model, child)
     values = retrieve_all(model)
     # `deepcopy` takes what its memo holds in place of a copy.
-    memo: dict[int, Any] = {
-        id(table.weight): nn.Parameter(values.pop(table.name)[catalog.WEIGHTS], requires_grad=False)
-        for table in catalog.tables_of(model)
-    }
+    memo: dict[int, Any] = {}
+    for table in (tables := catalog.tables_of(model)):
+        if "weight" in vars(table.holder):  # a hook sets it at each lookup, so it may be out of date
+            raise ValueError(f"{table} is pruned; call torch.nn.utils.prune.remove on it before the export")
+        memo[id(table.weight)] = nn.Parameter(values.pop(table.name)[catalog.WEIGHTS], requires_grad=False)
+    rows = {table.holder: memo[id(table.weight)] for table in tables}
     for module in model.modules():
         if isinstance(module, TableModule):
-            memo[id(module)] = _served(module, memo, is_whole_model=module is model)
+            memo[id(module)] = _served(module, rows, is_whole_model=module is model)
     return copy.deepcopy(model, memo).cpu().requires_grad_(False).eval()
 
 
-def _as_looked_up(module: TableModule, holder: Holder, memo: dict[int, Any]) -> nn.Parameter:
+def _as_looked_up(module: Any, holder: Holder, plain: nn.Parameter) -> nn.Parameter:
     """The table's rows as a lookup would give them: renormalized and quantized."""
-    rows = plain = memo[id(holder.weight)]
+    rows: Tensor = plain
     if (max_norm := getattr(module, "max_norm", None)) is not None:
         rows = rows.renorm(module.norm_type, 0, max_norm)
     if quantization := holder._table.settings.quantization:
@@ -46,8 +48,8 @@ def _as_looked_up(module: TableModule, holder: Holder, memo: dict[int, Any]) -> 
     return plain if rows is plain else nn.Parameter(rows, requires_grad=False)
 
 
-def _served(module: Any, memo: dict[int, Any], is_whole_model: bool) -> nn.Module:
-    weights = [_as_looked_up(module, holder, memo) for holder in module._holders()]
+def _served(module: Any, rows: dict[Holder, nn.Parameter], is_whole_model: bool) -> nn.Module:
+    weights = [_as_looked_up(module, holder, rows[holder]) for holder in module._holders()]
     forward, served = type(module).forward, nn.Module()
     if forward is EmbeddingCollection.forward:
         combiners = {name: table.config.combiner for name, table in module.tables.items()}

@@ -168,7 +168,8 @@ class ReadOnly(Proxy):
 
     def read(self) -> Tensor:
         with torch.inference_mode(False):
-            return self.value.clone()
+            self._latest = self.value.clone()  # kept, so that an address that was read stays valid
+        return self._latest
 
     @property
     def is_copy(self) -> bool:

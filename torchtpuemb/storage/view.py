@@ -82,7 +82,7 @@ class TableView(Proxy):
         self.span, self.aliases = span, []
 
     def _set_data(self, value: Tensor) -> None:
-        """`data = value`. A parameter cannot leave its stack, so its aliases get the new storage."""
+        """Assign to `data`. A parameter cannot leave its stack, so its aliases get the new storage."""
         if (value.shape, value.dtype) != (self.shape, self.dtype):
             raise RuntimeError("a stacked table keeps its shape and type; assign a new Parameter to `weight`")
         if isinstance(value, TableView) and value.span == self.span:
@@ -131,6 +131,9 @@ class TableView(Proxy):
         fill_=_copy,
         zero_=lambda self: self._copy(0.0),
         to=_to,
+        contiguous=lambda self, **_options: self,
+        float=lambda self: self._to(torch.float32),
+        double=lambda self: self._to(torch.float64),
         cpu=lambda self: self._to("cpu"),
     )
 

@@ -12,6 +12,7 @@ from torch.optim import Optimizer
 from torchtpuemb import _torch
 from torchtpuemb.keys.keys import Keys
 from torchtpuemb.nn.collection import EmbeddingCollection
+from torchtpuemb.nn.holder import Holder
 from torchtpuemb.nn.module import TableModule
 from torchtpuemb.optim.optimizer import RowOptimizer, RuleOptimizer
 from torchtpuemb.optim.slots import slot_shape
@@ -47,6 +48,7 @@ class NamedTable(NamedTuple):
 
     name: str
     weight: Tensor
+    holder: Holder
     config: TPUEmbeddingConfiguration | None  # that its collection was made from
 
     @property
@@ -69,11 +71,12 @@ def tables_of(model: nn.Module) -> list[NamedTable]:
     for path, module in model.named_modules():
         if isinstance(module, EmbeddingCollection):
             collected += [
-                (unwrapped(path), NamedTable(name, table.weight, module.config))
+                (unwrapped(path), NamedTable(name, table.weight, table, module.config))
                 for name, table in module.tables.items()
             ]
         elif isinstance(module, TableModule):
-            lone.append(NamedTable(unwrapped(path), module._holders()[0].weight, None))
+            (holder,) = module._holders()
+            lone.append(NamedTable(unwrapped(path), holder.weight, holder, None))
     uses = Counter(table.name for table in [*lone, *(table for _, table in collected)])
     return [
         table._replace(name=f"{path}.{table.name}") if uses[table.name] > 1 else table
@@ -102,6 +105,15 @@ def find_table(tables: list[NamedTable], name: str) -> NamedTable:
 def check_has_ids(table: NamedTable) -> None:
     if table.keys:
         raise ValueError(f"{table} is keyed, and TensorFlow's state has no keys; use te.load and te.retrieve")
+
+
+def check_is_stored(table: NamedTable) -> None:
+    """Raise if writing to the table's `weight` would only change a temporary result."""
+    if table_of(table.weight) is None:
+        raise ValueError(
+            f"{table} is computed by a parametrization or by pruning, so it cannot be loaded into; "
+            "load it first, or use load_state_dict"
+        )
 
 
 def check_has_values(name: object, tensor: Tensor) -> None:

@@ -54,6 +54,7 @@ class Part(NamedTuple):
     def checked(self, values: Mapping[str, Array] | None) -> Values | None:
         """`values` on the host, if they fit. None stays None."""
         state = self.state
+        catalog.check_is_stored(state.table)
         if values is None:
             return None
         if not isinstance(values, Mapping):

@@ -171,7 +171,7 @@ class CpuPooling(Pooling):
 
 def _is_addressable(tensor: Tensor) -> bool:
     """Whether its values lie at its address. The gradient of `sgn` has none, and a view may be negated."""
-    is_plain = type(tensor) in _PLAIN_TYPES and tensor.layout is torch.strided
+    is_plain = type(tensor).__torch_dispatch__ is Tensor.__torch_dispatch__ and tensor.layout is torch.strided
     return is_plain and tensor.data_ptr() != 0 and not tensor.is_neg()
 
 
