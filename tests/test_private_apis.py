@@ -282,13 +282,20 @@ def test_functionalization_can_be_turned_on_again_inside_a_dispatch():
 
 
 @pytest.mark.xla
-def test_uncached_compile_counts_each_new_graph_once():
+def test_compile_time_counts_each_new_graph_once():
     ones, counts = torch.ones(3, 1009).to(te.xla_device()), []
     xla.wait()
     for _ in range(3):
         counts.append(xla.compiles())
         ones.cumsum(1).cpu()
     assert np.diff(counts).tolist() == [1, 0]
+
+
+@pytest.mark.xla
+def test_a_user_computation_is_traced_like_any_operation():
+    tripled_less = xla.operation(lambda a, b, *, times: a * a.scalar_like(times) - b)
+    ones = torch.ones(2, device=te.xla_device())
+    assert (tripled_less(ones, ones, times=3) + 1).tolist() == [3, 3]
 
 
 def on_a_shuffled_mesh(place):

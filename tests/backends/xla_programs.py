@@ -1,14 +1,14 @@
 """What XLA compiles for a training step. These run in a process of their own, which dumps its programs."""
 
 import os
-import re
 from pathlib import Path
 
+import numpy as np
 import torch
 from support import random_bags
 
 import torchtpuemb as te
-from torchtpuemb.backends.xla import xla
+from torchtpuemb.backends.xla import programs, xla
 from torchtpuemb.optim._generated import CLASSES
 
 ROWS = 200_000
@@ -16,13 +16,9 @@ DIM = 16
 
 
 def compiled_during(action):
-    """The optimized HLO of each program that `action` compiles."""
-    folder = Path(os.environ["XLA_FLAGS"].split("--xla_dump_to=")[1].split()[0])
-    xla.wait()
-    before = set(folder.glob("*after_optimizations.txt"))
-    action()
-    xla.wait()
-    return [path.read_text() for path in sorted(set(folder.glob("*after_optimizations.txt")) - before)]
+    return programs.compiled_during(
+        action, Path(os.environ["XLA_FLAGS"].partition("--xla_dump_to=")[2].split()[0])
+    )
 
 
 def build(place, layout):
@@ -52,17 +48,102 @@ def step_programs(place, layout, algorithm, batch_size=64, clip=False):
     return compiled_during(step)
 
 
-def instructions(program):
-    """(operation, elements of its largest float result, whole line) for those outside fusions."""
-    outside = re.sub(r"^%?(fused|wrapped)\S* \(.*?^}", "", program, flags=re.MULTILINE | re.DOTALL)
-    for line in outside.splitlines():
-        if found := re.match(r"\s+(?:ROOT )?\S+ = (.*?) ([a-z\-]+)\(", line):
-            shapes = re.findall(r"f32\[([\d,]*)\]", found[1])
-            yield (
-                found[2],
-                max((torch.Size(map(int, filter(None, s.split(",")))).numel() for s in shapes), default=0),
-                line,
-            )
+def programs_at_width(place, dim, algorithm):
+    """A step on a table of `ROWS * DIM` values."""
+    rows = ROWS * DIM // dim
+    bag = te.EmbeddingBag(rows, dim, device=place.device, shard_over=place.shard_over)
+    optimizer = CLASSES[algorithm](bag.parameters())
+    optimizer.slots(bag.weight)
+    return compiled_during(lambda: (bag(torch.randint(rows, (16, 3))).sum().backward(), optimizer.step()))
+
+
+def pooling_programs(place, is_ragged):
+    """A lookup of bags of 1, 3 and 8 ids, as in DLRM-DCNv2."""
+    embeddings = te.EmbeddingCollection(
+        [te.Table(name, 500, 8) for name in "abc"], device=place.device, shard_over=place.shard_over
+    )
+    batch = {name: torch.randint(500, (24, size)) for name, size in zip("abc", (1, 3, 8), strict=True)}
+    batch |= {"c": random_bags(500, 24)} if is_ragged else {}
+    kept = []
+    return compiled_during(lambda: kept.append(embeddings(batch).concat().detach()))
+
+
+def transfers_to_the_host(place, reads_loss):
+    """Their number in steps of a table that is tied to the output layer."""
+    from torch_xla.debug import metrics
+
+    table = te.Embedding(200, 8, device=place.device)
+    optimizer = te.optim.Adagrad(table.parameters())
+    metrics.clear_metrics()
+    for _ in range(3):
+        loss = (table(torch.randint(200, (16,))) @ table.weight.T).logsumexp(1).sum()
+        loss.backward(), optimizer.step(), optimizer.zero_grad()
+        if reads_loss:
+            loss.item()
+    return (metrics.metric_data("TransferFromDeviceTime") or [0])[0]
+
+
+def compiles_in_accumulation(place):
+    """The count after each step of three batches, whose bags are 1 to 30 ids long on average."""
+    bag = te.EmbeddingBag(20_000, 8, device=place.device)
+    optimizer, random, counts = te.optim.Adagrad(bag.parameters()), np.random.default_rng(0), []
+    for _ in range(40):
+        for _ in range(3):
+            offsets = torch.tensor(np.r_[0, random.poisson(30 ** random.random(), 32).cumsum()])
+            bag(te.Bags(torch.randint(20_000, (int(offsets[-1]),)), offsets)).square().sum().backward()
+        optimizer.step(), optimizer.zero_grad()
+        counts.append(bag.describe().compiles)
+    return counts
+
+
+def compiles_under_lightning(place):
+    """XLA's count and that of `describe` after each batch of a fit, and XLA's after each of a predict."""
+    import lightning
+    from torch_xla.debug import metrics
+
+    from torchtpuemb.lightning import XLAMeshStrategy
+
+    strategy, in_fit, in_predict = XLAMeshStrategy(4), [], []
+
+    class Module(lightning.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.tables = te.EmbeddingCollection([te.Table("a", 1000, 4)], shard_over=strategy.mesh)
+            self.head = torch.nn.Linear(4, 1)
+
+        def forward(self, batch):
+            return self.head(self.tables(batch).concat())
+
+        def training_step(self, batch):
+            return self(batch).square().mean()
+
+        def on_train_batch_end(self, *_):
+            in_fit.append((metrics.metric_data("CompileTime")[0], self.tables.describe().compiles))
+
+        def on_predict_batch_end(self, *_):
+            in_predict.append(metrics.metric_data("CompileTime")[0])
+
+        def configure_optimizers(self):
+            return te.optim.Adagrad(self.parameters())
+
+    loader = torch.utils.data.DataLoader([{"a": ids} for ids in torch.randint(1000, (32 * 12, 5))], 32)
+    trainer, module = lightning.Trainer(strategy=strategy, max_epochs=1, barebones=True), Module()
+    trainer.fit(module, loader), trainer.predict(module, loader)
+    return in_fit, in_predict
+
+
+def compiles_in_a_short_run(place, seed):
+    """The number of programs that a run on ragged batches does not find in the persistent cache."""
+    from torch_xla.debug import metrics
+
+    bag = te.EmbeddingBag(5000, 8, device=place.device)
+    optimizer = te.optim.Adagrad(bag.parameters())
+    torch.manual_seed(seed)
+    for _ in range(5):
+        bag(random_bags(5000, 256, 10)).square().sum().backward()
+        optimizer.step(), optimizer.zero_grad()
+    xla.wait()
+    return metrics.counter_value("UncachedCompile") or 0
 
 
 def counters_in_training(place):

@@ -26,7 +26,11 @@ def test_training_resumes_bit_for_bit_in_a_new_process(rule, tmp_path):
 
 @pytest.mark.parametrize(
     ("saver", "loader"),
-    [(("ranks", 3), ("ranks", 2)), pytest.param(("mesh", 4), ("mesh", 8), marks=pytest.mark.xla)],
+    [
+        (("ranks", 3), ("ranks", 2)),
+        pytest.param(("mesh", 4), ("mesh", 8), marks=pytest.mark.xla),
+        pytest.param(("mesh, tiled", 4), ("mesh", 4), marks=pytest.mark.xla),
+    ],
 )
 def test_a_checkpoint_resumes_on_any_shards(saver, loader, tmp_path):
     saved = run(*saver, stint, None, range(4), tmp_path)[0]

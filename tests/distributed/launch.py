@@ -9,6 +9,7 @@ import tempfile
 import traceback
 from typing import Any, NamedTuple
 
+import pytest
 import torch
 import torch.distributed as dist
 
@@ -93,6 +94,14 @@ class Cluster:
             process.kill()
             process.join()
         self._folder.cleanup()
+
+
+def each_kind(devices, ranks):
+    """Give a test the `cluster`: a mesh under each layout, and ranks."""
+    meshes = [
+        pytest.param((kind, devices), marks=pytest.mark.xla, id=kind) for kind in ("mesh", "mesh, tiled")
+    ]
+    return pytest.mark.parametrize("cluster", [*meshes, pytest.param(("ranks", ranks), id="ranks")])
 
 
 _shared = functools.cache(Cluster)

@@ -4,12 +4,10 @@ import numpy as np
 import pytest
 import torch
 from distributed import scenarios
-from distributed.launch import Cluster, run
+from distributed.launch import Cluster, each_kind, run
 from support import assert_same_bits
 
-on_each_kind = pytest.mark.parametrize(
-    "cluster", [pytest.param(("mesh", 8), marks=pytest.mark.xla), ("ranks", 4)], ids=["mesh", "ranks"]
-)
+on_each_kind = each_kind(devices=8, ranks=4)
 
 
 def skewed_ids(pattern, shards):

@@ -67,7 +67,9 @@ def test_replicas_stay_equal_when_only_one_rank_uses_a_table():
 
 
 def look_up_keys_that_one_rank_has(place):
-    model = nn.ModuleDict({"tables": te.EmbeddingCollection([te.KeyedTable("u", 4, 2)]), "head": nn.Linear(1, 1)})
+    model = nn.ModuleDict(
+        {"tables": te.EmbeddingCollection([te.KeyedTable("u", 4, 2)]), "head": nn.Linear(1, 1)}
+    )
     model["tables"]({"u": [1, 2] if place.rank == 0 else [3]})
     model.forward = lambda: model["tables"]({"u": [1]})["u"]
     model["tables"].requires_grad_(False).eval()

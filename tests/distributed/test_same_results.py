@@ -11,16 +11,17 @@ from support import assert_close
 from torchtpuemb.optim._generated import CLASSES
 
 
-def mesh(shards):
-    return pytest.param(("mesh", shards), marks=pytest.mark.xla, id=f"mesh of {shards}")
+def mesh(shards, kind="mesh"):
+    return pytest.param((kind, shards), marks=pytest.mark.xla, id=f"{kind} of {shards}")
 
 
 def ranks(shards):
     return pytest.param(("ranks", shards), id=f"{shards} ranks")
 
 
-everywhere = pytest.mark.parametrize("cluster", [*map(mesh, [1, 2, 3, 4, 8]), *map(ranks, [1, 2, 3, 4, 8])])
-on_each_kind = pytest.mark.parametrize("cluster", [mesh(4), ranks(3)])
+SHARDS, TILED = [1, 2, 3, 4, 8], mesh(4, "mesh, tiled")
+everywhere = pytest.mark.parametrize("cluster", [*map(mesh, SHARDS), TILED, *map(ranks, SHARDS)])
+on_each_kind = pytest.mark.parametrize("cluster", [mesh(4), TILED, ranks(3)])
 ADAGRAD = ("adagrad", {"lr": 0.1, "initial_accumulator_value": 0.1})
 
 

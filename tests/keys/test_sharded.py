@@ -1,15 +1,13 @@
 """One logical map, whatever the shards."""
 
 import pytest
-from distributed.launch import Place, run, run_here
+from distributed.launch import Place, each_kind, run, run_here
 from keys import programs
 from keys.programs import Stream, assert_same_state
 from support import assert_same_bits
 
 RANKS, MESH = ("ranks", 4), ("mesh", 4)
-on_each_kind = pytest.mark.parametrize(
-    "cluster", [pytest.param(MESH, marks=pytest.mark.xla), RANKS], ids=["mesh", "ranks"]
-)
+on_each_kind = each_kind(devices=4, ranks=4)
 
 
 @on_each_kind

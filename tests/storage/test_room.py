@@ -122,3 +122,19 @@ def test_a_gpu_is_asked_how_much_it_has(monkeypatch):
     backend_of(torch.device("cuda", 0)).check_room(MIB)
     with pytest.raises(MemoryError, match=r"need 1,048,577 bytes.*on cuda:0"):
         backend_of(torch.device("cuda", 0)).check_room(MIB + 1)
+
+
+def four_slots_with_room_for_three(_place):
+    bags = torch.nn.ModuleList(te.EmbeddingBag(2**25 // dim, dim) for dim in (32, 64))
+    optimizer = te.optim.Adam(bags.parameters())
+    sum(bag(torch.tensor([[0]])).sum() for bag in bags).backward()
+    with pytest.MonkeyPatch.context() as patch:
+        leave(patch, 400 * MIB)
+        with pytest.raises(MemoryError, match=f"need {4 * 128 * MIB:,} bytes"):
+            optimizer.step()
+    assert not any(optimizer.state.values())
+
+
+def test_all_the_slots_of_a_step_count_together():
+    with contextlib.closing(launch.Cluster("ranks", 1)) as process:
+        process.run(four_slots_with_room_for_three)

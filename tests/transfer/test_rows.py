@@ -6,7 +6,7 @@ import json
 import numpy as np
 import pytest
 import torch
-from distributed.launch import Place, run, run_here
+from distributed.launch import Place, each_kind, run, run_here
 from support import GOLDEN, assert_close, assert_same_bits
 from torch import nn
 from training import (
@@ -56,7 +56,7 @@ def test_a_refused_load_changes_nothing(arguments, momenta, message):
     assert_same_bits(flat(model, optimizer), before)
 
 
-@pytest.mark.parametrize("cluster", [("ranks", 3), pytest.param(("mesh", 4), marks=pytest.mark.xla)])
+@each_kind(devices=4, ranks=3)
 def test_five_div_shards_load_as_three_mod_shards(cluster):
     for moved, trained in run(*cluster, reshard):
         assert_same_bits(*moved)
@@ -88,7 +88,7 @@ def test_a_lone_bag_is_named_by_its_path():
     assert_same_bits(te.retrieve(model, None, table_name="tower.0")["parameters"], model.tower[0].weight)
 
 
-@pytest.mark.parametrize("cluster", [pytest.param(("mesh", 4), marks=pytest.mark.xla), ("ranks", 3)], ids=str)
+@each_kind(devices=4, ranks=3)
 def test_state_dicts_load_into_shards_and_need_no_other_rank(cluster):
     loaded, saved, shapes, shards = run(*cluster, through_state_dicts)[0]
     assert_same_bits(loaded, saved)

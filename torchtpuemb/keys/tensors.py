@@ -64,7 +64,9 @@ class KeyedTensor(Keyed, Tensor):
         with self.row_keys.lock:
             if not isinstance(self, nn.Parameter):
                 return self.detach().clone()
-            return _parameter(_plain(self).detach().clone(), copy.deepcopy(self.row_keys, memo), self.requires_grad)
+            return _parameter(
+                _plain(self).detach().clone(), copy.deepcopy(self.row_keys, memo), self.requires_grad
+            )
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         """A parameter keeps its keys, and so does a running average.

@@ -46,6 +46,15 @@ def oversized(program: str, elements: int) -> list[str]:
     ]
 
 
+def compiled_during(action: Callable[[], object], folder: Path) -> list[str]:
+    """Each program that `action` compiles, if XLA writes them to `folder`."""
+    xla.wait()
+    before = set(folder.glob("*after_optimizations.txt"))
+    action()
+    xla.wait()
+    return [path.read_text() for path in sorted(set(folder.glob("*after_optimizations.txt")) - before)]
+
+
 class XlaInspection(Inspection):
     """A look into XLA, which is told to write its programs to the folder."""
 
@@ -60,18 +69,8 @@ class XlaInspection(Inspection):
         self.table_elements = 1 << 26 if xla.is_tpu() else 1 << 21
         return xla.device_name()
 
-    def compiled_during(self, action: Callable[[], object]) -> list[str]:
-        """Each program that `action` compiles."""
-        xla.wait()
-        before = set(self.folder.glob("*after_optimizations.txt"))
-        action()
-        xla.wait()
-        return [
-            path.read_text() for path in sorted(set(self.folder.glob("*after_optimizations.txt")) - before)
-        ]
-
     def findings(self, action: Callable[[], object], elements: int) -> Findings:
-        programs = self.compiled_during(action)
+        programs = compiled_during(action, self.folder)
         layouts = {
             one.result: one.elements
             for program in programs
