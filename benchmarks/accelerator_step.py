@@ -8,6 +8,7 @@ from harness import Workload, check_equal, device_named, heading, race, show, tr
 from torch import nn
 
 import torchtpuemb as te
+from torchtpuemb.backends.xla import xla
 from torchtpuemb.plan.distinct import distinct
 
 DIM, BATCH_SIZE, BAG_SIZE = 64, 2048, 20
@@ -41,6 +42,17 @@ def against_torch(rows, device):
     return times
 
 
+def in_both_layouts(rows, dim):
+    """On XLA's CPU device, which alone has a choice."""
+    steps = {}
+    for tpu_layout in (True, False):
+        bag = te.EmbeddingBag(rows, dim, mode="sum", device=te.xla_device(tpu_layout=tpu_layout))
+        optimizer = te.optim.Adagrad(bag.parameters(), **SETTINGS)
+        optimizer.slots(bag.weight)
+        steps[tpu_layout] = training(bag, optimizer)
+    return race(steps, id_batches(rows, 30), turn=5)
+
+
 def host_time(device):
     """Tiny rows, so that the device takes no time."""
     steps = {}
@@ -71,6 +83,11 @@ def main():
         show(f"{rows:,}", ours, embedding, bag, ratios[rows])
     for rows in sorted(TARGETS.keys() & ratios):
         verdict(f"at {rows:,} rows", ratios[rows], at_least=TARGETS[rows])
+
+    if device.type == "xla" and not xla.is_tpu():
+        heading("layouts (ms)", "rows", "width", "a TPU's", "plain")
+        for rows, dim in [(100_000, 64), (4_000_000, 64), (1_000_000, 128), (1_000_000, 16), (1_000_000, 1)]:
+            show(f"{rows:,}", dim, *in_both_layouts(rows, dim).values())
 
     batches = {rows: id_batches(rows, 40) for rows in (1_000_000, 16_000_000)}
     steps = {rows: our_step(rows, device)[1] for rows in batches}
