@@ -109,7 +109,7 @@ def test_a_key_without_a_row_is_a_zero_vector_in_its_bag(combiner, learned, devi
 
 def test_a_key_without_a_row_is_zero_even_if_no_quantized_value_is():
     embeddings = collection(admit_after=2)
-    te.optim.SGD(embeddings.parameters(), 0.1, simulated_quantization=(-1, 1, 2))
+    _alive = te.optim.SGD(embeddings.parameters(), 0.1, simulated_quantization=(-1, 1, 2))
     assert embeddings({"t": [1, 2, 1]})["t"].abs().tolist() == [[1, 1], [0, 0], [1, 1]]
 
 
