@@ -194,6 +194,13 @@ def classes_for(tmp_path, labels, name="y"):
         ("ham", "spam"),
         ("nein", "ja"),
         ("2", "10"),
+        ("0,0", "1,0"),
+        ("inactive", "active"),
+        ("dislike", "like"),
+        ("unpaid", "paid"),
+        ("rejected", "approved"),
+        ("<=50K", ">50K"),
+        ("FALSCH", "WAHR"),
     ],
 )
 def test_the_positive_class_is_the_one_that_people_mean(tmp_path, negative, positive):
@@ -210,13 +217,56 @@ def test_two_spellings_of_a_number_are_one_class(tmp_path):
     assert classes_for(tmp_path, ["+1", "-1", "1", "1.0"]) == (["-1", "+1"], [1, 0, 1, 1])
 
 
-@pytest.mark.parametrize("stray", ["", "NA", "?", "None", "nan", "Total"])
+@pytest.mark.parametrize(
+    "stray", ["", "NA", "?", "None", "nan", "Total", "NAN", "Null", "n.a.", "-", "unknown"]
+)
 @pytest.mark.parametrize("classes", [["no", "yes"], ["0", "1"]])
 def test_a_missing_label_or_a_total_is_no_class(tmp_path, classes, stray):
     assert classes_for(tmp_path, [*classes, *classes, stray]) == (
         classes * (classes[0] == "no"),
         [0, 1, 0, 1],
     )
+
+
+def test_a_placeholder_is_no_quantity_but_a_minus_may_be_a_class(tmp_path):
+    assert classes_for(tmp_path, ["+", "-", "+"]) == (["-", "+"], [1, 0, 1])
+    path = as_csv(tmp_path / "a.csv", {"y": ["1", "-", "2", "Unknown", "3"], "x": np.arange(5) / 7})
+    job, _ = drafted(path)
+    assert [row[0] * job.label.scale + job.label.center for row in read(job, path)] == pytest.approx(
+        [1, 2, 3]
+    )
+
+
+SHOPS = "".join(f"{'abc'[n % 3]},{n / 8},{n % 2}\n" for n in range(20))
+
+
+@pytest.mark.parametrize(
+    "rows",
+    [
+        f"{SHOPS}{SHOPS}TOTAL (40 rows),47.5,20\n",
+        f"{SHOPS}{SHOPS}Gesamtergebnis,47.5,20\n",
+        f"{SHOPS}{SHOPS}Average,1.2,0.5\n",
+        f"Total,47.5,20\n{SHOPS}{SHOPS}",
+        f"{SHOPS}Subtotal,23.75,10\n" * 2,
+    ],
+    ids=["remark", "any language", "average", "at the top", "several"],
+)
+def test_a_summary_row_does_not_make_a_quantity_of_two_classes(tmp_path, rows):
+    job, _ = drafted(path := write(tmp_path / "a.csv", f"shop,x,y\n{rows}"))
+    assert (job.label.regression, [row[0] for row in read(job, path)]) == (False, [0, 1] * 20)
+
+
+@pytest.mark.parametrize("below", [",23.75,10", "Total,23.75,10\nAverage,1.2,0.5"])
+def test_a_summary_row_that_a_job_cannot_name_is_refused(tmp_path, below):
+    assert "row 22, column 'y': '10'" in refusal(write(tmp_path / "a.csv", f"shop,x,y\n{SHOPS}{below}"))
+
+
+def test_an_id_may_be_spelt_as_a_summary_is(tmp_path):
+    job, _ = drafted(path := write(tmp_path / "a.csv", f"shop,x,y\ntotal,1,1\naverage,2,0\n{SHOPS}"))
+    assert len(read(job, path)) == 22
+    for last in ("Total Recall,1,0\n", "Average,1,0\nAverage,2,1\n"):
+        job, _ = drafted(path := write(tmp_path / "a.csv", f"shop,x,y\n{SHOPS}{last}"))
+        assert len(read(job, path)) == 20 + last.count("\n")
 
 
 def test_none_and_total_may_be_classes(tmp_path):

@@ -43,6 +43,23 @@ def test_a_quantity_of_any_size_is_learnt_and_given_in_its_own_units(
     assert train(job, "--data", data, "--resume", out=run)["rmse"] == pytest.approx(scale * NOISE, rel=0.25)
 
 
+def test_a_total_row_that_the_job_does_not_know_is_neither_scored_nor_predicted(train, job, tmp_path, capsys):
+    shops, run, out = ["a", "b"] * 50, tmp_path / "run", tmp_path / "out.csv"
+    drafted(data := as_csv(tmp_path / "a.csv", shop=shops, y=Y[:100], x=X[:100]))
+    rmse = train(job, "--data", data, "--test", data, out=run)["rmse"]
+    other = as_csv(tmp_path / "b.csv", shop=[*shops, "Total"], y=[*Y[:100], 500], x=[*X[:100], 500])
+    capsys.readouterr()
+    assert main(["evaluate", str(run), "--data", str(other)]) == 0
+    printed = capsys.readouterr()
+    assert json.loads(printed.out) == {"rmse": pytest.approx(rmse), "scored_rows": 100}
+    assert "the row 'Total' is not data" in printed.err
+    for options, rows in (([], 100), (["--summary-row", ""], 101)):
+        assert (
+            main(["predict", str(run), "--data", str(other), "--out", str(out), "--overwrite", *options]) == 0
+        )
+        assert len(pyarrow.csv.read_csv(out)) == rows
+
+
 def test_a_wild_label_and_a_wild_input_do_not_spoil_the_model(train, job, tmp_path):
     data = as_csv(tmp_path / "a.csv", y=[1e9, 0, *Y[2:]], x=[0, 1e12, *X[2:]])
     assert "row 2, column 'y'" in drafted(data)[1]

@@ -4,20 +4,23 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from torchtpuemb.jobs.data.column import NO_VALUE, Column, as_mask, without_zero_fractions
+from torchtpuemb.jobs.data.column import NO_VALUE, Column, as_mask, is_text, without_zero_fractions
 from torchtpuemb.jobs.data.numbers import LARGEST, numbers
 from torchtpuemb.jobs.errors import listed
 from torchtpuemb.jobs.job import spec
 from torchtpuemb.proto.job_pb2 import Job
 
 BINARY_CLASSES = {"0": 0, "1": 1, "false": 0, "true": 1}
+# In lower case. Beside other words, these may also be classes.
+PLACEHOLDERS = ("none", "unknown", "missing", "undefined", "nil", "-", "--", ".", "–", "—")  # noqa: RUF001
+_NO_LABEL = (*map(str.lower, NO_VALUE), *PLACEHOLDERS, "n.a.", "(blank)", "(null)", "#nv")
 
 
 def labels(column: Column, label: Job.Label) -> np.ndarray:
     """The number of each row's class, or its scaled quantity, as float32. NaN is a row to leave out."""
     if label.regression:
         center, scale = spec.label_scale(label)
-        found = (numbers(column) - center) / scale
+        found = (quantities(column) - center) / scale
         column.refuse(np.abs(found) > LARGEST, "is too large for a float32")
     else:
         found = _class_numbers(column, label)
@@ -26,8 +29,16 @@ def labels(column: Column, label: Job.Label) -> np.ndarray:
     return found.astype(np.float32)
 
 
+def quantities(column: Column) -> np.ndarray:
+    """The labels as numbers, with NaN where there is none."""
+    values = column.scalars()
+    return numbers(
+        column.holding(pc.if_else(means_no_label(values), None, values)) if is_text(values) else column
+    )
+
+
 def means_no_label(texts: pa.Array) -> np.ndarray:
-    return as_mask(pc.is_in(texts, pa.array([None, *NO_VALUE], pa.string())))
+    return as_mask(pc.is_in(pc.utf8_lower(texts), pa.array([None, *_NO_LABEL], pa.string())))
 
 
 def _class_numbers(column: Column, label: Job.Label) -> np.ndarray:

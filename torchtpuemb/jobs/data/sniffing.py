@@ -4,6 +4,7 @@ import codecs
 import itertools
 import re
 import tempfile
+from collections import deque
 from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
 
@@ -19,6 +20,7 @@ from torchtpuemb.jobs.data.numbers import shown_decimal_mark, uses_decimal_comma
 from torchtpuemb.jobs.errors import JobError
 from torchtpuemb.proto.job_pb2 import Job
 
+TOTAL = r"(?i:^(grand )?(totals?|sum|summe|gesamt)\s*(:|\(.*\))?$)"
 _UTF_8 = ("utf-8", "utf-8-sig")
 _ENCODINGS = (*_UTF_8, "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252")
 _LINES = 200
@@ -69,6 +71,20 @@ def find_shared_layout(
         found = next(filter(None, map(_detect_encoding, texts)), "")
         layout.encoding = "" if found in _UTF_8 else found
     return layout
+
+
+def find_summary_row(source: Source) -> str:
+    """The word, such as Total, that starts the last row of delimited text and none before it, or no text."""
+    with formats.explained(source.path):
+        if formats.reader_of(source) is not delimited.read:
+            return ""
+        blocks = deque(streams.text_blocks(source), maxlen=2)
+    dialect = Dialect.of(source)
+    lines = b"".join(block.text for block in blocks).splitlines()[-_LINES:]
+    rows = (dialect.cells(dialect.simplified(line), _HEADER_CANDIDATES) for line in lines)
+    firsts = [next(filter(None, cells)) for cells in rows if any(cells)]
+    is_summary = len(firsts) > 3 and re.match(TOTAL, firsts[-1]) and firsts.count(firsts[-1]) == 1
+    return firsts[-1] if is_summary else ""
 
 
 def check_encoding(source: Source) -> None:

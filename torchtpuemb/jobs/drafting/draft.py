@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from torchtpuemb.jobs.drafting import columns, label, spellings
+from torchtpuemb.jobs.drafting import columns, label, spellings, summaries
 from torchtpuemb.jobs.drafting.notes import Notes
 from torchtpuemb.jobs.drafting.sample import Sample
 from torchtpuemb.jobs.errors import JobError
@@ -21,7 +21,7 @@ def draft_start(sample: Sample, as_classes: bool | None, hints: spellings.Hints,
     Args:
         as_classes: Whether the label holds classes. None is for the sample to tell.
     """
-    label.drop_summary_row(sample, notes)
+    summaries.drop_summary_row(sample, notes)
     has_unlabelled = label.drop_unlabelled(sample, notes)
     is_quantity = label.is_quantity(sample) if as_classes is None else not as_classes
     spellings.find_spellings(sample, hints, notes, with_label=is_quantity)

@@ -2,6 +2,7 @@
 
 import re
 from collections import Counter
+from collections.abc import Collection
 
 import numpy as np
 import pyarrow as pa
@@ -10,37 +11,20 @@ import pyarrow.compute as pc
 from torchtpuemb.jobs.data import numbers
 from torchtpuemb.jobs.data.chunk import folded
 from torchtpuemb.jobs.data.column import as_mask, is_text
-from torchtpuemb.jobs.data.labels import BINARY_CLASSES, means_no_label
+from torchtpuemb.jobs.data.labels import BINARY_CLASSES, PLACEHOLDERS, means_no_label
 from torchtpuemb.jobs.drafting import scales
 from torchtpuemb.jobs.drafting.notes import Notes
 from torchtpuemb.jobs.drafting.sample import MOST_CLASSES, Sample
 from torchtpuemb.jobs.errors import JobError, listed
 from torchtpuemb.proto.job_pb2 import Job
 
-_SUMMARY = re.compile(r"(grand )?(totals?|sum|summe|gesamt)\s*:?", re.IGNORECASE)
 _POSITIVE = re.compile(
-    r"y|yes|t|true|pos|positive|\+|on|ja|oui|s[ií]|spam|(click|convert|purchas|success).*|bought"
+    r"y|yes|t|true|pos|positive|\+|on|ja|oui|s[ií]|sim|wahr|vrai|verdadero|spam|buy|bought|won"
+    r"|(click|conver[st]|purchas|success|accept|approv|>).*"
 )
 _NEGATIVE = re.compile(
     r"n|no|f|false|neg|negative|-|off|nein|non|ham|none|(no|not|non)[\W_].*|(no|not|non|un)\w+ed"
 )
-
-
-def drop_summary_row(sample: Sample, notes: Notes) -> None:
-    """Leave out a last row that starts with a word such as Total, unless other rows have that value too."""
-    columns = [*sample.inputs[: sample.label_position], sample.label, *sample.inputs[sample.label_position :]]
-    first = next((column.values for column in columns if column.values[-1].is_valid), None)
-    if (
-        sample.layout.separator
-        and first is not None
-        and is_text(first)
-        and _SUMMARY.fullmatch(first[-1].as_py())
-    ):
-        is_summary = as_mask(pc.equal(first, first[-1]))
-        if is_summary.sum() <= sample.files:
-            sample.layout.summary_row = first[-1].as_py()
-            sample.keep(~is_summary)
-            notes.add(f"The row {sample.layout.summary_row!r} is not data")
 
 
 def drop_unlabelled(sample: Sample, notes: Notes) -> bool:
@@ -49,8 +33,9 @@ def drop_unlabelled(sample: Sample, notes: Notes) -> bool:
     is_missing = means_no_label(texts)
     # Beside numbers, or yes and no, None is Python's. Beside Mild and Severe, it is a class.
     others = {text.lower() for text in pc.unique(texts.filter(~is_missing))[:MOST_CLASSES].to_pylist()}
-    if len(others) == 1 or not all(_leaning(text, "") or re.match(r"\W*\d", text) for text in others):
-        is_missing &= ~as_mask(pc.equal(texts, "None"))
+    are_answers = all(re.match(r"\W*\d", text) or _leaning(text, others, "") for text in others)
+    if len(others) == 1 or "+" in others or not are_answers:
+        is_missing &= ~as_mask(pc.is_in(pc.utf8_lower(texts), pa.array(PLACEHOLDERS)))
     if is_missing.all():
         raise JobError(f"{sample.path}: no row has a value for the label {sample.label.name!r}")
     if is_missing.any():
@@ -96,7 +81,8 @@ def draft_classes(sample: Sample, notes: Notes) -> Job.Label:
     ordered = [classes[meaning] for meaning in sorted(classes, key=None if are_numbers else str)]
     if len(ordered) == 2 and not are_numbers:
         # The words tell. Failing that, people look for the rarer of two outcomes.
-        ordered.sort(key=lambda spelt: (_leaning(next(iter(spelt)), label.column), -spelt.total()))
+        words = list(map(str, classes))
+        ordered.sort(key=lambda spelt: (_leaning(next(iter(spelt)), words, label.column), -spelt.total()))
     names = [next(iter(spelt)) for spelt in ordered]
     if any(text.lower() not in BINARY_CLASSES for spelt in ordered for text in spelt):
         label.classes.extend(names)
@@ -114,20 +100,26 @@ def _classes(texts: pa.Array) -> dict[float | str, Counter[str]]:
     classes: dict[float | str, Counter[str]] = {}
     for counted in pc.value_counts(texts).to_pylist():
         text = counted["values"]
-        is_number = re.fullmatch(r"[-+]?(0|[1-9]\d{0,14})(\.\d*[1-9])?|[01]\.0*[eE]\+?0+", text)
-        meaning = float(text) if is_number else text.lower()
+        is_number = re.fullmatch(r"[-+]?(0|[1-9]\d{0,14})(\.\d*[1-9]|,00?)?|[01]\.0*[eE]\+?0+", text)
+        meaning = float(text.replace(",", ".")) if is_number else text.lower()
         meaning = float(BINARY_CLASSES[meaning]) if meaning in BINARY_CLASSES else meaning
         classes.setdefault(meaning, Counter())[text] = counted["counts"]
     return classes
 
 
-def _leaning(text: str, column: str) -> int:
-    """1 for a word that affirms, as `clicked` does, -1 for one that denies, else 0."""
-    word = folded(text)
-    if _NEGATIVE.fullmatch(word) or word in (
-        "0",
-        "-1",
-        *(f"{no}{folded(column)}" for no in ("no", "not", "non", "un")),
-    ):
+def _leaning(text: str, words: Collection[str], column: str) -> int:
+    """1 for a word that affirms, as `clicked` does, -1 for one that denies, else 0.
+
+    Among the label's `words`, `inactive` denies `active`.
+    """
+    word, name = folded(text), folded(column)
+    if _NEGATIVE.fullmatch(word) or word in ("0", "-1") or _denied(word) & {name, *words}:
         return -1
-    return int(bool(_POSITIVE.fullmatch(word)) or word in ("1", "+1", folded(column)))
+    is_denied = any(word in _denied(other) for other in words)
+    return int(bool(_POSITIVE.fullmatch(word)) or word in ("1", "+1", name) or is_denied)
+
+
+def _denied(word: str) -> set[str]:
+    """The words of which this one may be the opposite."""
+    prefixes = ("no", "not", "non", "un", "in", "dis")
+    return {word.removeprefix(prefix).lstrip(" -_") for prefix in prefixes if word.startswith(prefix)} - {""}

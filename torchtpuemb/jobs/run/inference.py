@@ -1,5 +1,6 @@
 """Use a trained run: score it on other files, or write its predictions for them."""
 
+import sys
 from collections.abc import Collection, Sequence
 from functools import partial
 from pathlib import Path
@@ -47,6 +48,13 @@ def _dataset(job: Job, names: Sequence[Path], given: Collection[str], labelled: 
     paths, columns = data_files(names), [job.label.column] * labelled + spec.input_columns(job)
     layouts = [sniffing.find_layout(path, job.input, given, columns) for path in paths]
     data = Dataset(job, paths, labelled=labelled, layouts=layouts)
+    for source in data.sources:
+        if "summary_row" not in given and (word := sniffing.find_summary_row(source)):
+            source.layout.summary_row = word
+            print(
+                f"{source.path}: the row {word!r} is not data; if it is, pass --summary-row ''",
+                file=sys.stderr,
+            )
     numeric = spec.number_columns(job) + [job.label.column] * (labelled and job.label.regression)
     if numeric and "decimal_comma" not in given:
         for source in data.sources:

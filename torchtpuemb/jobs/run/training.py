@@ -15,7 +15,7 @@ from lightning.pytorch.utilities.warnings import PossibleUserWarning
 
 from torchtpuemb.jobs.data.chunk import Source
 from torchtpuemb.jobs.data.dataset import Dataset
-from torchtpuemb.jobs.data.numbers import numbers
+from torchtpuemb.jobs.data.labels import quantities
 from torchtpuemb.jobs.data.paths import data_files
 from torchtpuemb.jobs.data.sniffing import check_encoding
 from torchtpuemb.jobs.drafting import scales
@@ -62,7 +62,7 @@ def _measured_label(job: Job, data: Sequence[Path]) -> Job.Label:
     """A label with the center and scale of the files' quantities, unless those are near 1 already."""
     Dataset(job, data).check()
     label, sample = Job.Label(), Sample(data, job.input, job.label.column, label_only=True)
-    scales.scale_label(label, numbers(sample.label))
+    scales.scale_label(label, quantities(sample.label))
     # Rates that were tuned for such a label, as for ratings, would not suit the scaled one.
     return Job.Label() if abs(label.center) <= 10 and 0.1 <= label.scale <= 10 else label
 
