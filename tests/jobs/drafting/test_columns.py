@@ -63,6 +63,14 @@ TEXTS = {
         {"number", "weekday", "month"},
     ),
     "wait_time": (lambda n: below(10**6) / 7, {"number"}),
+    "crowns": (lambda n: f"kr {below(3000)}", {"number"}),
+    "area": (lambda n: f"{below(3000):,} sq ft", {"number"}),
+    "zipcode": (lambda n: below(10_000, 11_000), {"id"}),
+    "eventtime": (lambda n: int(moment().timestamp()), TIME),
+    "last five": (lambda n: " ".join(str(below(5000)) for _ in range(5)), {"bag"}),
+    "rare carets": (lambda n: "1^2^3" if n % 50 == 0 else below(50), {"bag"}),
+    "embedding": (lambda n: str([chance.random(), 100 * chance.random()]), {"number"}),
+    "v:float_seq": (lambda n: f"{chance.random()} {chance.random()}" if n % 9 else "", {"number"}),
     "line": (lambda n: n + 1, set()),
     "shuffled": (lambda n: n * 7 % ROWS, set()),
     "Unnamed: 0": (lambda n: n * n, set()),
@@ -82,6 +90,12 @@ TYPED = {
     "list": (lambda n: [below(9), below(9)], {"bag"}),
     "list of one": (lambda n: [chance.random()] * below(2), {"number"}),
     "struct": (lambda n: {"a": below(9)}, set()),
+    "quantized": (lambda n: np.int8([below(-99, 99), below(99)]), {"number"}),
+    "one hot": (lambda n: [n % 2, 1 - n % 2], {"number"}),
+    "duration": (lambda n: datetime.timedelta(seconds=below(9999) / 7) if n % 9 else None, {"number"}),
+    "clock": (lambda n: moment().time(), {"number", "hour"}),
+    "ratio": (lambda n: chance.random() if n else np.inf, {"number"}),
+    "ratios": (lambda n: [chance.random(), chance.random() if n else -np.inf], {"number"}),
     "flag": (lambda n: n % 3 == 0, {"number", "id"}),
 }
 
@@ -133,6 +147,69 @@ def test_ids_that_a_spreadsheet_rounded_draw_a_note(tmp_path, form):
         "'item_id' is rounded" in drafted(as_csv(tmp_path / "a.csv", {"y": [0, 1] * 50, "item_id": texts}))[1]
     )
     assert "rounded" not in drafted(as_csv(tmp_path / "a.csv", {"y": [0, 1] * 50, "item_id": ids}))[1]
+
+
+def test_rounded_ids_are_noticed_beside_whole_ones_and_with_a_decimal_comma(tmp_path):
+    path = write(tmp_path / "a.csv", "y;item_id\n" + "0;17\n1;23\n0;1,23457E+15\n" * 9)
+    assert "'item_id' is rounded" in drafted(path)[1]
+
+
+def values_of(path):
+    """The first numeric input of a draft, before it is scaled."""
+    job, _ = drafted(path)
+    block = job.numeric[0]
+    job.numeric[0].CopyFrom(type(block)(columns=block.columns, width=block.width))
+    return [number for row in read(job, path) for number in row[1 : 1 + (block.width or 1)]]
+
+
+@pytest.mark.parametrize(
+    ("texts", "expected"),
+    [
+        (["$ 1,200.50", "$ (3.00)", "$   -", "$  7.25"], [1200.5, -3, 0, 7.25]),
+        (["1200.50", "3.00-", "0.00", "7.25"], [1200.5, -3, 0, 7.25]),
+        (["Rs. 1,20,000", "Rs. 3", "Rs. 1,500", "Rs. 7"], [120_000, 3, 1500, 7]),
+        (["2 years", "1 year", "12 years", "5 years"], [2, 1, 12, 5]),
+        (["[0.5, 1]", "[ 2.  -3.5]", "[1e-1,4]", "[7, 8]"], [0.5, 1, 2, -3.5, 0.1, 4, 7, 8]),
+    ],
+)
+def test_amounts_and_vectors_are_read_as_written(tmp_path, texts, expected):
+    assert values_of(as_csv(tmp_path / "a.csv", {"y": [0, 1, 0, 1], "x": texts})) == pytest.approx(expected)
+
+
+def test_a_vector_keeps_its_decimal_points_beside_decimal_commas(tmp_path):
+    path = write(tmp_path / "a.csv", "y;v;x\n0;[1.125, 2];0,5\n1;[3, 4.375];1,5\n")
+    assert values_of(path) == [1.125, 2, 3, 4.375]
+
+
+def test_parquets_tensors_and_structs_are_inputs(tmp_path):
+    tensors = pa.FixedShapeTensorArray.from_numpy_ndarray(np.array([[0.5, 1], [2, 3]]))
+    assert values_of(write(tmp_path / "a.parquet", {"y": [0, 1], "x": tensors})) == [0.5, 1, 2, 3]
+    nested = [{"size": {"width": 0.5}}, None, {"size": {"width": 2}}]
+    assert values_of(path := write(tmp_path / "a.parquet", {"y": [0, 1, 0], "item": nested})) == [0.5, 0, 2]
+    assert spec.input_columns(drafted(path)[0]) == ["item.size.width"]
+
+
+@pytest.mark.parametrize(
+    "form",
+    [
+        "%a, %d %b %Y %H:%M:%S GMT",
+        "%d/%b/%Y:%H:%M:%S +0100",
+        "%a %b %e %H:%M:%S %Y",
+        "%a %b %d %H:%M:%S +0000 %Y",
+        "%m/%d/%Y, %I:%M:%S %p",
+        "%A, %B %d, %Y %H:%M",
+        "%Y%m%dT%H%M%SZ",
+        "%Y-%m-%d %H:%M:%S PST",
+        "%Y年%m月%d日 %H:%M",
+    ],
+)
+def test_the_times_of_logs_and_exports_give_their_hour_and_weekday(tmp_path, form):
+    chance.seed(0)
+    moments = [moment() for _ in range(40)]
+    job, _ = drafted(
+        path := as_csv(tmp_path / "a.csv", {"y": [0, 1] * 20, "x": [m.strftime(form) for m in moments]})
+    )
+    assert [row[2:] for row in read(job, path)] == [(m.hour, m.weekday()) for m in moments]
 
 
 def test_numbers_in_several_units_are_not_mixed_up(tmp_path):

@@ -106,6 +106,8 @@ def try_cast(values: pa.Array, target: pa.DataType) -> pa.Array | None:
 
 def clean(values: pa.Array, layout: Job.Input) -> pa.Array:
     """Values of any type in the few that a column holds, with nulls where a text file would have them."""
+    if isinstance(values, pa.ExtensionArray):  # such as a tensor or a UUID
+        values = values.storage
     if pa.types.is_dictionary(values.type):
         values = values.dictionary_decode()
     if pa.types.is_map(values.type):

@@ -21,11 +21,14 @@ from torchtpuemb.jobs.data.column import (
 )
 
 LARGEST = float(np.finfo(np.float32).max)
-_CURRENCY = r"[A-Z]{0,2}\p{Sc}|AUD|BRL|CAD|CHF|CNY|EUR|GBP|INR|JPY|USD"
+_CURRENCY = (
+    r"[A-Z]{0,2}\p{Sc}|kr\.?|Rs\.?|Rp\.?|AED|AUD|BRL|CAD|CHF|CNY|CZK|DKK|EUR|GBP|HKD|HUF|IDR|INR|JPY|KRW|MXN"
+    r"|NOK|NZD|PLN|RUB|SEK|SGD|USD|ZAR"
+)
 _AMOUNT = (
-    rf"^(?P<sign>[-+]?)(?P<before>{_CURRENCY})? ?(?P<late_sign>-?)"
+    rf"^(?P<sign>[-+]?)(?P<before>{_CURRENCY})? *(?P<late_sign>-?)"
     r"(?P<digits>\d(?:[\d.,' ]*\d)?\.?|[.,]\d+)(?P<exponent>[eE][-+]?\d+)?"
-    r" ?(?P<after>[\pL\p{Sc}%°][\pL\p{Sc}°/.]{0,11}[23]?)?$"
+    r" ?(?P<after>(?:sq\.? )?[\pL\p{Sc}%°][\pL\p{Sc}°/.]{0,11}[23]?)?$"
 )
 
 
@@ -44,7 +47,12 @@ def numbers(column: Column) -> np.ndarray:
             found = times.seconds(column)
         elif is_text(values):
             found = _from_texts(column, values)
+        elif pa.types.is_duration(values.type):
+            found = values.to_numpy(zero_copy_only=False) / np.timedelta64(1, "s")
         else:
+            if column.spelling.missing and pa.types.is_floating(values.type):
+                is_listed = pc.is_in(values.cast(pa.string()), pa.array(column.spelling.missing))
+                values = pc.if_else(is_listed, None, values)
             found = column.cast(values, pa.float64(), "is not a number").to_numpy(zero_copy_only=False)
         column.refuse(np.abs(found) > LARGEST, "is too large for a float32")
         column.numbers = found
@@ -54,13 +62,31 @@ def numbers(column: Column) -> np.ndarray:
 def vectors(column: Column, width: int) -> np.ndarray:
     """A column of lists as `[rows, width]` numbers. A missing or empty list is all NaN."""
     result, problem = np.full((len(column), width), np.nan), f"is not a list of {width} numbers"
+    if is_written := is_text(column.values):
+        column = column.holding(split_vectors(column.values))
     if not is_list(column.values):
         column.refuse(column.values.is_valid(), problem)
         return result
     lengths = list_lengths(column.values)
     column.refuse((lengths != 0) & (lengths != width), problem)
-    result[lengths > 0] = numbers(column.items()[0]).reshape(-1, width)
+    items = column.items()[0]
+    if is_written:  # by a program, so with a decimal point whatever the other columns have
+        items = items.holding(items.cast(items.values, pa.float64(), "is not a number"))
+    result[lengths > 0] = numbers(items).reshape(-1, width)
     return result
+
+
+def split_vectors(texts: pa.Array) -> pa.Array:
+    """Texts such as `[0.5, 1.5]` or `0.5 1.5` as lists of texts."""
+    inside = clean_text(pc.utf8_trim(texts, "[]"), NO_VALUE)
+    return pc.ascii_split_whitespace(pc.replace_substring(inside, ",", " "))
+
+
+def has_unit(units: pa.Array, unit: str) -> np.ndarray:
+    """Which amounts are bare or in this unit. `1 year` goes with `2 years`, but `m` is not `ms`."""
+    singular = unit.removesuffix("s")
+    forms = [singular, f"{singular}s"] if len(singular) > 1 else []
+    return as_mask(pc.is_in(units, pa.array(["", unit, *forms])))
 
 
 def signed_log(values: np.ndarray) -> np.ndarray:
@@ -103,7 +129,10 @@ def amounts(texts: pa.Array, decimal_comma: bool) -> Amounts:
         texts = pc.replace_substring(pc.utf8_normalize(texts, "NFKC"), "\N{MINUS SIGN}", "-")
         texts = pc.replace_substring(texts, "\N{RIGHT SINGLE QUOTATION MARK}", "'")
     if may_contain(texts, "("):
-        texts = pc.replace_substring_regex(texts, r"^\((.*)\)$", r"-\1")
+        texts = pc.replace_substring_regex(texts, rf"^({_CURRENCY})? *\((.*)\)$", r"-\1\2")
+    if may_contain(texts, "-"):  # accountants' zero, and a sign after the digits
+        texts = pc.replace_substring_regex(texts, rf"^({_CURRENCY}) *-$|^- *({_CURRENCY})$", r"\1\2 0")
+        texts = pc.replace_substring_regex(texts, r"^([^-]*\d)-$", r"-\1")
     sign, before, late_sign, digits, exponent, after = pc.extract_regex(texts, _AMOUNT).flatten()
     mark, groups = (",", "[.' ]") if decimal_comma else (".", "[,' ]")
     # Groups of two before the last are India's.
@@ -126,7 +155,7 @@ def _from_texts(column: Column, texts: pa.Array) -> np.ndarray:
     if not spelling.unit and (found := plain_numbers(texts, decimal_comma)) is not None:
         return found
     found, units = amounts(texts, decimal_comma)
-    is_read = as_mask(pc.is_in(units, pa.array(["", spelling.unit])))
+    is_read = has_unit(units, spelling.unit)
     example = f"{'1234,5' if decimal_comma else '1234.5'} {spelling.unit}".strip()
     advice = f"is not a number such as {example}; if it means no value, add it to input.missing (--missing)"
     column.refuse(as_mask(texts.is_valid()) & ~is_read, advice)

@@ -17,12 +17,15 @@ COUNTS = {
     "serial": (1 / 86400, 25569),
 }
 _ISO_DATE = r"^\d{4}-\d\d-\d\d($|[T ]\d\d:\d\d(:\d\d)?$)"
-_FRACTION_AND_ZONE = r"(:\d\d)([.,]\d+)? ?(Z|UTC|GMT|[-+]\d\d(:?\d\d)?)?$"
+_FRACTION_AND_ZONE = r"(:\d\d)([.,]\d+)? ?(Z|UTC|GMT|[A-Z]{2,3}T|[-+]\d\d(:?\d\d)?)?$"
+WEEKDAY = r"^(Mon|Tue|Wed|Thu|Fri|Sat|Sun)[a-z]*,? "
 _YEAR = 365.25 * 86400
 
 
 def is_time(values: pa.Array) -> bool:
-    return pa.types.is_timestamp(values.type) or pa.types.is_date(values.type)
+    return (
+        pa.types.is_timestamp(values.type) or pa.types.is_date(values.type) or pa.types.is_time(values.type)
+    )
 
 
 def seconds(column: Column) -> np.ndarray:
@@ -48,6 +51,11 @@ def parse(texts: pa.Array, written: str) -> np.ndarray:
         return _counted(counts.cast(pa.float64()), written)
     texts = pc.replace_substring_regex(texts, _FRACTION_AND_ZONE, r"\1")
     if written != ISO:
+        texts = (
+            pc.replace_substring_regex(texts, WEEKDAY, "")
+            if "%b" in written and "%a" not in written.lower()
+            else texts
+        )
         found = _seconds_of(pc.strptime(texts, written, "s", error_is_null=True))
         return np.where(found > -1000 * _YEAR, found, np.nan)  # strptime takes 24 for a year, too
     return _parse_iso(pc.if_else(matches(texts, _ISO_DATE), texts, None))
@@ -80,5 +88,7 @@ def _counted(counts: pa.Array, written: str) -> np.ndarray:
 
 
 def _seconds_of(stamps: pa.Array) -> np.ndarray:
+    if pa.types.is_time(stamps.type):
+        stamps = stamps.cast(pa.time64("ns")).view(pa.timestamp("ns"))
     whole = stamps.cast(pa.timestamp("s"), safe=False).cast(pa.int64())
     return whole.cast(pa.float64()).to_numpy(zero_copy_only=False)

@@ -14,7 +14,7 @@ from torchtpuemb.jobs.data.column import Column, is_list, is_text, list_lengths,
 from torchtpuemb.jobs.drafting import scales
 from torchtpuemb.jobs.drafting.notes import Notes
 from torchtpuemb.jobs.drafting.sample import Sample
-from torchtpuemb.jobs.drafting.spellings import is_named_as_id
+from torchtpuemb.jobs.drafting.spellings import holds_vectors, is_named_as_id
 from torchtpuemb.jobs.errors import JobError
 from torchtpuemb.proto.job_pb2 import Job
 
@@ -23,6 +23,7 @@ PANDAS_INDEX = re.compile(r"Unnamed: \d+|__index_level_\d+__")
 _INDEX_NAME = re.compile(r"index|idx|row([ _]?(no|num|number|id))?|#", re.IGNORECASE)
 _MOST_COLUMNS_OF_BOTH = 200  # in a wider file, a table for each column of integers costs more than it gives
 _DAY = 86400
+_SHORTENED = r"^\d([.,]\d+)?[eE]\+\d\d$"
 
 
 class Evidence:
@@ -68,9 +69,16 @@ class Evidence:
         return bool(self.column.spelling.time_format) or times.is_time(self.values)
 
     def is_vector(self) -> bool:
-        if not is_list(self.values) or not pa.types.is_floating(self.values.type.value_type):
-            return False
-        return len(set(list_lengths(self.values)) - {0}) == 1
+        """Whether the values are lists of one length: of floats, of bytes, or of 0 and 1."""
+        if not is_list(self.values):
+            return holds_vectors(self.column)
+        item = self.values.type.value_type
+        is_dense = pa.types.is_floating(item) or item in (pa.int8(), pa.uint8(), pa.bool_())
+        is_one_hot = pa.types.is_integer(item) and pc.min_max(self.values.flatten()).as_py() == {
+            "min": 0,
+            "max": 1,
+        }
+        return (is_dense or is_one_hot) and len(set(list_lengths(self.values)) - {0}) == 1
 
     def counts_rows(self) -> bool:
         """Whether the values number the rows, also after the rows were sorted or filtered."""
@@ -109,6 +117,8 @@ class Evidence:
 
     def was_rounded(self) -> bool:
         """Whether these are long integers that a spreadsheet cut to a few digits, or to 15."""
+        if is_text(self.values) and is_named_as_id(self.name) and may_contain(self.values, "+"):
+            return bool(matches(self.values, _SHORTENED).any())  # shorter ids beside them stay whole
         if self.integers is None or np.median(self.integers) < 1e11 or self.is_time():
             return False
         if not is_text(self.values):
@@ -117,7 +127,7 @@ class Evidence:
                 and is_named_as_id(self.name)
                 and self.integers.max() > 2**53
             )
-        return bool(matches(self.values, r"^\d(\.\d+)?[eE]\+\d\d$|^\d{15}0+$").sum() > len(self.integers) / 2)
+        return bool(matches(self.values, rf"{_SHORTENED}|^\d{{15}}0+$").sum() > len(self.integers) / 2)
 
 
 def _as_number(job: Job, found: Evidence) -> None:
@@ -125,7 +135,8 @@ def _as_number(job: Job, found: Evidence) -> None:
 
 
 def _as_vector(job: Job, found: Evidence) -> None:
-    width = int(list_lengths(found.values).max())
+    lists = numbers.split_vectors(found.values) if is_text(found.values) else found.values
+    width = int(list_lengths(lists).max())
     job.numeric.append(scales.draft_vector(found.name, numbers.vectors(found.column, width)))
 
 

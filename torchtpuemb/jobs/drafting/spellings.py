@@ -10,12 +10,25 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from torchtpuemb.jobs.data import numbers, times
-from torchtpuemb.jobs.data.column import NO_VALUE, Column, as_mask, clean_text, is_text, matches, may_contain
+from torchtpuemb.jobs.data.column import (
+    NO_VALUE,
+    Column,
+    as_mask,
+    clean_text,
+    is_list,
+    is_text,
+    list_lengths,
+    matches,
+    may_contain,
+)
 from torchtpuemb.jobs.drafting.notes import Notes
 from torchtpuemb.jobs.drafting.sample import Sample
 
-_ID_WORD = re.compile(r"(u|uu|gu|q|user|item|movie|product|customer|ad)?ids?|key|code|zip|sku|token|version")
-_TIME_WORDS = {"time", "timestamp", "ts", "date", "datetime", "dt", "day", "hour", "at", "epoch", "created"}
+_ID_WORD = re.compile(
+    r"(u|uu|gu|q|user|item|movie|product|customer|ad|session|device|shop|store|order)?ids?"
+    r"|key|(zip|post)?code|zip|sku|token|version"
+)
+_TIME_WORD = re.compile(r".*(time|timestamp|date)|ts|dt|day|hour|at|epoch|created")
 _DATES = [
     *(
         mark.join(order)
@@ -23,9 +36,16 @@ _DATES = [
         for order in (("%Y", "%m", "%d"), ("%d", "%m", "%Y"), ("%m", "%d", "%Y"))
     ),
     *("%d/%m/%y", "%m/%d/%y", "%d.%m.%y", "%d %b %Y", "%d-%b-%Y", "%d-%b-%y", "%b %d, %Y", "%b %d %Y"),
+    "%Y年%m月%d日",
 ]
 _CLOCKS = ["%H:%M:%S", "%H:%M", "%I:%M:%S %p", "%I:%M %p"]
-_TIME_FORMATS = [times.ISO, *_DATES, *map(" ".join, itertools.product(_DATES, _CLOCKS)), *_CLOCKS]
+_TIME_FORMATS = [
+    times.ISO,
+    *_DATES,
+    *map("".join, itertools.product(_DATES, (" ", ", "), _CLOCKS)),
+    *_CLOCKS,
+    *("%d/%b/%Y:%H:%M:%S", "%b %d %H:%M:%S %Y", "%b %d %H:%M:%S +0000 %Y", "%Y%m%dT%H%M%S", "%Y%m%dT%H%M%SZ"),
+]
 _COMPACT_TIME_FORMATS = {
     8: ["%Y%m%d", "%y%m%d%H"],
     10: ["%Y%m%d%H"],
@@ -33,6 +53,7 @@ _COMPACT_TIME_FORMATS = {
     14: ["%Y%m%d%H%M%S"],
 }
 _LIKE_A_TIME = (
+    rf"{times.WEEKDAY}.*\d{{4}}|^\d{{8}}T\d{{6}}|^\d{{4}}年|"
     r"^(\d{1,4}[-/ ]\w{1,9}[-/ ]\d{1,4}|[A-Za-z]{3,9} \d\d?,? \d{4}|\d\d?:\d\d"
     r"|\d\d?\.\d\d?\.\d{4}|\d\d(\d\d)?\.\d\d\.\d\d)"  # not a version such as 9.1.12
 )
@@ -54,6 +75,16 @@ def is_named_as_id(name: str) -> bool:
     return bool(_ID_WORD.fullmatch(words[-1])) or words[0] == "id" or name.endswith(":token_seq")
 
 
+def holds_vectors(column: Column) -> bool:
+    """Whether the texts are lists of floats of one length, as pandas, NumPy and RecBole write them."""
+    if not (is_text(column.values) and may_contain(column.values, ".")):
+        return False
+    if not (column.name.endswith(":float_seq") or may_contain(column.values, "[")):
+        return False
+    lists = numbers.split_vectors(column.values).drop_null()
+    return len(set(list_lengths(lists))) == 1 and numbers.plain_numbers(lists.flatten(), False) is not None
+
+
 def find_spellings(sample: Sample, hints: Hints, notes: Notes, with_label: bool) -> None:
     """Write into the sample's layout what it takes to read each column."""
     amounts = [sample.label] * (with_label and is_text(sample.label.values))
@@ -61,8 +92,10 @@ def find_spellings(sample: Sample, hints: Hints, notes: Notes, with_label: bool)
         is_id = is_named_as_id(column.name)
         if not is_id and _find_time_format(column, hints, notes):
             continue
-        if is_text(column.values) and not _find_bag_separator(column) and not is_id:
+        if is_text(column.values) and not (holds_vectors(column) or _find_bag_separator(column) or is_id):
             amounts.append(column)
+        elif not is_text(column.values):
+            _find_infinities(column, notes)
     marks = {column.name: numbers.shown_decimal_mark(column.values) for column in amounts}
     amounts = [column for column in amounts if _is_mostly_amounts(column, marks[column.name])]
     votes = Counter(marks[column.name] for column in amounts)
@@ -98,8 +131,17 @@ def _take_as_missing(column: Column, strays: list[str], kind: str, notes: Notes)
         notes.add(remark, column.name, column.error(index, f"is not a {kind}"))
 
 
+def _find_infinities(column: Column, notes: Notes) -> None:
+    """A ratio over zero must not cost the rest of its column."""
+    column = column.items()[0] if is_list(column.values) else column
+    if pa.types.is_floating(column.values.type):
+        is_beyond = as_mask(pc.greater(pc.abs(column.values.cast(pa.float64())), numbers.LARGEST))
+        if is_beyond.any() and len(strays := pc.unique(column.texts().filter(is_beyond))) <= _MOST_STRAYS:
+            _take_as_missing(column, sorted(strays.to_pylist()), "number", notes)
+
+
 def _find_time_format(column: Column, hints: Hints, notes: Notes) -> bool:
-    values, is_named = column.values, bool(_TIME_WORDS & set(_words(column.name)))
+    values, is_named = column.values, any(map(_TIME_WORD.fullmatch, _words(column.name)))
     if not (
         is_text(values)
         or (is_named and (pa.types.is_integer(values.type) or pa.types.is_floating(values.type)))
@@ -164,6 +206,8 @@ def _holds_lists(column: Column, separator: str) -> bool:
     texts = _present(column)
     if column.name.endswith(":token_seq") or matches(texts, r"^\[.*\]$").all():
         return True
+    if separator == "^" and matches(texts, r"^[\w-]+(\^[\w-]+){2,}$").any():
+        return True
     lists = pc.split_pattern(texts, separator)
     items, lengths = pc.utf8_trim_whitespace(lists.flatten()), pc.list_value_length(lists).to_numpy()
     if (lengths > 1).mean() < 0.05:
@@ -177,7 +221,7 @@ def _holds_lists(column: Column, separator: str) -> bool:
     ):
         return False
     wholes, parts = len(pc.unique(texts)), len(pc.unique(items))
-    are_codes = matches(items, r"\d").all() and np.ptp(lengths) > 0
+    are_codes = matches(items, r"\d").all() and (np.ptp(lengths) > 0 or lengths.min() > 2)
     return (
         are_codes
         or parts <= wholes / 2
@@ -189,6 +233,8 @@ def _is_mostly_amounts(column: Column, mark: str | None, share: float = 0.5) -> 
     if numbers.plain_numbers(column.values, mark == ",") is not None:
         return True
     texts = pc.unique(_present(column))
+    if not matches(texts, r"[0-9\x{ff10}-\x{ff19}]").any():  # the pattern of an amount is slow to compile
+        return False
     if matches(texts, "^[0-9a-fA-F]{6,}$").all():  # hashes, which may look like 12345678 or 7e0ccccf
         return False
     found = numbers.amounts(texts, mark == ",").numbers
@@ -231,7 +277,7 @@ def _find_unit(column: Column, notes: Notes, may_stray: bool) -> None:
     found, units = numbers.amounts(texts, decimal_comma)
     counts = Counter(unit for unit in units.to_pylist() if unit)
     unit = counts.most_common(1)[0][0] if counts else ""
-    is_read = as_mask(pc.is_in(units, pa.array(["", unit]))) & (np.abs(found) <= numbers.LARGEST)
+    is_read = numbers.has_unit(units, unit) & (np.abs(found) <= numbers.LARGEST)
     strays = [] if is_read.all() else _strays(column, texts, is_read)
     if unit and (strays is not None or not may_stray):
         column.layout.spellings[column.name].unit = unit
