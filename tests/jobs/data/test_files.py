@@ -4,6 +4,7 @@ import gzip
 import io
 import math
 import random
+from pathlib import Path
 
 import pyarrow as pa
 import pytest
@@ -214,7 +215,7 @@ def test_columns_past_the_limit_are_refused(tmp_path):
 
 def test_folders_and_patterns_stand_for_their_data_files_in_order(tmp_path):
     names = ["a[1].csv", "day=1/part-0", "day=1/part-1", "day=2/part-0"]
-    for name in [*names, "day=1/_SUCCESS", "day=1/.part-0.crc", "_temporary/part-9"]:
+    for name in [*names, "day=1/_SUCCESS", "day=1/.part-0.crc", "_temporary/part-9", "README.md"]:
         (tmp_path / name).parent.mkdir(exist_ok=True)
         (tmp_path / name).write_text(CLEAN)
     (tmp_path / "part-without-rows").touch()
@@ -227,6 +228,8 @@ def test_folders_and_patterns_stand_for_their_data_files_in_order(tmp_path):
     assert found("a[1].csv") == found("**/*.csv") == names[:1]
     with pytest.raises(JobError, match="no file matches"):
         found("*.parquet")
+    with pytest.raises(JobError, match="only local files are read"):
+        data_files([Path("gs://bucket/*.csv")])
     (tmp_path / "empty").mkdir()
     with pytest.raises(JobError, match="no files in this folder"):
         found("empty")

@@ -7,6 +7,7 @@ import random
 import struct
 import tarfile
 import zipfile
+import zlib
 from pathlib import Path
 
 import google_crc32c
@@ -110,6 +111,7 @@ def test_damaged_examples_are_read_or_refused_and_never_crash(tmp_path):
 
 GOOD = framed(examples([{"i": [1]}, {"i": [2]}]))
 WRONG = {
+    "labels.svm": ("1 3:1\n1,2 4:1\n", "row 2: it has several labels"),
     "cut.tfrecord": (GOOD[:-3], "row 2: the file ends inside this record"),
     "flipped.tfrecord": (GOOD[:-5] + b"\x03" + GOOD[-4:], "row 2: .*checksum is wrong"),
     "joined.tfrecord": (GOOD + CLEAN.encode(), "row 3: no TFRecord starts here"),
@@ -140,6 +142,15 @@ def test_a_record_past_the_limit_is_refused_before_it_is_read(tmp_path, monkeypa
     monkeypatch.setattr(streams, "LONGEST_ROW", 1 << 20)
     with pytest.raises(JobError, match="row 3: it is longer than the limit"):
         columns_of(write(tmp_path / "a", GOOD + framed([bytes(2**20 + 1)])[:100]))
+
+
+def test_libffm_rows_to_predict_for_may_all_lack_a_field(tmp_path):
+    bags = 'embedding { columns: ["field_0", "field_1"] bags: true ids: ROW_NUMBERS rows: 9 dim: 2 }'
+    job = make_job(bags, base='label { column: "label" } perceptron {}')
+    Dataset(job, [path := write(tmp_path / "a.ffm", "0 0:7:1\n")], labelled=False).check()
+    assert [row[1:] for row in read(job, path, labelled=False)] == [([7], [])]
+    with pytest.raises(JobError, match="no row has a column 'field_0'"):
+        Dataset(job, [write(tmp_path / "a.svm", "0 7:1\n")], labelled=False).check()
 
 
 def test_json_keeps_its_texts_and_flattens_its_objects(tmp_path):
@@ -214,6 +225,9 @@ def zipped(name):
 
 
 KINDS = {
+    "compressed with zlib": zlib.compress(GOOD),
+    "one JSON object of columns": '{"click":{"0":1,"1":0},"price":{"0":2,"1":3}}',
+    "a Matrix Market file": "%%MatrixMarket matrix coordinate real general\n1 1 1\n",
     "a zip archive.*unpack it": zipped("a.csv"),
     "a spreadsheet.*as CSV": zipped("[Content_Types].xml"),
     "a tar archive": gzip.compress(tarfile.TarInfo("a.csv").tobuf()),

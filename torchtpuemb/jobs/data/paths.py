@@ -1,6 +1,7 @@
 """The files that a name on the command line stands for."""
 
 import glob
+import re
 from collections.abc import Iterable
 from pathlib import Path
 
@@ -13,6 +14,8 @@ def data_files(names: Iterable[Path]) -> list[Path]:
 
 
 def _matches(name: Path) -> list[Path]:
+    if not name.exists() and re.match(r"(gs|s3a?|https?|hdfs|abfss?|az|ftp):/", str(name)):
+        raise JobError(f"{name}: only local files are read; copy the data here, or mount its store")
     if name.exists() or not any(character in str(name) for character in "*?["):
         return [name]
     found = [Path(match) for match in sorted(glob.glob(str(name), recursive=True))]
@@ -41,5 +44,5 @@ def _is_empty(file: Path) -> bool:
 
 
 def _is_marker(name: str) -> bool:
-    """Whether a name is like the `_SUCCESS` and `.crc` files that Spark and Beam leave beside their data."""
-    return name.startswith((".", "_"))
+    """Whether a name is a README's, or like the `_SUCCESS` and `.crc` files that Spark and Beam leave."""
+    return name.startswith((".", "_")) or name.upper().partition(".")[0] in ("README", "LICENSE")

@@ -11,7 +11,7 @@ import pyarrow as pa
 
 from torchtpuemb import _jit
 from torchtpuemb.jobs.data.chunk import Chunk, Source, require_columns
-from torchtpuemb.jobs.data.column import Column, try_cast
+from torchtpuemb.jobs.data.column import Column, matches, may_contain, try_cast
 from torchtpuemb.jobs.data.formats import streams
 from torchtpuemb.jobs.data.formats.gathering import gather_strings
 
@@ -27,7 +27,13 @@ def read(source: Source, columns: Sequence[str] | None) -> Iterator[Chunk]:
     for block in streams.text_blocks(source):
         words = _Words(source, block)
         arrays = words.columns()
+        if source.unused_label is None and may_contain(arrays["label"], ","):
+            row = words.row_numbers[matches(arrays["label"], ",").argmax()]
+            raise source.error(row, "it has several labels, and a job predicts one; keep only that")
         # A row lists only the features that it has.
+        if source.unused_label and "field_" in list(arrays)[-1]:  # so a few may all lack a field
+            fields = [name for name in columns or () if re.fullmatch(r"field_\d+", name)]
+            arrays = dict.fromkeys(fields, pa.nulls(len(words.row_numbers))) | arrays
         needed = columns and [name for name in columns if name in arrays or not _MAY_BE_EMPTY.fullmatch(name)]
         positions, values = require_columns(source.path, list(arrays), needed), list(arrays.values())
         yield Chunk(

@@ -23,6 +23,7 @@ _KINDS = (
     (rb"Rar!\x1a", "a RAR archive", _UNPACK),
     (rb"PAR1\x15", "a Parquet file that was compressed whole", _UNPACK),
     (rb"\x1f\x8b\x08", "compressed twice", _UNPACK),
+    (rb"\x78[\x01\x9c\xda]", "compressed with zlib", "write it with GZIP as the compression, or with none"),
     (rb"ARROW1\x00|FEA1\x00|\xff\xff\xff\xff", "an Arrow or Feather file", _AS_PARQUET),
     (rb"ORC.{0,64}\x00", "an ORC file", _AS_PARQUET),
     (rb"Obj\x01", "an Avro file", _AS_PARQUET),
@@ -34,6 +35,12 @@ _KINDS = (
     (rb"\x89PNG|\xff\xd8\xff|GIF8[79]a", "an image", f"the data must be {FORMATS}"),
     (rb"(?i:(\xef\xbb\xbf)?\s*<(\?xml|!doctype|html))", "an XML or HTML page", _AS_CSV),
     (rb"(\xef\xbb\xbf)?\s*\[\s*\{", "one JSON array", "write one object on each line, as `jq -c '.[]'` does"),
+    (
+        rb'\{"[^"]*":\{"0":[^{}]*,"1":[^\n]*\n?\Z',
+        "one JSON object of columns",
+        'write it with pandas\' to_json(orient="records", lines=True)',
+    ),
+    (rb"%%MatrixMarket", "a Matrix Market file", "write it as libsvm rows"),
     (rb"(%[^\n]*\n|\s)*+(?i:@relation )", "an ARFF file", _AS_CSV),
     (rb"version https://git-lfs", "a Git LFS pointer", "fetch the data with `git lfs pull`"),
 )
