@@ -49,5 +49,5 @@ def _ends_with_sum(labels: np.ndarray, file_rows: int) -> bool:
     others = np.nan_to_num(labels[:-1])
     if not others.any() or not abs(labels[-1]) > 5 * np.abs(others).max():
         return False
-    tolerance = 0.001 if len(labels) == file_rows else 0.05
+    tolerance = 0.001 if len(labels) == file_rows else 0.2
     return bool(np.isclose(labels[-1], others.mean() * (file_rows - 1), rtol=tolerance, atol=0))
