@@ -1,5 +1,6 @@
 # Each target makes the environment that it needs, given only Python 3.11 or newer.
 PYTHON ?= python3
+PEER_PYTHON ?= python3.12
 DEVICE ?= xla
 
 # Google's PCI vendor and its TPU chips, as in torchtpuemb/backends/xla/xla.py.
@@ -27,7 +28,7 @@ test-latest: .venv-latest/ready
 
 # The tests that run on one accelerator: DEVICE=xla (a TPU, if there is one) or DEVICE=cuda.
 test-device: .venv/ready
-	.venv/bin/pytest -m $(DEVICE) $(addprefix tests/,lookup nn gradient rules optim keys test_init.py)
+	.venv/bin/pytest -m $(DEVICE) $(addprefix tests/,lookup nn gradient rules optim keys test_init.py backends/test_cuda.py)
 
 lint: .venv/ready .venv-protoc/ready
 	.venv/bin/ruff check
@@ -40,9 +41,10 @@ generate: .venv/ready .venv-protoc/ready
 	.venv/bin/python tools/generate_optimizers.py $(CHECK)
 	.venv/bin/python tools/generate_ops.py $(CHECK)
 
-bench: .venv/ready
+bench: .venv/ready .venv-peer/ready
 	.venv/bin/pip install --quiet --editable '.[bench]'
 	.venv/bin/pip install --quiet --no-deps torchrec==1.4.0
+	.venv/bin/python benchmarks/host.py --peer-python .venv-peer/bin/python
 	.venv/bin/python benchmarks/accelerator_step.py --device $(DEVICE)
 	.venv/bin/python benchmarks/shapes.py --device $(DEVICE)
 	for name in cpu_step shapes cpu_survey interfaces sharded_step keyed checkpoint readers train_command; do \
@@ -57,6 +59,12 @@ bench: .venv/ready
 .venv-latest/ready: pyproject.toml
 	$(PYTHON) -m venv .venv-latest
 	.venv-latest/bin/pip install torch==2.13.0 --editable '.[test]'
+	touch $@
+
+# Google's preprocessor, for `make bench`.
+.venv-peer/ready: benchmarks/host-peer-requirements.txt
+	$(PEER_PYTHON) -m venv .venv-peer
+	.venv-peer/bin/pip install --requirement $<
 	touch $@
 
 .venv-protoc/ready: tools/protoc-requirements.txt

@@ -16,6 +16,7 @@ CRITEO_ROWS = (
     1460, 583, 10131227, 2202608, 305, 24, 12517, 633, 3, 93145, 5683, 8351593, 3194,
     27, 14992, 5461306, 10, 5652, 2173, 4, 7046547, 18, 15, 286181, 105, 142572,
 )  # fmt: skip
+_NO_LOSS = torch.zeros(())
 
 
 class Workload(NamedTuple):
@@ -50,6 +51,24 @@ def draw_ids(
     return generator.permutation(rows)[ranks]
 
 
+class LayerAbove(torch.autograd.Function):
+    """A stand-in for a model, which gives a fresh gradient as a layer does. `race` leaves its time out."""
+
+    seconds = 0.0
+
+    @staticmethod
+    def forward(context, vectors, gradient):
+        context.gradient = gradient
+        return _NO_LOSS.detach()
+
+    @staticmethod
+    def backward(context, _):
+        start = time.perf_counter()
+        fresh = context.gradient.clone()
+        LayerAbove.seconds += time.perf_counter() - start
+        return fresh, None
+
+
 def race(
     steps: Mapping[str, Callable[[Any], object]], batches: Sequence[Any], turn: int = 8
 ) -> dict[str, float]:
@@ -62,8 +81,9 @@ def race(
         for name, step in steps.items():
             for batch in batches[first : first + turn]:
                 start = time.perf_counter()
+                before = LayerAbove.seconds
                 step(batch)
-                times[name].append(1000 * (time.perf_counter() - start))
+                times[name].append(1000 * (time.perf_counter() - start - (LayerAbove.seconds - before)))
     return {name: statistics.median(measured[turn:]) for name, measured in times.items()}
 
 

@@ -9,7 +9,7 @@ from concurrent.futures import ProcessPoolExecutor
 import torch
 import torch.distributed as dist
 from accelerator_step import DIM, SETTINGS, id_batches, our_step
-from harness import Workload, check_equal, heading, peak_bytes, race, show, training, verdict
+from harness import LayerAbove, Workload, check_equal, heading, peak_bytes, race, show, training, verdict
 from torch import nn
 
 import torchtpuemb as te
@@ -68,7 +68,7 @@ def on_rank(rank, ranks, store, with_peer):
     batches = [{"named": dict(zip(names, ids, strict=True))} for ids in RANK_WORKLOAD.batches(48, seed=rank)]
 
     def step(batch):
-        ours(batch["named"]).concat().backward(upstream)
+        LayerAbove.apply(ours(batch["named"]).concat(), upstream).backward()
         optimizer.step()
         optimizer.zero_grad()
 
@@ -85,7 +85,7 @@ def on_rank(rank, ranks, store, with_peer):
             batch["jagged"] = KeyedJaggedTensor(names, values, lengths=lengths)
         order = [names.index(name) for name in peer(batches[0]["jagged"]).keys()]  # noqa: SIM118
         reordered = upstream.view(size, 8, DIM)[:, order].flatten(1)  # TorchRec groups its output by rank
-        steps["peer"] = lambda batch: peer(batch["jagged"]).values().backward(reordered)
+        steps["peer"] = lambda batch: LayerAbove.apply(peer(batch["jagged"]).values(), reordered).backward()
     times = race(steps, batches)
     if with_peer:
         with torch.no_grad():
@@ -115,7 +115,7 @@ def main():
     for kind in arguments.kinds:
         counts, peer, compared_at, target = {
             "mesh": ((1, 2, 4, 8), "nn.Embedding under mark_sharding", 4, 15),
-            "ranks": ((1, 2, 4), "TorchRec", 2, 1.3),
+            "ranks": ((1, 2, 4), "TorchRec", 2, 3),
         }[kind]
         heading(f"Sharded over {kind}", "shards", "step (ms)", "peak memory of a process (MB)")
         for shards in () if arguments.peers_only else counts:

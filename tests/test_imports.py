@@ -19,9 +19,9 @@ MODULES = {
 
 # Each part may import only those on earlier lines. `__init__` is the package's public face.
 LAYERS = [
-    ["_paths", "_threading"],
+    ["_paths", "_threading", "_recycling"],
     ["_jit", "_torch", "proto", "bags"],
-    ["rules", "hashing"],
+    ["rules", "hashing", "_parallel"],
     ["init"],
     ["config"],
     ["plan"],
@@ -142,8 +142,8 @@ def device_questions(tree):
                 r"device\w*\.type|['\"](cpu|cuda|xla)['\"]", ast.unparse(getattr(node, "subject", node))
             ):
                 yield ast.unparse(node).splitlines()[0]
-    # The public names come from there, and the key map runs on the host whatever the device.
-    allowed = ("xla.xla.device", "xla.xla.mesh", "cpu.threads.threaded", "cpu.threads.threads_for")
+    # The public names come from there.
+    allowed = ("xla.xla.device", "xla.xla.mesh")
     for name in imports(tree):
         if re.match(r"torchtpuemb\.backends\.(cpu|tensor|xla)\b", name) and not name.endswith(allowed):
             yield name

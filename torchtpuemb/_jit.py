@@ -1,9 +1,12 @@
 """What the Numba kernels share: how they are compiled and cached, and access to memory by address."""
 
 import contextlib
+import functools
 import hashlib
+import inspect
 import pickle
 import secrets
+import sys
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -54,13 +57,24 @@ class _CacheFiles:
             partial.unlink(missing_ok=True)
 
 
+@functools.cache
+def _imported_code(module: str) -> frozenset[str]:
+    """Checksums of the modules whose compiled functions `module` can call, which Numba does not watch."""
+    members = vars(sys.modules[module]).values()
+    homes = {one.__module__ for one in members if type(one).__module__.startswith("numba.core.")}
+    own = [home for home in homes if home.startswith(f"{__package__}.") and home != module]
+    checksums = (hashlib.sha256(Path(inspect.getfile(sys.modules[home])).read_bytes()) for home in own)
+    return frozenset(checksum.hexdigest() for checksum in checksums).union(*map(_imported_code, own))
+
+
 class _Cache(FunctionCache):
     """A kernel cache whose failures cost only a compilation."""
 
     def __init__(self, function: Callable[..., Any]) -> None:
         super().__init__(function)
         stem = Path(self.cache_path, self._impl.filename_base)
-        self._cache_file = _CacheFiles(stem, self._impl.locator.get_source_stamp())
+        stamps = self._impl.locator.get_source_stamp(), sorted(_imported_code(function.__module__))
+        self._cache_file = _CacheFiles(stem, stamps)
 
     def save_overload(self, signature: Any, code: Any) -> None:
         with contextlib.suppress(OSError):
@@ -113,6 +127,14 @@ def prefetch(_typing: Any, address: Any) -> Any:
         emit_prefetch(builder, arguments[0])
 
     return types.void(types.int64), emit
+
+
+@inline
+def copy_values(source: np.ndarray, target: np.ndarray) -> int:
+    """Copy to the start of `target`, and return the count. Numba's assignment of slices is much slower."""
+    for k in range(len(source)):
+        target[k] = source[k]
+    return len(source)
 
 
 @inline

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import operator
 import sys
+import weakref
 from collections import OrderedDict
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, TypeVar
@@ -179,3 +180,29 @@ def outside_dispatch(operation: Callable[..., Any], args: Any, kwargs: Any) -> A
 
     with torch._C._SetExcludeDispatchKeyGuard(torch._C.DispatchKey.Functionalize, False):
         return tree_map_only(Tensor, strip, operation(*tree_map_only(Tensor, wrap, (args, kwargs))))
+
+
+def use_counts(tensor: Tensor) -> tuple[int, int, int]:
+    """How many hold a tensor in C++, how many hold its storage, and its weak references in Python."""
+    storage = tensor.untyped_storage()
+    held = torch._C._storage_Use_Count(storage._cdata) + sys.getrefcount(storage)  # type: ignore[attr-defined]
+    return tensor._use_count(), held, weakref.getweakrefcount(tensor)
+
+
+def with_base(tensor: Tensor) -> tuple[Tensor, ...]:
+    """A tensor, and the one that it is a view of, if any."""
+    return (tensor,) if tensor._base is None else (tensor, tensor._base)
+
+
+def owns_its_memory(tensor: Tensor) -> bool:
+    """Whether torch allocated it for this process. That of NumPy, DLPack or a file cannot be resized."""
+    if tensor.layout is not torch.strided or tensor._is_zerotensor():
+        return False
+    storage = tensor.untyped_storage()
+    return storage.resizable() and not storage.is_shared()
+
+
+def is_observed() -> bool:
+    """Whether a debugger, a profiler or a mode sees each call, and so may hold what is passed to it."""
+    has_modes = torch._C._len_torch_dispatch_stack() or torch._C._len_torch_function_stack()
+    return bool(sys.gettrace() or sys.getprofile() or has_modes)

@@ -22,7 +22,6 @@ _COMMANDS = {
     "inspect": inspect,
     "convert": convert,
 }
-_MISTAKE = 2  # the exit code that argparse gives for one
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -44,7 +43,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Python flushes again as it exits
         return 128 + signal.SIGPIPE
     except JobError as error:
-        return _fail(str(error))
+        return _fail(str(error), error.exit_code)
     except OSError as error:
         return _fail(f"{error.filename}: {error.strerror}" if error.filename else str(error))
     except Stopped as stopped:
@@ -56,6 +55,6 @@ def main(argv: Sequence[str] | None = None) -> int:
     return 0
 
 
-def _fail(message: str) -> int:
+def _fail(message: str, exit_code: int = JobError.exit_code) -> int:
     print(f"torchtpuemb: error: {' '.join(message.splitlines())}", file=sys.stderr)
-    return _MISTAKE
+    return exit_code

@@ -3,6 +3,7 @@ import os
 import subprocess
 import sys
 import tracemalloc
+from pathlib import Path
 
 import pytest
 import torch
@@ -120,3 +121,22 @@ def test_a_table_without_memory_of_its_own_is_refused():
     table.weight = torch.nn.Parameter(TwoTensor(torch.ones(4, 1), torch.ones(4, 1)))
     with pytest.raises(TypeError, match="plain tensor, not a TwoTensor"):
         table(torch.tensor([1]))
+
+
+def test_a_step_with_26_tables_makes_at_most_250_calls_in_the_library():
+    model = te.EmbeddingCollection([te.Table(str(number), 10, 4) for number in range(26)])
+    optimizer, calls = te.optim.Adagrad(model.parameters()), []
+    batch, package = dict.fromkeys(model.tables, torch.arange(8)), str(Path(te.__file__).parent)
+
+    def count(frame, event, _):
+        if event == "call" and frame.f_code.co_filename.startswith(package):
+            calls.append(frame.f_code.co_name)
+
+    for profile in (None, None, count):
+        sys.setprofile(profile)
+        try:
+            model(batch).concat().square().sum().backward()
+            optimizer.step(), optimizer.zero_grad()
+        finally:
+            sys.setprofile(None)
+    assert 26 < len(calls) <= 250

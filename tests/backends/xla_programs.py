@@ -54,7 +54,7 @@ def programs_at_width(place, dim, algorithm):
     bag = te.EmbeddingBag(rows, dim, device=place.device, shard_over=place.shard_over)
     optimizer = CLASSES[algorithm](bag.parameters())
     optimizer.slots(bag.weight)
-    return compiled_during(lambda: (bag(torch.randint(rows, (16, 3))).sum().backward(), optimizer.step()))
+    return compiled_during(lambda: (bag(random_bags(rows, 16)).sum().backward(), optimizer.step()))
 
 
 def pooling_programs(place, is_ragged):
@@ -143,7 +143,7 @@ def compiles_in_a_short_run(place, seed):
         bag(random_bags(5000, 256, 10)).square().sum().backward()
         optimizer.step(), optimizer.zero_grad()
     xla.wait()
-    return metrics.counter_value("UncachedCompile") or 0
+    return metrics.counter_value("PersistentCacheMiss") or 0  # XLA's CPU device cannot load what it finds
 
 
 def counters_in_training(place):

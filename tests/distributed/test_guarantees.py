@@ -32,7 +32,8 @@ def test_no_shard_is_much_busier_than_the_mean(cluster, pattern):
 @on_each_kind
 def test_no_shard_holds_more_than_its_part_of_a_table_or_slot(cluster):
     for sizes in run(*cluster, scenarios.stored_elements):
-        assert max(sizes) <= 2 * (4091 / cluster[1] + 32)
+        spare = 2 * 8 * 128 if "tiled" in cluster[0] else 64  # a tile is filled up, and one more may be added
+        assert max(sizes) <= 2 * 4091 / cluster[1] + spare
 
 
 @pytest.mark.xla

@@ -28,8 +28,21 @@ def test_the_next_batches_are_prepared_while_the_first_is_in_use_and_no_more():
     assert not any(thread.name == "torchtpuemb-plan-ahead" for thread in threading.enumerate())
 
 
-def test_an_error_comes_at_the_batch_that_caused_it():
-    batches = iter(PlanAhead([1, 2, 0, 4], lambda n: 2 // n, depth=4))
+def test_several_batches_are_prepared_at_once_and_keep_their_order():
+    done = [threading.Event() for _ in range(9)]
+
+    def prepare(batch):  # of each three, the last has to finish first
+        assert batch % 3 == 2 or done[batch + 1].wait(10)
+        done[batch].set()
+        return batch
+
+    assert list(PlanAhead((n for n in range(9)), prepare, threads=3)) == list(range(9))
+    assert not any(thread.name == "torchtpuemb-plan-ahead" for thread in threading.enumerate())
+
+
+@pytest.mark.parametrize("threads", [1, 3])
+def test_an_error_comes_at_the_batch_that_caused_it(threads):
+    batches = iter(PlanAhead([1, 2, 0, 4], lambda n: 2 // n, depth=4, threads=threads))
     assert [next(batches), next(batches)] == [2, 1]
     with pytest.raises(ZeroDivisionError):
         next(batches)

@@ -4,15 +4,16 @@ import functools
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from typing import ClassVar
+from typing import Any, ClassVar
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from torchtpuemb.backends.inspection import Inspection
 from torchtpuemb.gradient.space import RowSpace
-from torchtpuemb.gradient.sparse import SparseGradient, zeros_at
-from torchtpuemb.plan.partition import Partition
+from torchtpuemb.gradient.sparse import SparseGradient
+from torchtpuemb.plan.capacity import Sizing
 from torchtpuemb.plan.plan import Plan
 from torchtpuemb.rules.update import Update
 from torchtpuemb.storage.runtime import Runtime
@@ -25,15 +26,17 @@ States = Mapping[int, Sequence[Tensor]]  # for each table to update: its weight,
 class Pooling(ABC):
     """The sums of one plan's bags on each local shard, and the way back for their gradient."""
 
-    padding = 0  # how many more ids the devices handle than the plans have
+    ids: int  # in all the plans
+    padding = 0  # how many more the devices handle
+    rows_read: Callable[[], list[np.ndarray]]  # the distinct ones of each shard; it keeps no tensor alive
 
     @abstractmethod
     def pool(self, weights: Mapping[int, Tensor]) -> list[Tensor]:
         """The blocks, from the tables of the row space."""
 
     @abstractmethod
-    def gradient(self, blocks: Sequence[Tensor]) -> SparseGradient:
-        """The gradient of those tables, from that of the blocks."""
+    def gradient(self, blocks: Sequence[Tensor], are_own: bool) -> SparseGradient:
+        """The gradient of those tables, from that of the blocks, which nothing else holds if `are_own`."""
 
     @abstractmethod
     def combine(self, replies: Tensor) -> list[Tensor]:
@@ -43,12 +46,17 @@ class Pooling(ABC):
     def reply_gradient(self, blocks: Sequence[Tensor], length: int) -> Tensor:
         """The gradient of the `length` replies, from that of the blocks."""
 
+    @abstractmethod
+    def touched(self) -> SparseGradient:
+        """A gradient of 0 for each row that is read."""
+
 
 class Backend(Runtime, ABC):
     """All that the library asks of one device: its `Runtime`, and the lookups and updates themselves."""
 
     space_class: ClassVar[type[RowSpace]] = RowSpace
     inspection_class: ClassVar[type[Inspection]] = Inspection
+    takes_narrow_plans: ClassVar[bool] = True  # or it needs 64 bits for each id and gain
 
     def check_weight(self, weight: Tensor) -> None:
         """Raise unless lookups can read `weight`."""
@@ -61,20 +69,20 @@ class Backend(Runtime, ABC):
         """A row space for tables that have one `cohort_key`, and the number of each in it."""
         stack = span_of(weights[0]).stack
         space = self.space_class(stack.partition, stack.dim, stack.dtype, self, stack.exchange)
+        space.sizing.note_layout(stack.layout.per_line)
         return space, [span_of(weight).number for weight in weights]
 
     @staticmethod
-    def plan_ahead(plan: Plan, partition: Partition) -> None:
-        """Do the work on an unsharded plan that `pooling` will need. It may run in any thread or worker."""
+    @abstractmethod
+    def line_up(plans: Sequence[Plan], sizing: Sizing, *, of_replies: bool, training: bool) -> Any:
+        """The host's work for summing each local shard's plan, whose ids are of tables or `of_replies`.
+
+        It needs no device, so a preparer may do it in any thread or worker.
+        """
 
     @abstractmethod
-    def pooling(self, space: RowSpace, plans: Sequence[Plan], *, of_replies: bool, training: bool) -> Pooling:
-        """Get ready to sum the bags of each local shard's plan, whose ids are of tables or `of_replies`."""
-
-    def touched(self, space: RowSpace, plans: Sequence[Plan]) -> SparseGradient:
-        """A gradient of 0 for each row that the local shards' plans read."""
-        rows = [plan.distinct_rows(space.partition.starts)[0] for plan in plans]
-        return zeros_at(space, plans[0].tables, rows, *space.fit("touched", [max(map(len, rows))]))
+    def pooling(self, space: RowSpace, lineup: Any, training: bool) -> Pooling:
+        """Get ready to sum the bags of what `line_up` returned."""
 
     def bag_maximum(self, plan: Plan, bags: Tensor) -> Callable[[Tensor], Tensor]:
         """A function that gives each of the plan's vectors the largest values of its bag in `bags`."""

@@ -146,8 +146,8 @@ class GroupExchange(Exchange):
 
 def _encode(plan: Plan) -> Message:
     offsets = plan.offsets[:0] if plan.bag_size == 1 else plan.offsets
-    kind = np.array([plan.weighted, plan.has_gaps])
-    return [plan.ids, offsets, plan.gains.view(np.int64), plan.segments.ravel(), kind]
+    gains, kind = plan.gains.astype(np.float64, copy=False), np.array([plan.weighted, plan.has_gaps])
+    return [plan.ids, offsets, gains.view(np.int64), plan.segments.ravel(), kind]
 
 
 def _decode(

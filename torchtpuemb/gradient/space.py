@@ -1,17 +1,16 @@
 """The numbering that the lookups, gradients and updates of some tables share."""
 
 import itertools
-from collections import defaultdict
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from torchtpuemb.distributed.exchange import Exchange
-from torchtpuemb.plan.capacity import Capacities, size_of_sums
+from torchtpuemb.plan.capacity import OUTSIDE, Sizing, size_of_sums
 from torchtpuemb.plan.partition import Partition
-from torchtpuemb.storage.runtime import OUTSIDE, Runtime
+from torchtpuemb.storage.runtime import Runtime
 
 
 class RowSpace:
@@ -26,14 +25,10 @@ class RowSpace:
         self.partition, self.dim, self.dtype = partition, dim, dtype
         self.runtime, self.device, self.exchange = runtime, runtime.device, exchange
         self.signatures = [(torch.Size((length, dim)), dtype, self.device) for length in partition.lengths]
-        self._capacities: dict[Hashable, Capacities] = defaultdict(Capacities)
+        local_shards = len(exchange.local_shards)
+        self.sizing = Sizing(partition, local_shards, dtype.itemsize, runtime.fixed_shapes, exchange.agree)
+        self.fit = self.sizing.fit
         self._size_of_sums = 0
-
-    def fit(self, purpose: Hashable, needs: Sequence[int]) -> Sequence[int]:
-        """Buffer sizes of at least `needs`. Each `purpose` keeps its own."""
-        if not self.runtime.fixed_shapes:
-            return needs
-        return self._capacities[purpose].fit(self.exchange.agree(needs))
 
     def fit_sum(self, need: int) -> int:
         """A buffer size of at least `need` for an accumulated gradient. There is one, and it only grows."""

@@ -4,7 +4,7 @@ import functools
 import math
 import weakref
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Hashable, Sequence
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -112,10 +112,11 @@ class RowValues(SparseGradient):
         rows: list[np.ndarray],
         values: Tensor,
         repeats: bool = False,
-        sent_rows: Callable[[], Tensor] | None = None,
+        sent: Mapping[int, Callable[[], Tensor]] | None = None,
     ) -> None:
         super().__init__(space)
-        self.sent_rows = sent_rows  # gives `rows` if they are on the device already, padded out of range
+        # What the device has already, by the rows in a line: for 1 `rows`, and for more their leaders.
+        self.sent = sent or {}
         self.tables, self.rows, self.values, self.repeats = tables, rows, values, repeats
         self._norms: dict[float, Tensor] = {}
         space.runtime.note_gradient(self)
@@ -130,7 +131,7 @@ class RowValues(SparseGradient):
         exchange = self.space.exchange
         if missing := self.space.fit_sum(max(map(len, self.rows))) - self.capacity:
             values = torch.nn.functional.pad(exchange.to_shard(self.values), (0, 0, 0, missing))
-            self.values, self.sent_rows = exchange.to_whole(values), None
+            self.values, self.sent = exchange.to_whole(values), {}
 
     def listed(self) -> "RowValues":
         return self
@@ -145,9 +146,7 @@ class RowValues(SparseGradient):
 
     def replaced(self, function: Callable[[Tensor], Tensor]) -> "RowValues":
         """The same rows with `function(values)`."""
-        return RowValues(
-            self.space, self.tables, self.rows, function(self.values), self.repeats, self.sent_rows
-        )
+        return RowValues(self.space, self.tables, self.rows, function(self.values), self.repeats, self.sent)
 
     def take(self, positions: list[np.ndarray], purpose: Hashable, repeats: bool = False) -> "RowValues":
         """Some entries of each local shard."""

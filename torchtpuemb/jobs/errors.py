@@ -7,6 +7,8 @@ from contextlib import contextmanager
 class JobError(ValueError):
     """A mistake in a job, a data file or the command line. The command line prints it without a traceback."""
 
+    exit_code = 2  # what argparse gives for a mistake
+
 
 class DataError(JobError):
     """A file or row that cannot be read. Whatever was trained before it is still sound."""

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from torchtpuemb import _torch
+from torchtpuemb._recycling import FOR_PLANS
 from torchtpuemb._threading import uninterrupted
 from torchtpuemb.backends import exchange_over
 from torchtpuemb.distributed.team import Message, Tag, Team
@@ -24,7 +25,7 @@ from torchtpuemb.keys.holds import Call, Watch
 from torchtpuemb.keys.index import ABSENT, NOTHING
 from torchtpuemb.keys.keys import Keys
 from torchtpuemb.keys.map import Decision
-from torchtpuemb.plan.plan import BAGS, FIRST_BAG, TABLE, Plan
+from torchtpuemb.plan.plan import TABLE, Plan
 from torchtpuemb.storage.view import span_of
 
 ADMISSION = -1  # stands for the cohort in the tag of this stage's messages
@@ -151,16 +152,17 @@ class KeyedTables:
         self._has_compared = True
 
     def _find(self, cohort: int, plan: Plan, uses: dict[Address, _Use]) -> np.ndarray | None:
-        rows = None
-        for segment in plan.segments.tolist():
-            if member := self._members.get(address := (cohort, segment[TABLE])):
-                if rows is None:
-                    rows = np.empty_like(plan.ids) if len(plan.segments) == 1 else plan.ids.copy()
+        tables = plan.segments[:, TABLE].tolist()
+        if not any((cohort, table) in self._members for table in tables):
+            return None
+        rows = FOR_PLANS.empty(plan.ids.shape, np.int64)
+        for table, part in zip(tables, plan.segment_slices(), strict=True):
+            if member := self._members.get(address := (cohort, table)):
                 if address not in uses:
                     uses[address] = _Use(member)
-                first = segment[FIRST_BAG]
-                part = slice(plan.offsets[first], plan.offsets[first + segment[BAGS]])
                 uses[address].find(plan.ids[part], rows[part])
+            else:
+                rows[part] = plan.ids[part]
         return rows
 
     def _of_all_ranks(self, sightings: dict[Address, _Sighting], tag: Tag) -> dict[Address, _Sighting]:

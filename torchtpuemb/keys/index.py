@@ -14,8 +14,8 @@ from numba.core import cgutils
 from numba.extending import intrinsic
 
 from torchtpuemb._jit import inline, kernel, prefetch, scramble
+from torchtpuemb._parallel import threaded, threads_for
 from torchtpuemb.backends import HOST
-from torchtpuemb.backends.cpu.threads import threaded, threads_for
 from torchtpuemb.storage.host_memory import empty_matrix
 
 ABSENT = -1

@@ -10,13 +10,13 @@ import numpy as np
 from numba import prange
 
 from torchtpuemb._jit import inline, kernel, prefetch
-from torchtpuemb.backends.cpu.threads import threaded, threads_for
+from torchtpuemb._parallel import threaded, threads_for
 
 _CLOCK_BITS, _COUNT_BITS = 40, 22
 _MOST_USES = (1 << _COUNT_BITS) - 1
 _KEPT = 1 << (_CLOCK_BITS + _COUNT_BITS)  # set in a score while that row may not be chosen
 _BLOCK = 32  # rows under one leaf of the tree
-_AHEAD = 64
+_AHEAD, _RUN = 64, 4096
 _ELEMENTS_PER_USE = 16  # what a use costs, in the terms of `threads_for`
 
 
@@ -57,16 +57,27 @@ class Usage:
 def _use_part(
     thread: int, queues: np.ndarray, scores: np.ndarray, rows: np.ndarray, clock: int, counts: bool
 ) -> None:
-    """The cache lines of `scores` are dealt over the threads, so no two write the same one."""
-    own, count = np.empty(len(rows) + _AHEAD, np.uint32), np.uint64(0)
-    for k in range(len(rows)):
-        own[count] = rows[k]
-        count += np.uint64((rows[k] >= 0) & ((rows[k] >> 3 & 255) * len(queues) >> 8 == thread))
-    address = np.int64(scores.ctypes.data)
-    for k in range(np.int64(count)):
-        prefetch(address + 8 * np.int64(own[k + _AHEAD]))
-        uses = min((scores[own[k]] >> _CLOCK_BITS) + 1, _MOST_USES) if counts else 0
-        scores[own[k]] = uses << _CLOCK_BITS | clock
+    """To count, the cache lines of `scores` are dealt over the threads, so that no two write the same one.
+
+    Otherwise all would write the same score, and each thread takes a part of the rows.
+    """
+    threads, address = len(queues), np.int64(scores.ctypes.data)
+    if not counts:
+        rows, thread, threads = (
+            rows[len(rows) * thread // threads : len(rows) * (thread + 1) // threads],
+            0,
+            1,
+        )
+    own = np.zeros(_RUN + _AHEAD, np.uint32)
+    for start in range(0, len(rows), _RUN):
+        count = np.uint64(0)
+        for row in rows[start : start + _RUN]:
+            own[count] = row
+            count += np.uint64((row >= 0) & ((row >> 3 & 255) * threads >> 8 == thread))
+        for k in range(np.int64(count)):
+            prefetch(address + 8 * np.int64(own[k + _AHEAD]))
+            uses = min((scores[own[k]] >> _CLOCK_BITS) + 1, _MOST_USES) if counts else 0
+            scores[own[k]] = uses << _CLOCK_BITS | clock
 
 
 @threaded(_use_part)

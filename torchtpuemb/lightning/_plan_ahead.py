@@ -1,8 +1,9 @@
-"""Prepare batches in a thread while the device works."""
+"""Prepare batches in threads while the device works."""
 
 import queue
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sized
+from concurrent.futures import Future
 from typing import Any
 
 _END = object()
@@ -12,14 +13,20 @@ class PlanAhead:
     """An iterable of `prepare(batch)` for each of `batches`, which stays up to `depth` batches ahead.
 
     Have `prepare` pass the ids through `embeddings.preparer()`. They are then checked and de-duplicated
-    during the step before, and stay on the host when Lightning moves the batch. An error is raised at the
-    batch that caused it.
+    during the step before, and stay on the host when Lightning moves the batch. Batches keep their order, and
+    an error is raised at the batch that caused it.
+
+    Args:
+        threads: How many batches are prepared at once. With several, `prepare` must be safe for threads, as
+            a preparer is, and `batches` must not fill the same memory again. `depth` is at least this.
     """
 
-    def __init__(self, batches: Iterable[Any], prepare: Callable[[Any], Any], depth: int = 2) -> None:
-        if depth < 1:
-            raise ValueError(f"depth must be at least 1, got {depth}")
-        self.batches, self.prepare, self.depth = batches, prepare, depth
+    def __init__(
+        self, batches: Iterable[Any], prepare: Callable[[Any], Any], depth: int = 2, *, threads: int = 1
+    ) -> None:
+        if depth < 1 or threads < 1:
+            raise ValueError(f"depth and threads must be at least 1, got {depth} and {threads}")
+        self.batches, self.prepare, self.depth, self.threads = batches, prepare, max(depth, threads), threads
 
     def __len__(self) -> int:
         if not isinstance(self.batches, Sized):
@@ -36,33 +43,33 @@ class PlanAhead:
         return self.batches.batch_sampler  # type: ignore[attr-defined]
 
     def __iter__(self) -> Iterator[Any]:
-        ready: queue.SimpleQueue[tuple[Any, BaseException | None]] = queue.SimpleQueue()
-        room, stopped = threading.Semaphore(self.depth), threading.Event()
-        batches = iter(self.batches)  # not in the thread: a DataLoader forks its workers here
+        coming: queue.SimpleQueue[Future[Any]] = queue.SimpleQueue()  # in the order of the batches
+        room, reading, stopped = threading.Semaphore(self.depth), threading.Lock(), threading.Event()
+        batches = iter(self.batches)  # not in a thread: a DataLoader forks its workers here
 
         def produce() -> None:
-            try:
-                while room.acquire() and not stopped.is_set():
-                    batch = next(batches, _END)
-                    if batch is _END:
-                        break
-                    ready.put((self.prepare(batch), None))
-                ready.put((_END, None))
-            except BaseException as error:
-                ready.put((_END, error))
-
-        thread = threading.Thread(target=produce, name="torchtpuemb-plan-ahead", daemon=True)
-        thread.start()
-        try:
-            while True:
-                batch, error = ready.get()
-                if error is not None:
-                    raise error
+            while room.acquire() and not stopped.is_set():
+                result: Future[Any] = Future()
+                try:
+                    with reading:
+                        coming.put(result)
+                        batch = next(batches, _END)
+                    result.set_result(batch if batch is _END else self.prepare(batch))
+                except BaseException as error:
+                    return result.set_exception(error)
                 if batch is _END:
                     return
+
+        name = "torchtpuemb-plan-ahead"
+        threads = [threading.Thread(target=produce, name=name, daemon=True) for _ in range(self.threads)]
+        for thread in threads:
+            thread.start()
+        try:
+            while (batch := coming.get().result()) is not _END:
                 room.release()
                 yield batch
         finally:
             stopped.set()
-            room.release()
-            thread.join()
+            room.release(self.threads)
+            for thread in threads:
+                thread.join()

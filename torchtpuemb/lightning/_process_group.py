@@ -33,7 +33,7 @@ class ProcessGroupStrategy(ShardedCheckpoints, DDPStrategy, StaysOnDevice):
             return dataloader
         # Lightning gives a `DistributedSampler` only to a bare `DataLoader`, so all ranks would read alike.
         batches = _torch.as_trainer_loads(self.lightning_module.trainer, dataloader.batches)
-        return PlanAhead(batches, dataloader.prepare, dataloader.depth)
+        return PlanAhead(batches, dataloader.prepare, dataloader.depth, threads=dataloader.threads)
 
     def _setup_model(self, model: nn.Module) -> Any:
         return distributed_data_parallel(

@@ -5,7 +5,7 @@ import operator
 import weakref
 import zlib
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -21,10 +21,10 @@ from torchtpuemb.keys.admission import KeyedTables, Mapped, Member
 from torchtpuemb.keys.keys import Keys
 from torchtpuemb.keys.tensors import keys_of
 from torchtpuemb.lookup.preparing import CohortPlan, CohortSpec, Preparer
-from torchtpuemb.lookup.routing import Lookup, start_lookup
+from torchtpuemb.lookup.routing import Lookup, Router, start_lookup
 from torchtpuemb.plan.packing import ANY_KEY
 from torchtpuemb.plan.plan import BAG_SIZE, Plan
-from torchtpuemb.plan.planner import BoundFeature
+from torchtpuemb.plan.planner import WIDE, BoundFeature, NumberTypes
 from torchtpuemb.rules.renorm import renorm_update
 from torchtpuemb.storage.stack import TABLE_DTYPES
 from torchtpuemb.table import EmbeddingTable
@@ -54,7 +54,8 @@ class LastLookup(NamedTuple):
     """What `describe()` reports of a cohort."""
 
     plan: Plan
-    answers: list[Plan]
+    rows_read: Callable[[], list[np.ndarray]]
+    ids: int  # that the devices handled
     padding: int
 
 
@@ -95,14 +96,18 @@ class Cohort:
             tuple(
                 replace(bound, table=self.numbers[bound.table], length=lengths[bound.table]) for bound in own
             ),
-            self.space.partition,
-            type(self.backend),
+            Router.of(self.space, self.settings.keep_repeats),
+            self._number_types(lengths.values()),
             is_composed=bool(self.settings.quantization or options.scale_grad_by_freq or has_max),
-            keep_repeats=self.settings.keep_repeats,
-            local_shards=len(exchange.local_shards) * exchange.is_sharded,
         )
         has_no_coo = self.backend.fixed_shapes or exchange.is_sharded or self.settings.keep_repeats
         self.gives_coo = options.sparse and not has_no_coo
+
+    def _number_types(self, lengths: Iterable[int]) -> NumberTypes:
+        if not self.backend.takes_narrow_plans:
+            return WIDE
+        is_short = all(ANY_KEY < length < 2**31 for length in lengths)
+        return NumberTypes(np.int32 if is_short else np.int64, self.space.sizing.gain_type)
 
     def weights_of(self, planned: CohortPlan) -> dict[int, Tensor]:
         """The weights that a plan reads, by their number."""
@@ -116,15 +121,16 @@ class Cohort:
         if mapped:
             plan = plan.with_ids(mapped.rows)
             plan = plan.only(mapped.rows >= 0) if mapped.may_miss else plan
+        needs_gradient = torch.is_grad_enabled() and any(map(_REQUIRES_GRAD, weights.values()))
         lookup = start_lookup(
             self.space,
             plan,
+            planned.routed or self.spec.router.route(plan, needs_gradient),
             self._tag(planned, plan, module) if self.space.exchange.spans_processes else None,
-            planned.routes,
-            needs_gradient=torch.is_grad_enabled() and any(map(_REQUIRES_GRAD, weights.values())),
+            needs_gradient=needs_gradient,
             keep_repeats=self.settings.keep_repeats,
         )
-        self.last = LastLookup(plan, lookup.answers, lookup.padding)
+        self.last = LastLookup(plan, lookup.answering.rows_read, lookup.ids, lookup.padding)
         return lookup
 
     def _of_single_ids(self, planned: CohortPlan) -> Plan:
@@ -157,11 +163,14 @@ class Cohort:
         if update := self._renorm:
             with torch.no_grad():
                 states = {number: [weight] for number, weight in self.weights.items()}
-                self.backend.update(lookup.touched(), states, update)
+                self.backend.update(lookup.answering.touched(), states, update)
 
     def count_hits(self, lookup: Lookup, weights: Mapping[int, Tensor]) -> None:
         """Leave the rows that a lookup reads on their tables, for an optimizer that counts them."""
-        touched, ddp = lookup.touched(), None if self.space.exchange.is_sharded else _torch.enclosing_ddp()
+        touched, ddp = (
+            lookup.answering.touched(),
+            None if self.space.exchange.is_sharded else _torch.enclosing_ddp(),
+        )
         for number in weights:
             table = self.members[number].table
             table.hits = table.hits or TableGradient(self.space, number, None)

@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import itertools
 import zlib
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -11,14 +12,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchtpuemb.backends.backend import Backend
+from torchtpuemb._recycling import FOR_PLANS
 from torchtpuemb.bags import Bags
+from torchtpuemb.lookup.routing import Routed, Router
 from torchtpuemb.plan import inputs
 from torchtpuemb.plan.packing import ANY_KEY
-from torchtpuemb.plan.partition import Partition
 from torchtpuemb.plan.plan import Plan
-from torchtpuemb.plan.planner import BoundFeature, make_plan
-from torchtpuemb.plan.route import Route, routes_of
+from torchtpuemb.plan.planner import BoundFeature, NumberTypes, make_plan, plan_tensors
 from torchtpuemb.storage.runtime import fetch
 
 
@@ -26,11 +26,9 @@ class CohortSpec(NamedTuple):
     """What planning needs to know of a cohort."""
 
     features: tuple[BoundFeature, ...]
-    partition: Partition
-    backend: type[Backend]
+    router: Router
+    types: NumberTypes
     is_composed: bool  # whether its bags are combined by ordinary torch operations, and not by the back end
-    keep_repeats: bool
-    local_shards: int  # 0 if it is not sharded
 
 
 class LearnedWeights(NamedTuple):
@@ -48,7 +46,7 @@ class CohortPlan(NamedTuple):
     plan: Plan
     is_composed: bool = False
     learned: LearnedWeights | None = None
-    routes: list[Route] | None = None  # for each local shard, if a preparer has found them
+    routed: Routed | None = None  # if a preparer has done that too
 
     @property
     def checksum(self) -> int:
@@ -60,31 +58,22 @@ class Preparer:
 
     def __init__(self, cohorts: Sequence[CohortSpec]) -> None:
         self._cohorts = cohorts
-        self._names = {bound.feature.name: None for cohort in cohorts for bound in cohort.features}
+        self._names_by_cohort = [[bound.feature.name for bound in cohort.features] for cohort in cohorts]
+        self._names = dict.fromkeys(itertools.chain(*self._names_by_cohort))
         self._description = repr(list(cohorts))
 
     def __call__(self, batch: Mapping[str, Any]) -> "Prepared":
         plans = self.plans(batch := inputs.by_feature(batch), learn_weights=True)
-        kept = {name: _own_copy(given) for name, given in batch.items()}
-        if any(planned.learned for planned in plans):
-            return Prepared(kept, [], description="")  # it has to be planned inside the autograd graph
-        return Prepared(kept, list(map(self._work_ahead, plans)), self._description)
+        if any(planned.learned for planned in plans):  # it has to be planned inside the autograd graph
+            return Prepared(_own_copy(batch, []), [], description="")
+        return Prepared(_own_copy(batch, plans), list(map(self._work_ahead, plans)), self._description)
 
     def _work_ahead(self, planned: CohortPlan) -> CohortPlan:
-        cohort = self._cohorts[planned.cohort]
         if planned.is_composed or any(bound.length == ANY_KEY for bound in planned.features):
             return planned  # keys get their rows only in `forward`
-        if not cohort.local_shards:
-            cohort.backend.plan_ahead(planned.plan, cohort.partition)
-            return planned
-        routes = routes_of(
-            planned.plan,
-            cohort.partition,
-            cohort.local_shards,
-            cohort.keep_repeats,
-            cohort.backend.fixed_shapes,
+        return planned._replace(
+            routed=self._cohorts[planned.cohort].router.route(planned.plan, training=True)
         )
-        return planned._replace(routes=routes)
 
     def plans(self, batch: Any, learn_weights: bool) -> list[CohortPlan]:
         """The plans of a batch, or those of one that has been prepared."""
@@ -92,23 +81,34 @@ class Preparer:
             return batch.plans
         batch, plans = read_batch(batch, self._names), []
         for number, cohort in enumerate(self._cohorts):
-            fused_features, fused_inputs = [], []
-            for bound in cohort.features:
-                if bound.feature.name not in batch:
-                    continue
-                given = inputs.read(bound.feature, batch[bound.feature.name], fetch)
-                if learn_weights and given.weights is not None and given.weights.requires_grad:
-                    plans.append(_with_learned_weights(number, bound, given, given.weights))
-                elif cohort.is_composed:
-                    plans.append(CohortPlan(number, (bound,), make_plan([bound], [given]), is_composed=True))
-                else:
-                    fused_features.append(bound)
-                    fused_inputs.append(given)
-            if fused_features:
-                plans.append(
-                    CohortPlan(number, tuple(fused_features), make_plan(fused_features, fused_inputs))
-                )
+            given = list(map(batch.get, self._names_by_cohort[number]))
+            if not cohort.is_composed and (plan := plan_tensors(cohort.features, given, cohort.types)):
+                plans.append(CohortPlan(number, cohort.features, plan))
+            else:
+                plans += _plans_of(number, cohort, batch, learn_weights)
         return plans
+
+
+def _plans_of(
+    number: int, cohort: CohortSpec, batch: Mapping[str, Any], learn_weights: bool
+) -> list[CohortPlan]:
+    """The plans of those of a cohort's features that are in a batch, however they are given."""
+    plans, fused_features, fused_inputs = [], [], []
+    for bound in cohort.features:
+        if bound.feature.name not in batch:
+            continue
+        given = inputs.read(bound.feature, batch[bound.feature.name], fetch)
+        if learn_weights and given.weights is not None and given.weights.requires_grad:
+            plans.append(_with_learned_weights(number, bound, given, given.weights))
+        elif cohort.is_composed:
+            plans.append(CohortPlan(number, (bound,), make_plan([bound], [given]), is_composed=True))
+        else:
+            fused_features.append(bound)
+            fused_inputs.append(given)
+    if fused_features:
+        plan = make_plan(fused_features, fused_inputs, cohort.types)
+        plans.append(CohortPlan(number, tuple(fused_features), plan))
+    return plans
 
 
 class Prepared:
@@ -147,10 +147,19 @@ def _with_learned_weights(
     return CohortPlan(cohort, (bound,), plan, is_composed=True, learned=LearnedWeights(weights, positions))
 
 
-def _own_copy(given: Any) -> Bags:
-    """A feature's ids in memory of their own, since a loader may fill its buffers again."""
-    bags = inputs.as_bags(given)
-    return Bags(_copied(bags.values), _copied(bags.offsets), _copied(bags.weights))
+def _own_copy(batch: Mapping[str, Any], plans: Sequence[CohortPlan]) -> dict[str, Bags]:
+    """A batch in memory of its own, since a loader may fill its buffers again. The plans have most of it."""
+    in_plans = {}
+    for planned in plans:
+        for bound, part in zip(planned.features, planned.plan.segment_slices(), strict=True):
+            in_plans[bound.feature.name] = planned.plan.ids[part]
+    copied = {}
+    for name, given in batch.items():
+        bags, ids = inputs.as_bags(given), in_plans.get(name)
+        is_whole = ids is not None and isinstance(bags.values, Tensor) and len(ids) == bags.values.numel()
+        values = ids.reshape(bags.values.shape) if ids is not None and is_whole else _copied(bags.values)
+        copied[name] = Bags(values, _copied(bags.offsets), _copied(bags.weights))
+    return copied
 
 
 def _copied(part: Any) -> Any:
@@ -159,4 +168,6 @@ def _copied(part: Any) -> Any:
     if part.requires_grad:
         return part.clone()
     # An array, because a `DataLoader` would give each tensor a shared-memory file of its own.
-    return (part.float() if part.dtype is torch.bfloat16 else fetch(part)).numpy(force=True).copy()
+    array = (part.float() if part.dtype is torch.bfloat16 else fetch(part)).numpy(force=True)
+    np.copyto(own := FOR_PLANS.empty(array.shape, array.dtype), array)
+    return own

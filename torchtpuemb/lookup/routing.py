@@ -1,59 +1,103 @@
 """One plan on its way to the shards that hold its rows, and its gradient on the way back."""
 
+import functools
 from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor
 
 from torchtpuemb.backends import backend_of
+from torchtpuemb.backends.backend import Backend
 from torchtpuemb.distributed.exchange import Requests
 from torchtpuemb.distributed.team import Tag
 from torchtpuemb.gradient.space import RowSpace
 from torchtpuemb.gradient.sparse import RowValues, SparseGradient
 from torchtpuemb.plan import route
+from torchtpuemb.plan.capacity import Sizing
+from torchtpuemb.plan.lineup import line_up_exchange
+from torchtpuemb.plan.pieces import parts_of
 from torchtpuemb.plan.plan import Block, Plan
 
 
-class Lookup:
-    """A lookup that each local shard answers from its own rows, by its plan in `answers`."""
+class Routed(NamedTuple):
+    """The host's work for a lookup, as far as it needs no other process. The fields left out are None."""
 
-    def __init__(self, space: RowSpace, answers: list[Plan], needs_gradient: bool) -> None:
-        self.space, self.answers, self.needs_gradient = space, answers, needs_gradient
-        self._backend = backend_of(space.device)
-        self._answering = self._backend.pooling(space, answers, of_replies=False, training=needs_gradient)
-        self.padding = self._answering.padding
+    answering: Any = None  # a back end's lineup of the rows that each local shard reads
+    combining: Any = None  # and that of the replies, if there are any
+    routes: list[route.Route] | None = None  # in place of both, if the requests have yet to be swapped
+
+
+class Router(NamedTuple):
+    """What does that work for one cohort. It can be pickled."""
+
+    backend: type[Backend]
+    sizing: Sizing
+    is_sharded: bool
+    spans_processes: bool
+    keep_repeats: bool
+
+    @classmethod
+    def of(cls, space: RowSpace, keep_repeats: bool) -> Self:
+        exchange, backend = space.exchange, type(backend_of(space.device))
+        return cls(backend, space.sizing, exchange.is_sharded, exchange.spans_processes, keep_repeats)
+
+    def route(self, plan: Plan, training: bool) -> Routed:
+        """To keep repeats apart, even one shard is sent requests."""
+        if self.spans_processes or (self.keep_repeats and training):
+            return Routed(routes=route.routes_of(plan, self.sizing, self.keep_repeats))
+        if self.is_sharded:
+            return Routed(*line_up_exchange(plan, self.sizing, training=training))
+        return Routed(self.backend.line_up([plan], self.sizing, of_replies=False, training=training))
+
+
+class Lookup:
+    """A lookup that each local shard answers from its own rows."""
+
+    def __init__(self, space: RowSpace, answering: Any, needs_gradient: bool) -> None:
+        self.space, self.needs_gradient = space, needs_gradient
+        self.answering = backend_of(space.device).pooling(space, answering, needs_gradient)
+        self.ids, self.padding = self.answering.ids, self.answering.padding  # that the devices handle
 
     def pool(self, weights: Mapping[int, Tensor]) -> list[Tensor]:
         """The blocks of the plan."""
-        return self._answering.pool(weights)
+        return self.answering.pool(weights)
 
-    def gradient(self, blocks: Sequence[Tensor]) -> SparseGradient:
+    def gradient(self, blocks: Sequence[Tensor], are_own: bool) -> SparseGradient:
         """The gradient of this process's rows, from that of the blocks."""
-        return self._answering.gradient(blocks)
-
-    def touched(self) -> SparseGradient:
-        """A gradient of 0 for each of this process's rows that is read."""
-        return self._backend.touched(self.space, self.answers)
+        return self.answering.gradient(blocks, are_own)
 
 
 def start_lookup(
     space: RowSpace,
     plan: Plan,
+    routed: Routed,
     tag: Tag | None = None,
-    routes: list[route.Route] | None = None,
     *,
     needs_gradient: bool,
     keep_repeats: bool,
 ) -> Lookup:
-    """Tell the shards what a plan asks of them. To keep repeats apart, even one shard is asked this way."""
-    exchange = space.exchange
-    if not (exchange.is_sharded or (keep_repeats and needs_gradient)):
-        return Lookup(space, [plan], needs_gradient)
-    routes = routes or route.routes_of(
-        plan, space.partition, len(exchange.local_shards), keep_repeats, space.runtime.fixed_shapes
+    """Tell the shards what a plan asks of them."""
+    answering, combining, routes = routed
+    if routes is None and combining is None:
+        return Lookup(space, answering, needs_gradient)
+    if routes is None:
+        rooms = [answering.size // space.partition.shards] * space.partition.shards
+        return ShardedLookup(space, plan, routed, rooms, rooms, needs_gradient)
+
+    requests = space.exchange.swap([one.requests for one in routes], tag or Tag())
+    sent, received = ([request.bags for request in row] for row in (requests[0], routes[0].requests))
+    if space.runtime.fixed_shapes:
+        most = max(request.bags for row in requests for request in row)
+        sent = received = [*space.fit("replies", [most])] * space.partition.shards
+    answers = [route.answer(row, sent) for row in requests]
+    line_up = functools.partial(backend_of(space.device).line_up, sizing=space.sizing)
+    routed = Routed(
+        line_up(answers, of_replies=False, training=needs_gradient and not keep_repeats),
+        line_up([route.combine(one, received) for one in routes], of_replies=True, training=needs_gradient),
     )
-    requests = exchange.swap([one.requests for one in routes], tag or Tag())
-    return ShardedLookup(space, plan, routes, requests, needs_gradient, keep_repeats)
+    repeats = list(zip(requests, answers, strict=True)) if keep_repeats else None
+    return ShardedLookup(space, plan, routed, sent, received, needs_gradient, repeats)
 
 
 class ServingLookup(Lookup):
@@ -61,7 +105,9 @@ class ServingLookup(Lookup):
 
     def __init__(self, space: RowSpace, requests: Requests) -> None:
         self._sent = [request.bags for request in requests[0]]
-        super().__init__(space, [route.answer(requests[0], self._sent)], needs_gradient=False)
+        answers = [route.answer(requests[0], self._sent)]
+        answering = backend_of(space.device).line_up(answers, space.sizing, of_replies=False, training=False)
+        super().__init__(space, answering, needs_gradient=False)
 
     def pool(self, weights: Mapping[int, Tensor]) -> list[Tensor]:
         self.space.exchange.all_to_all(super().pool(weights)[0], self._sent, [0] * len(self._sent))
@@ -69,29 +115,28 @@ class ServingLookup(Lookup):
 
 
 class ShardedLookup(Lookup):
-    """A lookup in which each shard answers requests, exchanges the replies, and combines its own."""
+    """A lookup in which each shard answers requests, exchanges the replies, and combines its own.
+
+    Args:
+        sent, received: The room for the replies to each shard, and from each.
+        repeats: Each local shard's requests and its answer, if the gradient has to keep repeats apart.
+    """
 
     def __init__(
         self,
         space: RowSpace,
         plan: Plan,
-        routes: list[route.Route],
-        requests: Requests,
+        routed: Routed,
+        sent: Sequence[int],
+        received: Sequence[int],
         needs_gradient: bool,
-        keep_repeats: bool,
+        repeats: Sequence[tuple[list[Plan], Plan]] | None = None,
     ) -> None:
-        self._plan, self._requests, self._keep_repeats = plan, requests, keep_repeats
-        self._sent = [request.bags for request in requests[0]]
-        self._received = [request.bags for request in routes[0].requests]
-        if space.runtime.fixed_shapes:
-            most = max(request.bags for row in requests for request in row)
-            self._sent = self._received = [*space.fit("replies", [most])] * space.partition.shards
-        answers = [route.answer(row, self._sent) for row in requests]
-        super().__init__(space, answers, needs_gradient and not keep_repeats)
-        combines = [route.combine(one, self._received) for one in routes]
-        self._combining = self._backend.pooling(space, combines, of_replies=True, training=needs_gradient)
-        self._shard_blocks, self.needs_gradient = combines[0].blocks, needs_gradient
-        self.padding += self._combining.padding
+        super().__init__(space, routed.answering, needs_gradient)
+        self._plan, self._sent, self._received, self._repeats = plan, sent, received, repeats
+        self._combining = backend_of(space.device).pooling(space, routed.combining, needs_gradient)
+        self._shard_blocks = parts_of(plan.blocks, len(space.exchange.local_shards))
+        self.ids, self.padding = self.ids + self._combining.ids, self.padding + self._combining.padding
 
     def pool(self, weights: Mapping[int, Tensor]) -> list[Tensor]:
         replies = self.space.exchange.all_to_all(super().pool(weights)[0], self._sent, self._received)
@@ -100,7 +145,7 @@ class ShardedLookup(Lookup):
             return blocks
         return [self._join(part, block) for part, block in zip(blocks, self._plan.blocks, strict=True)]
 
-    def gradient(self, blocks: Sequence[Tensor]) -> SparseGradient:
+    def gradient(self, blocks: Sequence[Tensor], are_own: bool) -> SparseGradient:
         exchange = self.space.exchange
         if self._shard_blocks is not self._plan.blocks:
             blocks = [
@@ -110,7 +155,9 @@ class ShardedLookup(Lookup):
         if exchange.gradient_scale != 1:
             replies.mul_(exchange.gradient_scale)
         replies = exchange.all_to_all(replies, self._received, self._sent)
-        return self._in_input_order(replies) if self._keep_repeats else super().gradient([replies])
+        if self._repeats:
+            return self._in_input_order(replies, self._repeats)
+        return super().gradient([replies], are_own=True)
 
     def _join(self, part: Tensor, block: Block) -> Tensor:
         """The global batch's block, from each device's part of it."""
@@ -129,9 +176,9 @@ class ShardedLookup(Lookup):
             whole = torch.nn.functional.pad(whole.view(hosts, -1, width), (0, 0, 0, missing)).view(-1, width)
         return exchange.to_shard(whole.clone())  # the model may have given the original another sharding
 
-    def _in_input_order(self, replies: Tensor) -> RowValues:
+    def _in_input_order(self, replies: Tensor, repeats: Sequence[tuple[list[Plan], Plan]]) -> RowValues:
         space, rows, positions = self.space, [], []
-        for requests, answer in zip(self._requests, self.answers, strict=True):
+        for requests, answer in repeats:
             bags, own_positions = route.input_order(requests, answer)
             rows.append(answer.rows(space.partition.starts)[bags])
             positions.append(own_positions)

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from torchtpuemb.gradient.ownership import are_unshared
 from torchtpuemb.gradient.row_gradient import RowGradient
 from torchtpuemb.gradient.table_gradient import TableGradient
 from torchtpuemb.keys.holds import Watch
@@ -43,10 +44,12 @@ class _Track(torch.autograd.Function):
     def forward(context: Any, tracked: Sequence[Pooled], *_weights: Tensor) -> Any:
         # Not the blocks themselves, which would then keep their own node alive.
         context.lookups = [(one.cohort, one.lookup, list(one.weights), len(one.blocks)) for one in tracked]
+        context.is_on_host = all(one.cohort.backend.is_host for one in tracked)
         return tuple(block for one in tracked for block in one.blocks)
 
     @staticmethod
     def backward(context: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
+        are_own = context.is_on_host and are_unshared(gradients)
         if torch.is_grad_enabled() and any(gradient.requires_grad for gradient in gradients):
             raise NotImplementedError(
                 "a table's gradient cannot be differentiated again (create_graph=True); "
@@ -55,8 +58,8 @@ class _Track(torch.autograd.Function):
         results: list[Tensor | None] = [None]
         needed, start = context.needs_input_grad, 0
         for cohort, lookup, numbers, count in context.lookups:
-            sparse = cohort.settings.gives_gradient and lookup.gradient(gradients[start : start + count])
-            start += count
+            blocks, start = gradients[start : start + count], start + count
+            sparse = cohort.settings.gives_gradient and lookup.gradient(blocks, are_own)
             for number in numbers:
                 is_wanted = sparse and needed[len(results)]
                 gradient = RowGradient(TableGradient(lookup.space, number, sparse)) if is_wanted else None

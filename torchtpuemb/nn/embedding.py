@@ -146,7 +146,7 @@ class EmbeddingBag(_OneTable, nn.EmbeddingBag):
     ) -> Tensor:
         return self._look_up(lambda: {"input": self._bags(input, offsets, per_sample_weights)})["input"]
 
-    def _bags(self, input: Any, offsets: Tensor | None, weights: Tensor | None) -> Bags:
+    def _bags(self, input: Any, offsets: Tensor | None, weights: Tensor | None) -> Any:
         bags = as_bags(input)
         if offsets is None and bags.offsets is None and np.ndim(bags.values) < 2:
             raise ValueError("feature 'input': ids of shape [N] need offsets; B bags of one id are [B, 1]")
@@ -166,6 +166,8 @@ class EmbeddingBag(_OneTable, nn.EmbeddingBag):
         weights = bags.weights if weights is None else as_bags(weights).values  # type: ignore[assignment]
         if weights is not None and self.mode == "max":
             raise ValueError("feature 'input': mode='max' takes no weights")
+        if offsets is None and bags.offsets is None and weights is None:
+            return bags.values  # which is the quickest to plan
         return Bags(bags.values, bags.offsets if offsets is None else offsets, weights)
 
     def _declaration(self) -> Any:

@@ -206,11 +206,10 @@ def describe(holders: Sequence[Holder], cohorts: Sequence[Cohort], shards: int, 
         )
         for table, number in cohort.numbers.items():
             ids[table], distinct_ids[table] = counts[number], distinct[number]
-        for shard, answer in zip(exchange.local_shards, cohort.last.answers, strict=True):
-            if exchange.shards == shards:
-                rows_read[shard] = rows_read.get(shard, 0) + len(answer.distinct_rows(partition.starts)[0])
-            handled += len(answer.ids) * exchange.is_sharded
-        handled, padding = handled + len(plan.ids), padding + cohort.last.padding
+        if exchange.shards == shards:
+            for shard, rows in zip(exchange.local_shards, cohort.last.rows_read(), strict=True):
+                rows_read[shard] = rows_read.get(shard, 0) + len(rows)
+        handled, padding = handled + cohort.last.ids, padding + cohort.last.padding
 
     tables = []
     for holder, count, distinct_count in zip(holders, ids.tolist(), distinct_ids.tolist(), strict=True):

@@ -19,7 +19,7 @@ from torchtpuemb.optim.updates import Updates, name_of
 from torchtpuemb.proto import OptimizationParameters, StateVariableSpecification
 from torchtpuemb.rules import protos
 from torchtpuemb.rules.rule import Rule, plain, start_setting
-from torchtpuemb.rules.update import Update, make_update
+from torchtpuemb.rules.update import Series, Update
 from torchtpuemb.storage.view import stack_id
 from torchtpuemb.table import check_current, note_step, registry_version, table_of
 
@@ -143,7 +143,7 @@ class RuleOptimizer(RowOptimizer):
         if not isinstance(rule, Rule):
             raise TypeError(f"the rule must be made with @te.optim.rule(), not {rule!r}")
         self.rule = rule
-        self._updates: dict[int, tuple[Any, Update]] = {}
+        self._series: dict[int, Series] = {}  # by param group
         self._links: dict[int, RuleLink] = {}  # by the id of the parameter
         # "proto" is the text of the message that the settings came from, for its tags and hints.
         super().__init__(params, {**rule.complete(settings), "algorithm": rule.name, "proto": ""})
@@ -155,7 +155,7 @@ class RuleOptimizer(RowOptimizer):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         _tables = state.pop("tables", ())  # which stay alive until they are linked
-        super().__setstate__({**state, "_updates": {}, "_links": vars(self).get("_links", {})})
+        super().__setstate__({**state, "_series": {}, "_links": vars(self).get("_links", {})})
         self.relink()
         # The slots of stacked tables are pickled as plain CPU tensors.
         misplaced = [
@@ -302,14 +302,14 @@ class RuleOptimizer(RowOptimizer):
 
     def _update_for(self, number: int, count: int) -> Update:
         group = self.param_groups[number]
-        key = (count, *map(group.get, self.rule.settings))
-        if not _MAY_CHANGE_IN_PLACE.isdisjoint(map(type, key)):
-            key = plain(key)
-        if number not in self._updates or self._updates[number][0] != key:
+        values = (*map(group.get, self.rule.settings), count)
+        if not _MAY_CHANGE_IN_PLACE.isdisjoint(map(type, values)):
+            values = plain(values)
+        if number not in self._series or not self._series[number].follow(values):
             with _torch.with_subclasses():  # tracing a rule depends on them
-                self._updates[number] = key, make_update(self.rule, self._settings(group), count)
+                self._series[number] = Series(self.rule, self._settings(group), count)
             self._inform_tables(group)
-        return self._updates[number][1]
+        return self._series[number].update
 
     def check_state_dict(self, state_dict: dict[str, Any]) -> None:
         super().check_state_dict(state_dict)

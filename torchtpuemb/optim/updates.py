@@ -18,7 +18,7 @@ from torchtpuemb.gradient.row_gradient import RowGradient
 from torchtpuemb.gradient.space import RowSpace
 from torchtpuemb.gradient.sparse import SparseGradient, zeros_at
 from torchtpuemb.gradient.table_gradient import TableGradient
-from torchtpuemb.lookup.routing import start_lookup
+from torchtpuemb.lookup.routing import Router, start_lookup
 from torchtpuemb.optim.slots import slot_shape
 from torchtpuemb.plan import inputs
 from torchtpuemb.plan.partition import lone_partition
@@ -139,8 +139,9 @@ def gradient_of_ids(matrix: Tensor, ids: Any, values: Tensor, keep_repeats: bool
     plan = make_plan([BoundFeature(feature, 0, length, "sum")], [inputs.read(feature, ids)])
     if values.numel() != (count := len(plan.ids)) * dim:
         raise ValueError(f"{count} ids need {count} rows of width {dim}, not {list(values.shape)}")
-    lookup = start_lookup(_space_of(matrix), plan, needs_gradient=True, keep_repeats=keep_repeats)
-    sparse = lookup.gradient([values.reshape(-1, dim).to(matrix.device, matrix.dtype)])
+    routed = Router.of(space := _space_of(matrix), keep_repeats).route(plan, training=True)
+    lookup = start_lookup(space, plan, routed, needs_gradient=True, keep_repeats=keep_repeats)
+    sparse = lookup.gradient([values.reshape(-1, dim).to(matrix.device, matrix.dtype)], are_own=False)
     return TableGradient(lookup.space, 0, sparse)
 
 

@@ -5,8 +5,15 @@ them in a cache that outlives the process.
 """
 
 import math
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from torchtpuemb.plan.partition import Partition
+
+OUTSIDE = 2**31 - 1  # an index for padding, past the end of any buffer
 
 _MOST_WASTE = 4
 _TIGHT_CHANGES = 3  # after so many, the batches are too varied for tight sizes to pay
@@ -45,17 +52,63 @@ class Capacities:
 
     def fit(self, needs: Sequence[int]) -> tuple[int, ...]:
         most = _MOST_WASTE * sum(map(_FIRST.size_for, needs))
-        near = [tier for tier in self._tiers if sum(needs) / 2 <= sum(tier) <= most]
+        tiers = self._tiers  # never changed in place, since several threads may plan at once
+        near = [tier for tier in tiers if sum(needs) / 2 <= sum(tier) <= most]
         for tier in near:
             if all(need <= size for need, size in zip(needs, tier, strict=True)):
                 return tier
-        is_stray = not near and any(sum(tier) > most for tier in self._tiers)  # such as an epoch's last batch
+        is_stray = not near and any(sum(tier) > most for tier in tiers)  # such as an epoch's last batch
         if is_stray or self._changes >= _TIGHT_CHANGES:
             tier = tuple(map(_LOOSE.size_for, needs))
         elif near:
             tier = tuple(map(max, near[-1], map(_GROWN.size_for, needs)))
-            self._tiers.remove(near[-1])
+            tiers = [other for other in tiers if other != near[-1]]
         else:
             tier = tuple(map(_FIRST.size_for, needs))
-        self._tiers, self._changes = sorted([*self._tiers, tier], key=sum), self._changes + 1
+        self._tiers, self._changes = sorted([*tiers, tier], key=sum), self._changes + 1
         return tier
+
+
+class Sizing:
+    """All that the host needs to know to fill the buffers of one row space, and the sizes that they have had.
+
+    A preparer in a thread shares it with the row space, and one in another process has a copy.
+
+    Args:
+        agree: Gives sizes that are large enough for every process that runs the same program.
+    """
+
+    def __init__(
+        self,
+        partition: Partition,
+        local_shards: int,
+        itemsize: int,
+        fixed_shapes: bool,
+        agree: Callable[[Sequence[int]], Sequence[int]],
+    ) -> None:
+        self.partition, self.local_shards, self.fixed_shapes = partition, local_shards, fixed_shapes
+        self.shard_partition = Partition(np.diff(partition.starts).tolist())  # of one shard's rows alone
+        self.gain_type = np.dtype(f"f{itemsize}").type
+        self.per_lines: tuple[int, ...] = ()  # how many rows share a line, in the stacks that are updated
+        self._capacities: dict[Hashable, Capacities] = defaultdict(Capacities)
+        self._agree = agree
+
+    def fit(self, purpose: Hashable, needs: Sequence[int]) -> Sequence[int]:
+        """Buffer sizes of at least `needs`. Each `purpose` keeps its own."""
+        return self._capacities[purpose].fit(self._agree(needs)) if self.fixed_shapes else needs
+
+    def learn(self, fitted: Iterable[tuple[Hashable, Sequence[int]]]) -> None:
+        """Follow the calls of `fit` that a copy has had, so that later copies start with sizes that hold."""
+        for purpose, needs in fitted if self.fixed_shapes else ():
+            self._capacities[purpose].fit(needs)
+
+    def note_layout(self, per_line: int) -> None:
+        """Have later lineups bring the leaders that a stack with `per_line` rows in a line needs."""
+        if per_line > 1 and per_line not in self.per_lines:
+            self.per_lines += (per_line,)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_agree": list}  # a copy is used only where there is no other process to ask
+
+    def __repr__(self) -> str:
+        return f"Sizing({self.partition}, {self.local_shards}, {self.gain_type.__name__})"

@@ -46,34 +46,30 @@ def as_bags(given: Any) -> Bags:
 
 def read(feature: Feature, given: Any, fetch: Fetch = Tensor.cpu) -> Input:
     """A feature's input, with its ids on the host. `fetch` brings a tensor there."""
-    if type(given) is Tensor and not given.is_nested:
-        is_ready = given.dtype is torch.int64 and given.device == _HOST and given.numel() <= MAX_IDS
-        values, offsets, weights = (
-            given.contiguous() if is_ready else _integers(feature, "ids", given, fetch),
-            None,
-            None,
-        )
-    else:
-        bags = as_bags(given)
-        values = _integers(feature, "ids", bags.values, fetch)
-        offsets = None if bags.offsets is None else _integers(feature, "offsets", bags.offsets, fetch)
-        weights = None if bags.weights is None else _weights(feature, bags.weights, values, fetch)
-
-    shape: tuple[int, ...] = values.shape
+    bags = as_bags(given)
+    values = _integers(feature, "ids", bags.values, fetch)
+    offsets = None if bags.offsets is None else _integers(feature, "offsets", bags.offsets, fetch)
+    weights = None if bags.weights is None else _weights(feature, bags.weights, values, fetch)
     if offsets is not None:
         _check_ragged(feature, values, offsets)
-        shape, bag_size = (offsets.numel() - 1,), 0
-    elif len(shape) == 1 or not feature.combine:
-        bag_size = 1
-    elif shape:
-        shape, bag_size = shape[:-1], shape[-1]
-    else:
+        return Input(values, offsets, weights, _folded(feature, (offsets.numel() - 1,)), 0)
+    if feature.combine and not values.dim():
         raise ValueError(
             f"feature {feature.name!r}: the ids have no batch axis; one example is [{values.item()}]"
         )
-    return Input(
-        values, offsets, weights, _fold(feature, shape) if feature.bags_per_example else shape, bag_size
-    )
+    return Input(values, None, weights, *bags_in(feature, values.shape))
+
+
+def bags_in(feature: Feature, shape: tuple[int, ...]) -> tuple[tuple[int, ...], int]:
+    """The shape of the bags in a tensor of ids, and their size."""
+    if len(shape) == 1 or not feature.combine:
+        return _folded(feature, shape), 1
+    return _folded(feature, shape[:-1]), shape[-1]
+
+
+def is_ready(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> bool:
+    """Whether a kernel can read a plain, contiguous tensor of ids as it is."""
+    return bool(shape) and dtype is torch.int64 and device == _HOST
 
 
 def _integers(feature: Feature, role: str, given: Any, fetch: Fetch) -> Tensor:
@@ -85,7 +81,7 @@ def _integers(feature: Feature, role: str, given: Any, fetch: Fetch) -> Tensor:
         )
     if given.is_meta:
         raise ValueError(f"feature {feature.name!r}: the {role} are on the meta device, but the table is not")
-    given = fetch(given)
+    given = given if given.device == _HOST else fetch(given)
     if type(given) is Tensor and given.dtype is torch.int64:
         return given.contiguous()
     if given.numel() and (given.is_floating_point() or given.is_complex() or given.dtype is torch.bool):
@@ -93,12 +89,12 @@ def _integers(feature: Feature, role: str, given: Any, fetch: Fetch) -> Tensor:
         raise TypeError(
             f"feature {feature.name!r}: {role} must be integers, not {given.dtype} such as {first}"
         )
-    return plain_copy(given, torch.int64)
+    return _plain_copy(given)
 
 
-def plain_copy(given: Tensor, dtype: torch.dtype) -> Tensor:
+def _plain_copy(given: Tensor) -> Tensor:
     """A copy for kernels, which read by address. A subclass, such as a collective's result, may have none."""
-    return torch.empty(given.shape, dtype=dtype, device="cpu").copy_(given.detach().cpu())
+    return torch.empty(given.shape, dtype=torch.int64, device="cpu").copy_(given.detach().cpu())
 
 
 def _as_tensor(feature: Feature, role: str, given: Any) -> Tensor:
@@ -141,7 +137,9 @@ def _check_ragged(feature: Feature, values: Tensor, offsets: Tensor) -> None:
         )
 
 
-def _fold(feature: Feature, shape: tuple[int, ...]) -> tuple[int, ...]:
+def _folded(feature: Feature, shape: tuple[int, ...]) -> tuple[int, ...]:
+    if not feature.bags_per_example:
+        return shape
     examples, left_over = divmod(math.prod(shape), math.prod(feature.bags_per_example))
     if left_over:
         raise ValueError(

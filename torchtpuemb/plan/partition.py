@@ -18,6 +18,7 @@ class Partition:
 
     def __init__(self, lengths: Sequence[int], shards: int = 1) -> None:
         self.lengths, self.shards = tuple(lengths), shards
+        self.length_array = np.array(self.lengths, np.int64)
         self.starts = np.cumsum([0, *(-(-length // shards) for length in lengths)])  # within each shard
 
     def __repr__(self) -> str:
@@ -36,7 +37,7 @@ class Partition:
         self, tables: np.ndarray, counts: np.ndarray, ids: np.ndarray
     ) -> tuple[np.ndarray, np.ndarray]:
         """`locate` for ids of which the first `counts[0]` are of `tables[0]`, and so on."""
-        return _locate(ids, np.array(self.lengths)[tables], counts, self.shards)
+        return _locate(ids, self.length_array[tables], counts, self.shards)
 
     def ids(self, table: int, shard: int, start: int = 0, stop: int | None = None) -> np.ndarray:
         """The ids that `shard` holds in its rows `start:stop` of the table. They ascend."""
@@ -60,16 +61,28 @@ def _first_shard(run: int, salt: int, shards: int) -> int:
     return np.int64(((scramble(run + (salt << 20)) >> np.uint64(32)) * np.uint64(shards)) >> np.uint64(32))  # type: ignore[return-value]
 
 
+@inline
+def quotient(number: Any, divisor: int) -> Any:
+    """`number // divisor`, for a number from 0 to 2 ** 50. Unlike a division, it is vectorised."""
+    return np.int64((np.float64(number) + 0.5) * (1.0 / divisor))
+
+
+@inline
+def place_of(id_: Any, length: int, shards: int) -> Any:
+    """The shard of an id in a table of `length` rows, and its row within the table's part of that shard."""
+    run = quotient(id_, shards)
+    owner = id_ - run * shards + _first_shard(run, length, shards)
+    return owner - shards * (owner >= shards), run
+
+
 @kernel
-def _locate(ids: np.ndarray, salts: np.ndarray, counts: np.ndarray, shards: int) -> Any:
-    owners, rows = np.empty_like(ids), np.empty_like(ids)
-    start = 0
+def _locate(ids: np.ndarray, lengths: np.ndarray, counts: np.ndarray, shards: int) -> Any:
+    owners, rows = np.empty(len(ids), np.int64), np.empty(len(ids), np.int64)
+    start = np.uint64(0)
     for segment in range(len(counts)):
-        for k in range(start, start + counts[segment]):
-            run = np.int64(np.uint64(ids[k]) // np.uint64(shards))
-            owner = ids[k] - run * shards + _first_shard(run, salts[segment], shards)
-            owners[k], rows[k] = owner - shards * (owner >= shards), run
-        start += counts[segment]
+        for k in range(start, start + np.uint64(counts[segment])):
+            owners[k], rows[k] = place_of(ids[k], lengths[segment], shards)
+        start += np.uint64(counts[segment])
     return owners, rows
 
 

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -39,14 +39,11 @@ class Plan:
 
     ids: np.ndarray
     offsets: np.ndarray
-    gains: np.ndarray  # float64; empty if all are 1
+    gains: np.ndarray  # empty if all are 1
     segments: np.ndarray
     blocks: tuple[Block, ...]
     weighted: bool = False  # like the next, this follows from the kind of input and not from its values
     has_gaps: bool = False  # whether a bag may have fewer ids than its segment's `BAG_SIZE`
-    # Worked out on first use. A plan is only ever numbered by one `starts`.
-    _rows: np.ndarray | None = field(default=None, init=False)
-    _distinct: tuple[np.ndarray, np.ndarray] | None = field(default=None, init=False)
 
     @classmethod
     def of_single_ids(cls, ids: np.ndarray, tables: Any, counts: Any) -> "Plan":
@@ -78,44 +75,35 @@ class Plan:
         first = self.segments[:, FIRST_BAG]
         return self.offsets[first + self.segments[:, BAGS]] - self.offsets[first]
 
+    def segment_slices(self) -> list[slice]:
+        """Where each segment's ids are."""
+        bounds = self.offsets[[*self.segments[:, FIRST_BAG].tolist(), -1]].tolist()
+        return list(map(slice, bounds, bounds[1:]))
+
     def rows(self, starts: np.ndarray) -> np.ndarray:
         """The row of each id, where the tables lie end to end and begin at `starts`."""
         if len(starts) == 2:
             return self.ids
-        if self._rows is None:
-            self._rows = self.ids + np.repeat(starts[self.segments[:, TABLE]], self.ids_in_segments())
-        return self._rows
+        return self.ids + np.repeat(starts[self.segments[:, TABLE]], self.ids_in_segments())
 
     def distinct_rows(self, starts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The distinct `rows`, and the position of each id among them."""
-        if self._distinct is None:
-            self._distinct = distinct(self.rows(starts))
-        return self._distinct
+        return distinct(self.rows(starts))
 
-    def with_ids(self, ids: np.ndarray, table: int | None = None) -> "Plan":
-        """The same bags of other ids, optionally all of one `table`."""
-        segments = self.segments
-        if table is not None:
-            segments = segments.copy()
-            segments[:, TABLE] = table
-        return replace(self, ids=ids, segments=segments)
+    def with_ids(self, ids: np.ndarray) -> "Plan":
+        """The same bags of other ids."""
+        return replace(self, ids=ids)
+
+    def with_table(self, table: int) -> "Plan":
+        """The same bags and ids, all of one table."""
+        segments = self.segments.copy()
+        segments[:, TABLE] = table
+        return replace(self, segments=segments)
 
     def only(self, kept: np.ndarray) -> "Plan":
         """The same bags with just the ids where `kept` is true."""
         ids, offsets, gains = _compress(self.ids, self.offsets, self.gains, kept)
         return replace(self, ids=ids, offsets=offsets, gains=gains, has_gaps=True)
-
-    def split(self, parts: int) -> list["Plan"]:
-        """Cut each block into equal parts. The last parts may end in positions that have no bag."""
-        if parts == 1:
-            return [self]
-        blocks = tuple(Block((-(-block.length // parts),), block.columns) for block in self.blocks)
-        share = -(-self.segments[:, BAGS] // parts)
-        cuts = (_cut(*self.arrays, share, part) for part in range(parts))
-        return [
-            Plan(ids, offsets, gains, segments, blocks, self.weighted, self.has_gaps)
-            for ids, offsets, gains, segments in cuts
-        ]
 
 
 def concatenate(plans: Sequence[Plan]) -> Plan:
@@ -152,34 +140,3 @@ def _compress(ids: np.ndarray, offsets: np.ndarray, gains: np.ndarray, kept: np.
             count += kept[k]
         new_offsets[bag + 1] = count
     return new_ids[:count], new_offsets, new_gains[:count]
-
-
-@kernel
-def _cut(
-    ids: np.ndarray,
-    offsets: np.ndarray,
-    gains: np.ndarray,
-    segments: np.ndarray,
-    share: np.ndarray,
-    part: int,
-) -> Any:
-    new_ids, new_offsets, new_gains = (
-        np.empty_like(ids),
-        np.zeros(share.sum() + 1, np.int64),
-        np.empty_like(gains),
-    )
-    new_segments = segments.copy()
-    count = bags = 0
-    for segment in range(len(segments)):
-        first, size = segments[segment, FIRST_BAG], segments[segment, BAGS]
-        start, stop = min(part * share[segment], size), min((part + 1) * share[segment], size)
-        new_segments[segment, FIRST_BAG], new_segments[segment, BAGS] = bags, stop - start
-        for bag in range(first + start, first + stop):
-            for k in range(offsets[bag], offsets[bag + 1]):
-                new_ids[count] = ids[k]
-                if len(gains):
-                    new_gains[count] = gains[k]
-                count += 1
-            bags += 1
-            new_offsets[bags] = count
-    return new_ids[:count], new_offsets[: bags + 1], new_gains[:count], new_segments

@@ -2,18 +2,23 @@
 
 import functools
 import math
+import operator
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from torch import Tensor
 
+from torchtpuemb._parallel import threads_for
+from torchtpuemb._recycling import FOR_PLANS
 from torchtpuemb.config import Feature
 from torchtpuemb.plan import combiners, packing
-from torchtpuemb.plan.inputs import MAX_IDS, Input, plain_copy
-from torchtpuemb.plan.plan import NO_GAINS, SEGMENT_FIELDS, Block, Plan
+from torchtpuemb.plan.inputs import MAX_IDS, Input, bags_in, is_ready
+from torchtpuemb.plan.plan import SEGMENT_FIELDS, Block, Plan
 
+_KIND, _IS_NESTED = operator.attrgetter("shape", "dtype", "device"), operator.attrgetter("is_nested")
 _KEEP = {None: packing.KEEP_ALL, "first": packing.KEEP_FIRST, "last": packing.KEEP_LAST}
 
 
@@ -38,38 +43,95 @@ class _Outline(NamedTuple):
     weighted: bool
 
 
-def make_plan(features: Sequence[BoundFeature], inputs: Sequence[Input]) -> Plan:
+class NumberTypes(NamedTuple):
+    """What a plan keeps its ids and gains in. The narrower, the less memory each later pass moves."""
+
+    ids: type = np.int64
+    gains: type = np.float64
+
+
+WIDE = NumberTypes()
+
+
+def make_plan(features: Sequence[BoundFeature], inputs: Sequence[Input], types: NumberTypes = WIDE) -> Plan:
     """The checked plan of some features' inputs. Its segment `i` is that of `features[i]`."""
     described: list[int] = []
     shapes = []
-    converted = []  # kept alive while the kernel reads them
     for values, offsets, weights, shape, bag_size in inputs:
-        if weights is not None:
-            converted.append(plain_copy(weights, torch.float64))
-        described += (
-            values.data_ptr(),
-            0 if offsets is None else offsets.data_ptr(),
-            0 if weights is None else converted[-1].data_ptr(),
-            values.numel(),
-            math.prod(shape),
-        )
+        address = 0 if offsets is None else offsets.data_ptr()
+        described += values.data_ptr(), address, weights is not None, values.numel(), math.prod(shape)
         shapes.append((shape, bag_size, weights is not None))
-
     count = sum(described[packing.ID_COUNT :: packing.INPUT_FIELDS])
-    declared, segments, blocks, bags, weighted = _outline(tuple(features), tuple(shapes))
+    outline = _outline(tuple(features), tuple(shapes))
+    if (plan := _packed(outline, np.array(described), count, inputs, types)) is None:
+        raise _first_fault(features, inputs)
+    return plan
+
+
+def plan_tensors(features: tuple[BoundFeature, ...], given: list[Any], types: NumberTypes) -> Plan | None:
+    """`make_plan` of the usual batch, which is plain tensors of ids, without a call for each feature.
+
+    It is None for any other batch, and for one with a fault.
+    """
+    if (
+        set(map(type, given)) != {Tensor}
+        or any(map(_IS_NESTED, given))
+        or not all(map(Tensor.is_contiguous, given))
+    ):
+        return None
+    if (known := _outline_of_tensors(features, *map(_KIND, given))) is None:
+        return None
+    outline, described, count = known[0], known[1].copy(), known[2]
+    described[packing.VALUES :: packing.INPUT_FIELDS] = list(map(Tensor.data_ptr, given))
+    return _packed(outline, described, count, (), types)
+
+
+@functools.lru_cache(maxsize=256)
+def _outline_of_tensors(
+    features: tuple[BoundFeature, ...], *kinds: Any
+) -> tuple[_Outline, np.ndarray, int] | None:
+    if not all(is_ready(*kind) for kind in kinds):
+        return None
+    bags = [bags_in(bound.feature, shape) for bound, (shape, *_) in zip(features, kinds, strict=True)]
+    described = np.array([(0, 0, False, math.prod(shape) * size, math.prod(shape)) for shape, size in bags])
+    outline = _outline(features, tuple((shape, size, False) for shape, size in bags))
+    return outline, described.ravel(), int(described[:, packing.ID_COUNT].sum())
+
+
+def _packed(
+    outline: _Outline, described: np.ndarray, count: int, inputs: Sequence[Input], types: NumberTypes
+) -> Plan | None:
+    """The plan of `count` ids, or None if any is wrong. Only the weights are taken from `inputs`."""
+    declared, segments, blocks, bags, weighted = outline
     if count > MAX_IDS or bags > MAX_IDS:
         raise ValueError(
             f"{count:,} ids in {bags:,} bags in one call, for tables of one width; "
             f"the limit is {MAX_IDS:,} of each"
         )
-    ids, bounds = np.empty(count, np.int64), np.empty(bags + 1, np.int64)
-    gains = np.empty(count) if weighted else NO_GAINS
-    fault, number, position, value = packing.pack(np.array(described), declared, ids, bounds, gains)
-    if fault != packing.FINE:
-        raise _error(fault, features[number], inputs[number], position, value)
-    if (kept := bounds.item(-1)) < count:
-        ids, gains = ids[:kept], gains[:kept]
+    ids, bounds = FOR_PLANS.empty((count,), types.ids), FOR_PLANS.empty((bags + 1,), np.int64)
+    gains = _weights(inputs, count, types.gains) if weighted else np.empty(0, types.gains)
+    tasks = np.zeros((count // packing.IDS_PER_TASK + len(segments) + 1, packing.TASK_FIELDS), np.int64)
+    threads = threads_for(count // 2)
+    packing.pack(threads, (described, declared, ids, bounds, gains, tasks))
+    if tasks.item(-1, packing.IS_FAULTY):
+        return None
+    if tasks.item(-1, packing.HAS_DROPPED):
+        stops = tasks[:-1, packing.KEPT].cumsum()
+        closed = [FOR_PLANS.empty((min(stops.item(-1), len(old)),), old.dtype) for old in (ids, gains)]
+        packing.close_gaps(threads, (tasks, stops, bounds, ids, gains, *closed))
+        ids, gains = closed
     return Plan(ids, bounds, gains, segments, blocks, weighted)
+
+
+def _weights(inputs: Sequence[Input], count: int, dtype: type) -> np.ndarray:
+    """Room for a gain for each id, with the weights that were given in their places."""
+    gains, start = FOR_PLANS.empty((count,), dtype), 0
+    for values, _, weights, *_ in inputs:
+        stop = start + values.numel()
+        if weights is not None:
+            torch.from_numpy(gains[start:stop]).view(weights.shape).copy_(weights.detach().cpu())
+        start = stop
+    return gains
 
 
 @functools.lru_cache(maxsize=1024)
@@ -85,7 +147,7 @@ def _outline(
         combiner = combiners.CODES[bound.combiner] if feature.is_combined else combiners.SUM
         has_padding = feature.padding_id is not None
         declared.append(
-            (bound.length, has_padding, feature.padding_id or 0, combiner, length, _KEEP[feature.keep])
+            (bound.length, has_padding, feature.padding_id or 0, combiner, length, _KEEP[feature.keep], bags)
         )
         weighted |= has_weights or (combiner != combiners.SUM and bag_size != 1)
         fixed_size = 0 if has_padding or length else bag_size
@@ -110,23 +172,37 @@ def _outline(
     )
 
 
-def _error(kind: int, bound: BoundFeature, given: Input, position: int, value: int) -> Exception:
-    feature = bound.feature
-    where = f"feature {feature.name!r}:"
-    if kind == packing.BAD_ID:
-        advice = "declare it as padding if it is" if value < 0 else "add rows or hash the ids"
-        return IndexError(
-            f"{where} id {value} is outside table {feature.table!r} (rows 0..{bound.length - 1}); {advice}"
-        )
-    if kind == packing.TOO_LONG:
-        return ValueError(
-            f"{where} sequence {position} has {value} ids, but max_sequence_length is "
-            f"{feature.max_sequence_length}; raise that, or declare keep='first' or 'last'"
-        )
-    if kind == packing.BAD_START:
-        return ValueError(f"{where} offsets must start at 0, not {value}")
-    if kind == packing.BAD_END:
-        return ValueError(
-            f"{where} offsets must end at the number of ids, {given.values.numel()}, not {value}"
-        )
-    return ValueError(f"{where} offsets must not decrease, but offsets[{position}] falls to {value}")
+def _first_fault(features: Sequence[BoundFeature], inputs: Sequence[Input]) -> Exception:
+    """The error for inputs that the kernel has refused. It only says that something is wrong, to be quick."""
+    for bound, given in zip(features, inputs, strict=True):
+        feature, ids = bound.feature, given.values.numpy().ravel()
+        where = f"feature {feature.name!r}:"
+        if given.offsets is None:
+            offsets = np.arange(math.prod(given.shape) + 1) * given.bag_size
+        else:
+            offsets = given.offsets.numpy()
+        if offsets[0]:
+            return ValueError(f"{where} offsets must start at 0, not {offsets[0]}")
+        for position in np.flatnonzero(offsets[1:] < offsets[:-1])[:1] + 1:
+            return ValueError(
+                f"{where} offsets must not decrease, but offsets[{position}] falls to {offsets[position]}"
+            )
+        if offsets[-1] != len(ids):
+            return ValueError(f"{where} offsets must end at the number of ids, {len(ids)}, not {offsets[-1]}")
+
+        is_real = ids != feature.padding_id
+        is_outside = is_real & ((ids < 0) | (ids >= bound.length)) & (bound.length != packing.ANY_KEY)
+        for value in ids[is_outside][:1]:
+            advice = "declare it as padding if it is" if value < 0 else "add rows or hash the ids"
+            return IndexError(
+                f"{where} id {value} is outside table {feature.table!r} "
+                f"(rows 0..{bound.length - 1}); {advice}"
+            )
+        if feature.max_sequence_length and feature.keep is None:
+            sizes = np.diff(np.append(0, is_real.cumsum())[offsets])
+            for position in np.flatnonzero(sizes > feature.max_sequence_length)[:1]:
+                return ValueError(
+                    f"{where} sequence {position} has {sizes[position]} ids, but max_sequence_length is "
+                    f"{feature.max_sequence_length}; raise that, or declare keep='first' or 'last'"
+                )
+    return RuntimeError("another thread or process changed the ids while they were being read")

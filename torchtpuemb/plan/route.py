@@ -2,13 +2,14 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
-from torchtpuemb._jit import kernel
-from torchtpuemb.plan.distinct import distinct
+from torchtpuemb.plan.capacity import Sizing
+from torchtpuemb.plan.demand import Demand
 from torchtpuemb.plan.partition import Partition
+from torchtpuemb.plan.pieces import Pieces
 from torchtpuemb.plan.plan import (
     BAG_SIZE,
     BLOCK,
@@ -33,37 +34,50 @@ class Route(NamedTuple):
     combine: Plan  # its ids number the replies of all owners, end to end
 
 
-def routes_of(
-    plan: Plan, partition: Partition, local_shards: int, keep_repeats: bool, fixed_shapes: bool
-) -> list[Route]:
-    """The route of each local shard's part of a plan."""
-    # Partial sums suit only some batches, and a compiled program must be the same for all.
-    return [_route(part, partition, keep_repeats, not fixed_shapes) for part in plan.split(local_shards)]
+def routes_of(plan: Plan, sizing: Sizing, keep_repeats: bool) -> list[Route]:
+    """The route of each local shard's part of a plan.
 
-
-def _route(plan: Plan, partition: Partition, keep_repeats: bool, allow_partial_sums: bool) -> Route:
-    """Ask for each distinct row once, or, where that moves less, for each owner's part of each bag."""
-    tables, counts = plan.segments[:, TABLE].copy(), plan.ids_in_segments()
-    owners, rows = partition.locate_runs(tables, counts, plan.ids)
-    if allow_partial_sums and not keep_repeats and _suits_partial_sums(plan, owners, partition.shards):
-        return _ask_for_partial_sums(plan.with_ids(rows), owners, partition.shards)
-
+    It asks for each distinct row once, or, where that moves less, for each owner's part of each bag.
+    """
+    partition, pieces = sizing.partition, Pieces(plan, sizing.local_shards)
     if keep_repeats:
-        positions = np.arange(len(rows))
-    else:
-        _, positions = distinct(plan.with_ids(rows).rows(partition.starts) * partition.shards + owners)
-    asked, asked_counts, replies = _sort_by_owner(owners, rows, positions, counts, partition.shards)
-    by_owner = np.split(asked, np.cumsum(asked_counts.sum(1))[:-1])
-    requests = [
-        Plan.of_single_ids(ids, tables, count) for ids, count in zip(by_owner, asked_counts, strict=True)
-    ]
-    return Route(requests, plan.with_ids(replies, table=0))
+        return [_ask_for_each_id(pieces.plan_of(k, plan.ids), partition) for k in range(pieces.sources)]
+    # Partial sums suit only some batches, and a compiled program must be the same for all.
+    if not sizing.fixed_shapes and len(plan.ids) > _IDS_PER_PARTIAL_SUM * partition.shards * plan.bags:
+        owners, rows = _located(plan, partition)
+        if np.bincount(owners).max() * partition.shards <= _MOST_IMBALANCE * len(owners):
+            return [_ask_for_partial_sums(plan.with_ids(rows), owners, partition.shards)]
+    return _ask_for_distinct_rows(pieces, partition)
 
 
-def _suits_partial_sums(plan: Plan, owners: np.ndarray, shards: int) -> bool:
-    if len(owners) <= _IDS_PER_PARTIAL_SUM * shards * plan.bags:
-        return False
-    return bool(np.bincount(owners).max() * shards <= _MOST_IMBALANCE * len(owners))
+def _located(plan: Plan, partition: Partition) -> tuple[np.ndarray, np.ndarray]:
+    return partition.locate_runs(plan.segments[:, TABLE].copy(), plan.ids_in_segments(), plan.ids)
+
+
+def _ask_for_distinct_rows(pieces: Pieces, partition: Partition) -> list[Route]:
+    demand, tables = Demand(pieces, partition), pieces.plan.segments[:, TABLE]
+    counts, asked = demand.asked, np.empty(demand.asked.sum(), np.int64)
+    starts = counts.cumsum().reshape(counts.shape) - counts
+    demand.write_rows(asked, np.empty((len(counts), 0), np.int64), starts, to_positions=0)
+    replies, routes = demand.places(counts.cumsum(0) - counts, np.int64), []
+    for source in range(pieces.sources):
+        requests = []
+        for owner, by_segment in enumerate(demand.asked_by_segment[:, :, source]):
+            run_tables, run_counts = np.tile(tables, len(by_segment)), by_segment.ravel()
+            rows = asked[starts[owner, source] :][: counts[owner, source]]
+            rows -= np.repeat(partition.starts[run_tables], run_counts)
+            requests.append(Plan.of_single_ids(rows, run_tables, run_counts))
+        routes.append(Route(requests, pieces.plan_of(source, replies).with_table(0)))
+    return routes
+
+
+def _ask_for_each_id(plan: Plan, partition: Partition) -> Route:
+    (owners, rows), tables = _located(plan, partition), plan.segments[:, TABLE]
+    segments, requests = np.repeat(np.arange(len(tables)), plan.ids_in_segments()), []
+    for owner in range(partition.shards):
+        counts = np.bincount(segments[owners == owner], minlength=len(tables))
+        requests.append(Plan.of_single_ids(rows[owners == owner], tables, counts))
+    return Route(requests, plan.with_ids(np.argsort(np.argsort(owners, kind="stable"))).with_table(0))
 
 
 def _ask_for_partial_sums(plan: Plan, owners: np.ndarray, shards: int) -> Route:
@@ -71,37 +85,7 @@ def _ask_for_partial_sums(plan: Plan, owners: np.ndarray, shards: int) -> Route:
     segments = plan.segments.copy()
     segments[:, BAG_SIZE] = shards
     combine = Plan(replies, shards * np.arange(plan.bags + 1), NO_GAINS, segments, plan.blocks)
-    return Route([plan.only(owners == owner) for owner in range(shards)], combine.with_ids(replies, table=0))
-
-
-@kernel
-def _sort_by_owner(
-    owners: np.ndarray, rows: np.ndarray, positions: np.ndarray, counts: np.ndarray, shards: int
-) -> Any:
-    """The distinct rows by owner, how many of each owner's are in each segment, and each id's place."""
-    asked_counts = np.zeros((shards, len(counts)), np.int64)
-    firsts = np.empty(len(rows) + 1, np.int64)
-    found = start = 0
-    for segment in range(len(counts)):
-        for k in range(start, start + counts[segment]):
-            is_first = positions[k] == found
-            firsts[found] = k
-            asked_counts[owners[k], segment] += is_first
-            found += is_first
-        start += counts[segment]
-
-    cursors = np.zeros(shards, np.int64)
-    for owner in range(1, shards):
-        cursors[owner] = cursors[owner - 1] + asked_counts[owner - 1].sum()
-    asked, places, replies = np.empty(found, np.int64), np.empty(found, np.int64), np.empty_like(rows)
-    for position in range(found):
-        k = firsts[position]
-        places[position] = cursors[owners[k]]
-        asked[places[position]] = rows[k]
-        cursors[owners[k]] += 1
-    for k in range(len(rows)):
-        replies[k] = places[positions[k]]
-    return asked, asked_counts, replies
+    return Route([plan.only(owners == owner) for owner in range(shards)], combine.with_table(0))
 
 
 def answer(requests: Sequence[Plan], sizes: Sequence[int]) -> Plan:

@@ -1,8 +1,10 @@
 """A rule's arithmetic as data, which each back end runs in its own way."""
 
+import operator
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -28,6 +30,14 @@ class Program(NamedTuple):
             values.append(function(*[values[operand] for operand in operands]))
         return [values[output] for output in self.outputs]
 
+    def run_on_numbers(self, inputs: Sequence[float]) -> list[Any]:
+        """`run` in float64 on the host, where a tensor for each number would cost a hundred times as much."""
+        values: list[Any] = list(map(np.float64, inputs))
+        with np.errstate(all="ignore"):
+            for operation, operands in self.instructions:
+                values.append(_ON_NUMBERS[operation](*[values[operand] for operand in operands]))
+        return [values[output] for output in self.outputs]
+
 
 # All that a back end has to provide. "remainder" is only ever between settings, which the host computes.
 OPERATIONS: dict[str, Callable[..., Tensor]] = {
@@ -51,6 +61,9 @@ OPERATIONS: dict[str, Callable[..., Tensor]] = {
         *("logical_and", "logical_or", "logical_not", "where"),
     )
 }
+_ON_NUMBERS: dict[str, Any] = {
+    name: getattr(operator, name, None) or getattr(np, name, None) for name in OPERATIONS
+} | {"div": operator.truediv}
 ROW_REDUCTIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "row_sum": lambda rows: rows.sum(-1, keepdim=True),
     "row_amax": lambda rows: rows.amax(-1, keepdim=True),

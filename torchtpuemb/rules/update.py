@@ -1,9 +1,12 @@
 """One step of a rule, with clipping and decay around it, as the back ends run it."""
 
 import functools
+import itertools
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -11,6 +14,7 @@ from torchtpuemb.rules.program import ROW_REDUCTIONS, Program
 from torchtpuemb.rules.rule import Rule, Settings
 from torchtpuemb.rules.tracing import Scope, Symbol, ancestry, to_program
 
+_DECAY = "weight_decay_factor"  # the formula leaves it out while it is 0
 _VARIES = "varies"  # marks a number that may change from step to step without another trace
 
 
@@ -53,26 +57,52 @@ class Update:
 
 
 def make_update(rule: Rule, settings: Settings, count: int) -> Update:
-    """The update of step `count`. Arithmetic among the settings alone is done here, once and in float64."""
-    numbers: list[float] = []
+    """The update of step `count`."""
+    return Series(rule, settings, count).update
 
-    def pattern(value: Any) -> Any:
+
+class Series:
+    """The updates of a rule while only numbers change, as under a schedule or with a step count.
+
+    Arithmetic among the settings alone is done here, once for each step and in float64.
+    """
+
+    def __init__(self, rule: Rule, settings: Settings, count: int) -> None:
+        self._values, self._numbers = (*map(settings.get, rule.settings), count), list[float]()
+        self._places: dict[int, int] = {}  # among the numbers, of each of the values that is one
+        patterns = []
+        names = [*rule.settings, rule.counter] if rule.counter else rule.settings
+        for position, (name, value) in enumerate(zip(names, self._values, strict=False)):
+            is_fixed = name in rule.settings and rule.settings[name].range.fixed
+            patterns.append((name, value if is_fixed else self._pattern(value)))
+            if patterns[-1][1] is _VARIES and name != _DECAY:
+                self._places[position] = len(self._numbers) - 1
+        self._formula, self._prologue, constants = _trace(rule, tuple(patterns), settings[_DECAY] != 0)
+        self._numbers += constants
+        self.update = self._computed()
+
+    def _pattern(self, value: Any) -> Any:
         if isinstance(value, tuple):
-            return tuple(pattern(item) for item in value)
+            return tuple(map(self._pattern, value))
         if value is not None:
-            numbers.append(value)
+            self._numbers.append(value)
         return value if value is None else _VARIES
 
-    patterns = [
-        (name, value if rule.settings[name].range.fixed else pattern(value))
-        for name, value in settings.items()
-    ]
-    if rule.counter:
-        patterns.append((rule.counter, pattern(count)))
-    formula, prologue, constants = _trace(rule, tuple(patterns), settings["weight_decay_factor"] != 0)
-    inputs = torch.tensor([*numbers, *constants], dtype=torch.float64, device="cpu")
-    scalars = prologue.run(inputs.unbind())
-    return Update(formula, torch.stack(scalars) if scalars else inputs[:0])
+    def _computed(self) -> Update:
+        scalars = np.array(self._prologue.run_on_numbers(self._numbers), np.float64)
+        return Update(self._formula, torch.from_numpy(scalars))
+
+    def follow(self, values: tuple[Any, ...]) -> bool:
+        """Move on to other values of the rule's settings and the step count. Return whether it could."""
+        if values != self._values:
+            changed = list(itertools.compress(itertools.count(), map(operator.ne, values, self._values)))
+            for position in changed:
+                if position not in self._places or not isinstance(values[position], float | int):
+                    return False
+            for position in changed:
+                self._numbers[self._places[position]] = values[position]
+            self._values, self.update = values, self._computed()
+        return True
 
 
 def _step(

@@ -4,7 +4,7 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
-from torchtpuemb.plan.distinct import distinct
+from torchtpuemb.plan.distinct import write_leaders
 
 _TILE_LINES, _TILE_WIDTH = 8, 128
 # A TPU may tile a long axis by this much, so large buffers are the same size unless they differ by that.
@@ -43,10 +43,8 @@ class Layout(NamedTuple):
 
     def leaders(self, rows: np.ndarray) -> np.ndarray:
         """For each of `rows`, the position of the first of them that is in its line."""
-        lines, positions = distinct(rows // self.per_line)
-        firsts = np.empty(len(lines), np.int64)
-        firsts[positions[::-1]] = np.arange(len(rows))[::-1]  # of repeated positions, the last is kept
-        return firsts[positions]
+        write_leaders(rows, self.per_line, 0, leaders := np.empty_like(rows))
+        return leaders
 
 
 def _round_up(size: int, unit: int) -> int:

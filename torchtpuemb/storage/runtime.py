@@ -11,7 +11,6 @@ from torchtpuemb.distributed.exchange import Exchange
 from torchtpuemb.storage.layout import Layout
 
 OTHER_DEVICES = "*"
-OUTSIDE = 2**31 - 1  # an index for padding, past the end of any buffer
 
 _WORTH_A_CHECK = 1 << 20  # bytes
 _by_device_type: dict[str, type["Runtime"]] = {}

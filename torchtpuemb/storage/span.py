@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchtpuemb.storage.runtime import OUTSIDE
+from torchtpuemb.plan.capacity import OUTSIDE
 from torchtpuemb.storage.stack import Stack
 
 _CHUNK_BYTES = 1 << 24  # how much of a table passes through the host at a time

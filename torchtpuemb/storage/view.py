@@ -67,6 +67,14 @@ class TableView(Proxy):
         to_host = self.is_copy and runtime_of(wanted.device).is_host
         return self.to_host().to(wanted.dtype) if to_host else NotImplemented
 
+    def _view_as(self, other: Tensor) -> Any:
+        # Torch finds a parameter's autograd node as the one just behind `view_as(self)`.
+        return (
+            self.read()
+            if other is self and self.requires_grad and torch.is_grad_enabled()
+            else NotImplemented
+        )
+
     def _companions(self) -> tuple[Any, ...]:
         """What a subclass takes after the span. They go wherever the rows go."""
         return ()
@@ -131,6 +139,7 @@ class TableView(Proxy):
         fill_=_copy,
         zero_=lambda self: self._copy(0.0),
         to=_to,
+        view_as=_view_as,
         contiguous=lambda self, **_options: self,
         float=lambda self: self._to(torch.float32),
         double=lambda self: self._to(torch.float64),

@@ -73,8 +73,9 @@ def test_a_job_on_xla_has_no_fallbacks_and_more_epochs_cost_no_more_compiles(job
     for epochs in (2, 6):
         metrics.clear_counters()
         job.write_text(text.replace("epochs: 2", f"epochs: {epochs}"))
+        before = xla.compiles()
         training.train(checks.read_job(job, Job(device="xla")), [data], [], tmp_path / f"{epochs} epochs")
-        compiles.append(xla.compiles())
+        compiles.append(xla.compiles() - before)
     assert compiles[1] <= compiles[0]
     assert [name for name in metrics.counter_names() if name.startswith("aten::")] == []
 

@@ -1,22 +1,25 @@
-"""The back end around the kernels. `backward()` only copies: `step()` sums and updates in one pass."""
+"""The back end around the kernels. `backward()` only keeps: `step()` sums and updates in one pass."""
 
 import dataclasses
 import functools
+import itertools
 from collections import defaultdict
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Collection, Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from torchtpuemb._parallel import threads_for
+from torchtpuemb._recycling import Recycler
 from torchtpuemb.backends.backend import Backend, Pooling, States
 from torchtpuemb.backends.cpu import kernels
 from torchtpuemb.backends.cpu.inner_loop import ASSIGN, inner_loop
-from torchtpuemb.backends.cpu.threads import threads_for
 from torchtpuemb.distributed.exchange import UNSHARDED, Exchange
 from torchtpuemb.gradient.space import RowSpace
 from torchtpuemb.gradient.sparse import RowValues, SparseGradient
+from torchtpuemb.plan.capacity import Sizing
 from torchtpuemb.plan.partition import Partition
 from torchtpuemb.plan.plan import NO_GAINS, Plan, concatenate
 from torchtpuemb.rules.update import Formula, Update
@@ -25,7 +28,8 @@ from torchtpuemb.storage.stack import TABLE_DTYPES
 from torchtpuemb.storage.view import TableView, exchange_of, local_values, stack_id
 
 _MOST_PENDING = 8  # lookups whose gradients wait as they are; more are summed, to bound the memory
-_PLAIN_TYPES = (Tensor, torch.nn.Parameter)
+_MOST_KEPT = 8  # buffers of outputs, and as many of gradients
+_PLAIN_TYPES = {Tensor, torch.nn.Parameter}
 
 
 class CpuSpace(RowSpace):
@@ -35,8 +39,11 @@ class CpuSpace(RowSpace):
         super().__init__(*arguments)
         self.row_bytes = self.dim * self.dtype.itemsize
         # If outputs and gradients took turns in one memory, each would push the other out of the cache.
-        self.output_memory, self.gradient_memory = host_memory.Recycler(), host_memory.Recycler()
+        self.output_memory, self.gradient_memory = Recycler(_MOST_KEPT), Recycler(_MOST_KEPT)
         self._latest: tuple[Formula, int, np.ndarray] | None = None
+
+    def empty(self, memory: Recycler, shape: tuple[int, ...]) -> Tensor:
+        return torch.from_numpy(memory.empty(shape, host_memory.NUMPY_TYPES[self.dtype]))
 
     @functools.cached_property
     def assign(self) -> int:
@@ -62,7 +69,7 @@ class CpuSpace(RowSpace):
 
     def summed(self, plan: Plan, blocks: list[Tensor], length: int) -> Tensor:
         """The gradient of a table of `length` rows, all of which `plan` reads."""
-        values = self.gradient_memory.empty((length, self.dim), self.dtype)
+        values = self.empty(self.gradient_memory, (length, self.dim))
         self.run(self.assign, plan, blocks, np.array([[values.data_ptr(), self.row_bytes]]), 0)
         return values
 
@@ -105,7 +112,7 @@ class BagGradients(SparseGradient):
         if self._listed is None:
             plan, blocks = self.joined()
             rows, positions = plan.distinct_rows(self.space.partition.starts)
-            values = self.space.summed(plan.with_ids(positions, table=0), blocks, len(rows))
+            values = self.space.summed(plan.with_ids(positions).with_table(0), blocks, len(rows))
             self._listed = RowValues(self.space, plan.tables, [rows], values)
         return self._listed
 
@@ -125,37 +132,44 @@ class CpuPooling(Pooling):
     """One kernel call for all of a plan's tables, which writes straight into the blocks."""
 
     def __init__(self, space: CpuSpace, plan: Plan) -> None:
-        self._space, self._plan = space, plan
+        self._space, self._plan, self.ids = space, plan, len(plan.ids)
+        self.rows_read = lambda: [plan.distinct_rows(space.partition.starts)[0]]
 
     def pool(self, weights: Mapping[int, Tensor]) -> list[Tensor]:
-        addresses, held = [0] * len(self._space.signatures), []
-        for number, weight in weights.items():
-            held.append((weight if type(weight) in _PLAIN_TYPES else local_values(weight)).contiguous())
-            addresses[number] = held[-1].data_ptr()
+        held = _contiguous(weights.values())
+        addresses = np.zeros(len(self._space.signatures), np.int64)
+        addresses.put(list(weights), list(map(Tensor.data_ptr, held)))
         return self._pool(addresses)
 
     def combine(self, replies: Tensor) -> list[Tensor]:
-        return self._pool([replies.data_ptr()])
+        return self._pool(np.array([replies.data_ptr()]))
 
-    def _pool(self, tables: list[int]) -> list[Tensor]:
+    def _pool(self, tables: np.ndarray) -> list[Tensor]:
         space, plan = self._space, self._plan
         blocks: list[Tensor] = []
         addresses: list[int] = []
         for shape, columns in plan.blocks:
-            blocks.append(space.output_memory.empty((*shape, columns * space.dim), space.dtype))
+            blocks.append(space.empty(space.output_memory, (*shape, columns * space.dim)))
             addresses += blocks[-1].data_ptr(), columns * space.row_bytes
         kernels.pool(
             threads_for((len(plan.ids) + plan.bags) * space.dim),
-            (space.assign, *plan.arrays, np.array(addresses), space.row_bytes, np.array(tables)),
+            (space.assign, *plan.arrays, np.array(addresses), space.row_bytes, tables),
         )
         return blocks
 
-    def gradient(self, blocks: Sequence[Tensor]) -> SparseGradient:
-        # Their owner may change them before `step()`: autograd can make one a dense layer's `grad` as well.
-        return BagGradients(self._space, [_Pending(self._plan, [*map(self._copy, blocks)])])
+    def gradient(self, blocks: Sequence[Tensor], are_own: bool) -> SparseGradient:
+        # Another holder may change them before `step()`: autograd can make one a dense layer's `grad` too.
+        kept = map(self._addressable if are_own else self._copy, blocks)
+        return BagGradients(self._space, [_Pending(self._plan, [*kept])])
 
     def reply_gradient(self, blocks: Sequence[Tensor], length: int) -> Tensor:
         return self._space.summed(self._plan, [*map(self._addressable, blocks)], length)
+
+    def touched(self) -> SparseGradient:
+        space = self._space
+        plan = dataclasses.replace(self._plan, gains=NO_GAINS, weighted=False)  # 0 times infinity is not 0
+        zeros = [space.zeros(block.columns).view(-1).expand(2, -1) for block in plan.blocks]
+        return BagGradients(space, [_Pending(plan, zeros)])  # with a stride of 0, every bag reads one row
 
     def _addressable(self, block: Tensor) -> Tensor:
         """`block` as a matrix with contiguous rows."""
@@ -163,16 +177,30 @@ class CpuPooling(Pooling):
         return matrix if _is_addressable(matrix) and matrix.stride(1) == 1 else self._copy(matrix)
 
     def _copy(self, block: Tensor) -> Tensor:
-        matrix, memory, dtype = _by_position(block), self._space.gradient_memory, self._space.dtype
-        if matrix.stride(0) == 0 and len(matrix):  # the gradient of a sum or a mean: one row is enough
-            return memory.empty((1, matrix.shape[1]), dtype).copy_(matrix[:1]).expand(matrix.shape)
-        return memory.empty(matrix.shape, dtype).copy_(matrix)
+        matrix = _by_position(block)
+        is_one_row = matrix.stride(0) == 0 and len(matrix)  # as in the gradient of a sum or a mean
+        rows = matrix[:1] if is_one_row else matrix
+        copy = self._space.empty(self._space.gradient_memory, rows.shape).copy_(rows)
+        return copy.expand(matrix.shape) if is_one_row else copy
+
+
+def _contiguous(tables: Collection[Tensor]) -> Collection[Tensor]:
+    """This process's rows of each table: `tables` itself if they are plain and contiguous."""
+    if _PLAIN_TYPES.issuperset(map(type, tables)) and all(map(Tensor.is_contiguous, tables)):
+        return tables
+    return [local_values(table).contiguous() for table in tables]
 
 
 def _is_addressable(tensor: Tensor) -> bool:
     """Whether its values lie at its address. The gradient of `sgn` has none, and a view may be negated."""
     is_plain = type(tensor).__torch_dispatch__ is Tensor.__torch_dispatch__ and tensor.layout is torch.strided
     return is_plain and tensor.data_ptr() != 0 and not tensor.is_neg()
+
+
+@functools.lru_cache(maxsize=256)
+def _places(tables: tuple[int, ...], states: int) -> np.ndarray:
+    """Where the addresses of these tables' states are among the (address, stride) pairs of all."""
+    return 2 * np.add.outer(np.multiply(tables, states), np.arange(states)).ravel()
 
 
 def _by_position(block: Tensor) -> Tensor:
@@ -183,7 +211,7 @@ class CpuBackend(Backend, device_type="cpu"):
     """The CPU. Its kernels work by address, so one call serves tables wherever each is stored."""
 
     space_class = CpuSpace
-    stacks_tables = False
+    stacks_tables = takes_narrow_plans = False
     is_host = rebinds_parameters = True
 
     def memory(self) -> tuple[int, int] | None:
@@ -216,30 +244,26 @@ class CpuBackend(Backend, device_type="cpu"):
         space = CpuSpace(Partition(list(map(len, weights))), first.shape[1], first.dtype, self, UNSHARDED)
         return space, list(range(len(weights)))
 
-    def pooling(self, space: Any, plans: Sequence[Plan], *, of_replies: bool, training: bool) -> Pooling:
-        return CpuPooling(space, plans[0])
+    @staticmethod
+    def line_up(plans: Sequence[Plan], sizing: Sizing, *, of_replies: bool, training: bool) -> Plan:
+        return plans[0]  # the kernels read it as it is
 
-    def touched(self, space: RowSpace, plans: Sequence[Plan]) -> SparseGradient:
-        plan = dataclasses.replace(plans[0], gains=NO_GAINS, weighted=False)  # 0 times infinity is not 0
-        zeros = [space.zeros(block.columns).view(-1).expand(2, -1) for block in plan.blocks]
-        return BagGradients(space, [_Pending(plan, zeros)])  # with a stride of 0, every bag reads one row
+    def pooling(self, space: Any, lineup: Plan, training: bool) -> Pooling:
+        return CpuPooling(space, lineup)
 
     def update_distinct(self, gradient: SparseGradient, states: States, update: Update) -> None:
         bags = BagGradients.of(gradient)
         loop, targets = bags.space.loop_and_strides(update.formula)
         scalars = update.scalars_as(bags.space.dtype, self.send)
-        copies, addresses = [], []
-        for tensors in states.values():
-            for tensor in tensors:
-                part = tensor if type(tensor) in _PLAIN_TYPES else local_values(tensor)
-                if not part.is_contiguous():
-                    copies.append((part, part := part.contiguous()))
-                addresses.append(part.data_ptr())
-        targets[list(states), ::2] = np.array(addresses).reshape(len(states), -1)
+        tensors, width = list(itertools.chain(*states.values())), len(update.formula.per_row)
+        held = _contiguous(tensors)
+        addresses = list(map(Tensor.data_ptr, held))
+        targets.put(_places(tuple(states), width), addresses)
         bags.space.run(loop, *bags.joined(), targets, scalars.data_ptr())
-        for original, copy in copies:
-            original.copy_(copy)
-        torch.autograd.graph.increment_version([tensors[0] for tensors in states.values()])
+        for tensor, written in zip(tensors, held, strict=True) if held is not tensors else ():
+            if not (original := local_values(tensor)).is_contiguous():
+                original.copy_(written)
+        torch.autograd.graph.increment_version(tensors[::width])
 
     def update_dense(self, update: Update, operands: Sequence[Sequence[Tensor]]) -> None:
         by_dtype = defaultdict(list)  # None for those that the kernel cannot take

@@ -13,9 +13,9 @@ import numpy as np
 from numba import prange
 
 from torchtpuemb._jit import inline, kernel
+from torchtpuemb._parallel import claim, threaded
 from torchtpuemb.backends.cpu.inner_loop import call
-from torchtpuemb.backends.cpu.threads import claim, threaded
-from torchtpuemb.plan.distinct import distinct, spread_bits
+from torchtpuemb.plan.distinct import distinct, part_of
 from torchtpuemb.plan.plan import BAGS, BLOCK, COLUMN, FIRST_BAG, START, TABLE
 
 DENSE_WIDTH = 64  # a dense tensor is updated as rows of this width, and then one element at a time
@@ -68,18 +68,20 @@ def _update_tasks(thread: int, queues: np.ndarray, job: Any) -> None:
         table, first = segments[number, TABLE], segments[number, FIRST_BAG]
         counts[table] += (offsets[first + segments[number, BAGS]] - offsets[first]) * (states[table, 0] != 0)
     first_tasks = np.zeros(len(states) + 1, np.int64)
-    for table in range(len(states)):  # a table with many of the ids is split among threads, by id
-        parts = min(len(queues), (2 * len(queues) * counts[table] + len(ids)) // (len(ids) + 1))
-        first_tasks[table + 1] = first_tasks[table] + parts
-    table, part = claim(queues, thread, first_tasks)
-    while table >= 0:
-        parts = first_tasks[table + 1] - first_tasks[table]
+    for item, count in enumerate(counts[::-1]):  # a table with many of the ids is split among threads, by id
+        parts = min(len(queues), (2 * len(queues) * count + len(ids)) // (len(ids) + 1))
+        first_tasks[item + 1] = first_tasks[item] + parts
+    # All is the mirror image of the lookup, so each thread begins with the rows that it read last.
+    thread = len(queues) - 1 - thread
+    item, part = claim(queues, thread, first_tasks)
+    while item >= 0:
+        table, parts = len(states) - 1 - item, first_tasks[item + 1] - first_tasks[item]
         own_ids, addresses, own_gains = _collect(job, table, counts[table], part, parts)
         rows, positions = distinct(own_ids)
         starts, addresses, own_gains = _sort_by_row(positions, len(rows), addresses, own_gains)
         terms = addresses, len(addresses) - 1, 0, 1, own_gains, len(gains)
         call(loop, (len(rows), starts, *terms, rows, states[table], scalars))
-        table, part = claim(queues, thread, first_tasks)
+        item, part = claim(queues, thread, first_tasks)
 
 
 @threaded(_update_tasks)
@@ -105,15 +107,9 @@ def _collect(job: Any, table: int, most: int, part: int, parts: int) -> Any:
                 own_ids[count], addresses[count] = ids[k], address
                 if len(gains):
                     own_gains[count] = gains[k]
-                count += np.uint64(parts == 1 or _part_of(ids[k], parts) == np.uint64(part))
+                count += np.uint64(parts == 1 or part_of(ids[k], parts) == np.uint64(part))
             address += stride
     return own_ids[:count], addresses[:count], own_gains[:count]
-
-
-@inline
-def _part_of(id_: int, parts: int) -> Any:
-    """From other bits of the hash than `distinct` uses, or each part would crowd into a few cells."""
-    return ((spread_bits(id_) >> np.uint64(8)) & np.uint64(0xFFFF)) * np.uint64(parts) >> np.uint64(16)
 
 
 @inline

@@ -2,7 +2,6 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 import torch
@@ -13,10 +12,10 @@ from torchtpuemb.backends.tensor.pooling import TensorPooling
 from torchtpuemb.distributed.exchange import Exchange
 from torchtpuemb.gradient.space import RowSpace
 from torchtpuemb.gradient.sparse import RowValues, SparseGradient
-from torchtpuemb.plan.partition import Partition
-from torchtpuemb.plan.plan import Plan
+from torchtpuemb.plan.capacity import OUTSIDE
+from torchtpuemb.plan.lineup import Lineup, line_up
 from torchtpuemb.rules.update import Update
-from torchtpuemb.storage.runtime import OTHER_DEVICES, OUTSIDE
+from torchtpuemb.storage.runtime import OTHER_DEVICES
 from torchtpuemb.storage.stack import Stack
 from torchtpuemb.storage.view import span_of, stack_id
 
@@ -24,12 +23,10 @@ from torchtpuemb.storage.view import span_of, stack_id
 class TensorBackend(Backend, device_type=OTHER_DEVICES):
     """Any device that has `index_select`, `index_add_` and `index_copy_`."""
 
-    @staticmethod
-    def plan_ahead(plan: Plan, partition: Partition) -> None:
-        plan.distinct_rows(partition.starts)
+    line_up = staticmethod(line_up)
 
-    def pooling(self, space: RowSpace, plans: Sequence[Plan], *, of_replies: bool, training: bool) -> Pooling:
-        return TensorPooling(space, plans, of_replies, training)
+    def pooling(self, space: RowSpace, lineup: Lineup, training: bool) -> Pooling:
+        return TensorPooling(space, lineup, training)
 
     def update_distinct(self, gradient: SparseGradient, states: States, update: Update) -> None:
         by_stacks: dict[tuple[int, ...], dict[int, Sequence[Tensor]]] = defaultdict(dict)
@@ -63,28 +60,27 @@ def _indices(
         for state, (stack, number) in enumerate(map(span_of, tensors)):
             shifts[state, table] = stack.partition.starts[number] - partition.starts[table]
 
-    # Stacks usually agree, and then what they need is sent once. The lookup may have sent the rows already.
+    # Stacks usually agree, and then what they need is sent once. The lookup has usually sent it already.
     unshifted = bytes(shifts[0].nbytes)
-    sent: dict[Any, Tensor] = {unshifted: gradient.sent_rows()} if gradient.sent_rows else {}
-    arrays: dict[Any, list[np.ndarray]] = {}
-    names = [
-        (shift.tobytes(), (shift.tobytes(), stack.layout.per_line))
-        for shift, stack in zip(shifts, stacks, strict=True)
-    ]
-    for (rows_name, leaders_name), shift, stack in zip(names, shifts, stacks, strict=True):
-        rows = arrays.get(rows_name) or [
-            own + shift[partition.tables_of(own)] if shift.any() else own for own in gradient.rows
-        ]
-        if rows_name not in sent:
-            arrays[rows_name] = rows
-        if stack.layout.per_line > 1 and leaders_name not in arrays:
-            arrays[leaders_name] = list(map(stack.layout.leaders, rows))
-    if count := len(arrays):
+    names = [(shift.tobytes(), stack.layout.per_line) for shift, stack in zip(shifts, stacks, strict=True)]
+    sent: dict[tuple[bytes, int], Tensor] = {}  # by shift: for 1 the rows, and for more their leaders
+    unsent: dict[tuple[bytes, int], list[np.ndarray]] = {}
+    for (key, in_line), shift, stack in zip(names, shifts, stacks, strict=True):
+        gradient.space.sizing.note_layout(in_line)
+        for per_line in sorted({1, in_line}):
+            if (key, per_line) in sent or (key, per_line) in unsent:
+                continue
+            if key == unshifted and per_line in gradient.sent:
+                sent[key, per_line] = gradient.sent[per_line]()
+                continue
+            rows = [own + shift[partition.tables_of(own)] if shift.any() else own for own in gradient.rows]
+            unsent[key, per_line] = rows if per_line == 1 else list(map(stack.layout.leaders, rows))
+    if count := len(unsent):
         indices = gradient.space.send_indices(
-            [*arrays.values()], [gradient.capacity] * count, [OUTSIDE] * count
+            [*unsent.values()], [gradient.capacity] * count, [OUTSIDE] * count
         )
-        sent.update(zip(arrays, indices, strict=True))
-    return [(sent[rows_name], sent.get(leaders_name)) for rows_name, leaders_name in names]
+        sent.update(zip(unsent, indices, strict=True))
+    return [(sent[key, 1], sent[key, per_line] if per_line > 1 else None) for key, per_line in names]
 
 
 class CudaBackend(TensorBackend, device_type="cuda"):

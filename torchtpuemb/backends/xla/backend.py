@@ -3,7 +3,7 @@
 import math
 import os
 import weakref
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
@@ -20,6 +20,7 @@ from torchtpuemb.backends.xla.programs import XlaInspection
 from torchtpuemb.distributed.exchange import UNSHARDED, Exchange
 from torchtpuemb.gradient.space import RowSpace
 from torchtpuemb.gradient.sparse import RowValues
+from torchtpuemb.plan.lineup import Lineup
 from torchtpuemb.plan.plan import Plan
 from torchtpuemb.storage import host_memory
 from torchtpuemb.storage.layout import Layout
@@ -141,14 +142,14 @@ class XlaBackend(TensorBackend, device_type="xla"):
     def note_gradient(self, gradient: RowValues) -> None:
         self._unapplied.append(weakref.ref(gradient))
 
-    def pooling(self, space: RowSpace, plans: Sequence[Plan], *, of_replies: bool, training: bool) -> Pooling:
+    def pooling(self, space: RowSpace, lineup: Lineup, training: bool) -> Pooling:
         # Each batch of an accumulation gets a program of its own, which finds the sum so far at one size.
         # Otherwise there would be a program for each sequence of the batches' sizes.
         if training and (waiting := [found for reference in self._unapplied if (found := reference())]):
             for gradient in waiting:
                 gradient.widen()
             self.end_step()
-        return super().pooling(space, plans, of_replies=of_replies, training=training)
+        return super().pooling(space, lineup, training)
 
     def launch(self) -> None:
         xla.sync()

@@ -7,8 +7,8 @@ bits, and are unique or sorted. Nor does torch_xla divide integers exactly, or r
 from typing import Any
 
 from torchtpuemb.backends.xla import xla
+from torchtpuemb.plan.capacity import OUTSIDE
 from torchtpuemb.storage.layout import Layout
-from torchtpuemb.storage.runtime import OUTSIDE
 
 Op = Any  # a value of torch_xla's builder
 

@@ -9,6 +9,12 @@ from torchtpuemb.jobs.errors import JobError
 from torchtpuemb.jobs.job.checks import DEVICES
 
 
+class CheckFailed(JobError):
+    """A wrong result or a copied table, which is no mistake of the user's."""
+
+    exit_code = 1
+
+
 def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("--device", choices=DEVICES, default="auto", help="default: a TPU, a GPU or the CPU")
     parser.add_argument("--shards", type=int, metavar="N", help="default: all of a TPU's chips, else 1")
@@ -23,5 +29,5 @@ def execute(arguments: Namespace) -> None:
         job, inspection = placement.to_inspect(arguments.device, arguments.shards, Path(folder))
         faults = placement.call_placed(job, functools.partial(checking.check, inspection))
     if faults:
-        raise JobError(f"the check failed: {'; '.join(faults)}. Please report it, with the output above")
+        raise CheckFailed(f"the check failed: {'; '.join(faults)}. Please report it, with the output above")
     print("\nAll checks passed.")

@@ -1,5 +1,6 @@
 """Running a kernel on torch's threads."""
 
+import contextlib
 import os
 import threading
 from collections.abc import Callable
@@ -16,10 +17,11 @@ from torchtpuemb._jit import inline, kernel
 
 _ELEMENTS_PER_THREAD = 1 << 15  # below this, waking a thread costs more than it saves
 _QUEUE_WORDS = 16  # so that no two threads count their tasks on one cache line
+_EMPTIED = 8  # the word in which a thread counts the queues that it has found empty
 _ONLY_PRANGE = dict.fromkeys(
     ("comprehension", "reduction", "inplace_binop", "setitem", "numpy", "stencil", "fusion"), False
 )
-_launch = threading.Lock()  # not all of Numba's threading layers may be entered twice
+_launch = threading.Lock()
 _is_forked = False
 
 
@@ -38,6 +40,14 @@ def threads_for(elements: int) -> int:
     return min(elements // _ELEMENTS_PER_THREAD, torch.get_num_threads(), numba.config.NUMBA_NUM_THREADS)
 
 
+def _turn() -> contextlib.AbstractContextManager[Any]:
+    """What lets a thread start others. Numba's fallback for OpenMP and TBB cannot be entered twice."""
+    with contextlib.suppress(ValueError):  # no layer is chosen until the first start
+        if numba.threading_layer() != "workqueue":
+            return contextlib.nullcontext()
+    return _launch
+
+
 def threaded(share: Callable[..., None]) -> Callable[[Callable[..., None]], Callable[..., None]]:
     """For a kernel `(queues, *arguments)` whose `prange` calls `share(thread, queues, *arguments)`.
 
@@ -52,7 +62,7 @@ def threaded(share: Callable[..., None]) -> Callable[[Callable[..., None]], Call
             queues = np.zeros((threads, _QUEUE_WORDS), np.int64)
             if threads == 1:
                 return share(0, queues, *arguments)
-            with _launch:
+            with _turn():
                 torch_threads = torch.get_num_threads()
                 numba.set_num_threads(min(torch_threads, numba.config.NUMBA_NUM_THREADS))
                 parallel(queues, *arguments)
@@ -77,20 +87,30 @@ def _next_task(_typing: Any, counter: Any) -> Any:
 
 
 @inline
-def claim(queues: np.ndarray, thread: int, first_tasks: np.ndarray) -> tuple[int, int]:
-    """A task that no thread has taken, as (item, part of the item). The item is -1 if none is left.
+def claim_one(queues: np.ndarray, thread: int, tasks: int) -> int:
+    """One of `tasks` that no thread has taken, or -1.
 
-    Item `i` has the tasks `first_tasks[i]:first_tasks[i + 1]`. Each thread does its own run of them before
-    it helps the others, so that rows are mostly updated by the core whose cache they were looked up into.
+    Each thread does its own run of them before it helps the others, so that rows are mostly updated by the
+    core whose cache they were looked up into.
     """
-    threads, tasks = len(queues), first_tasks[-1]
-    for turn in range(threads):
-        owner = (thread + turn) % threads
+    threads = len(queues)
+    while queues[thread, _EMPTIED] < threads:
+        owner = (thread + queues[thread, _EMPTIED]) % threads
         task = tasks * owner // threads + _next_task(queues[owner])
         if task < tasks * (owner + 1) // threads:
-            low, high = 0, len(first_tasks)
-            while high - low > 1:
-                middle = (low + high) // 2
-                low, high = (middle, high) if first_tasks[middle] <= task else (low, middle)
-            return low, task - first_tasks[low]
-    return -1, 0
+            return task
+        queues[thread, _EMPTIED] += 1
+    return -1
+
+
+@inline
+def claim(queues: np.ndarray, thread: int, first_tasks: np.ndarray) -> tuple[int, int]:
+    """`claim_one` as (item, part of the item), where item `i` has the tasks `first_tasks[i:i + 2]`."""
+    task = claim_one(queues, thread, first_tasks[-1])
+    if task < 0:
+        return -1, 0
+    low, high = 0, len(first_tasks)
+    while high - low > 1:
+        middle = (low + high) // 2
+        low, high = (middle, high) if first_tasks[middle] <= task else (low, middle)
+    return low, task - first_tasks[low]
