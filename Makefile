@@ -1,6 +1,8 @@
-# Each target makes the environment that it needs, given only Python 3.11 or newer.
-PYTHON ?= python3
-PEER_PYTHON ?= python3.12
+# Each target makes the environment that it needs. torch_xla has no build for a Python after 3.13, nor FBGEMM for one
+# after 3.14, so there are three. The variable lets pyenv find a version that is installed but not selected.
+XLA_PYTHON ?= PYENV_VERSION=3.13 python3.13
+BENCH_PYTHON ?= PYENV_VERSION=3.14 python3.14
+LATEST_PYTHON ?= PYENV_VERSION=3.15 python3.15
 DEVICE ?= xla
 
 # Google's PCI vendor and its TPU chips, as in torchtpuemb/backends/xla/xla.py.
@@ -8,11 +10,12 @@ HAS_TPU := $(shell grep -sliE 'PCI_ID=1AE0:00(27|56|5E|62|63|6F|76)' /sys/bus/pc
 XLA := $(if $(HAS_TPU),tpu,xla)
 
 # torch_xla links against libpython, which is not on the loader's path in every installation.
-LIBPYTHON := $(shell $(PYTHON) -c 'import sysconfig; print(sysconfig.get_config_var("LIBDIR"))')
+LIBPYTHON := $(shell $(XLA_PYTHON) -c 'import sysconfig; print(sysconfig.get_config_var("LIBDIR"))' 2>/dev/null)
 export LD_LIBRARY_PATH := $(if $(LD_LIBRARY_PATH),$(LD_LIBRARY_PATH):)$(LIBPYTHON)
 
 # The tests of a file share the processes that they start.
 IN_PARALLEL := --numprocesses 2 --dist loadfile
+ON_ONE_DEVICE := $(addprefix tests/,lookup nn gradient rules optim keys test_init.py backends/test_cuda.py)
 
 .PHONY: demo test test-latest test-device lint generate bench
 
@@ -22,52 +25,48 @@ demo: .venv/ready
 test: .venv/ready
 	PJRT_DEVICE=CPU .venv/bin/pytest $(IN_PARALLEL) --require-xla
 
-# The newest torch that we support, without torch_xla.
+# The newest Python and torch, without torch_xla.
 test-latest: .venv-latest/ready
 	.venv-latest/bin/pytest $(IN_PARALLEL) -m "not xla"
 
 # The tests that run on one accelerator: DEVICE=xla (a TPU, if there is one) or DEVICE=cuda.
-test-device: .venv/ready
-	.venv/bin/pytest -m $(DEVICE) $(addprefix tests/,lookup nn gradient rules optim keys test_init.py backends/test_cuda.py)
+test-device: $(if $(filter xla,$(DEVICE)),.venv,.venv-latest)/ready
+	$(<D)/bin/pytest -m $(DEVICE) $(ON_ONE_DEVICE)
 
-lint: .venv/ready .venv-protoc/ready
+lint: .venv/ready
 	.venv/bin/ruff check
 	.venv/bin/ruff format --check
 	.venv/bin/mypy
 	$(MAKE) generate CHECK=--check
 
-generate: .venv/ready .venv-protoc/ready
-	.venv-protoc/bin/python tools/generate_protos.py $(CHECK)
+generate: .venv/ready
+	.venv/bin/python tools/generate_protos.py $(CHECK)
 	.venv/bin/python tools/generate_optimizers.py $(CHECK)
 	.venv/bin/python tools/generate_ops.py $(CHECK)
 
-bench: .venv/ready .venv-peer/ready
-	.venv/bin/pip install --quiet --editable '.[bench]'
-	.venv/bin/pip install --quiet --no-deps torchrec==1.4.0
-	.venv/bin/python benchmarks/host.py --peer-python .venv-peer/bin/python
+bench: .venv/ready .venv-bench/ready
+	.venv/bin/python benchmarks/host.py --peer-python .venv-bench/bin/python
 	.venv/bin/python benchmarks/accelerator_step.py --device $(DEVICE)
 	.venv/bin/python benchmarks/shapes.py --device $(DEVICE)
-	for name in cpu_step shapes cpu_survey interfaces sharded_step keyed checkpoint readers train_command; do \
-		.venv/bin/python benchmarks/$$name.py || exit; \
+	.venv/bin/python benchmarks/sharded_step.py --kinds mesh
+	.venv-bench/bin/python benchmarks/sharded_step.py --kinds ranks
+	for name in cpu_step shapes cpu_survey interfaces keyed checkpoint readers train_command; do \
+		.venv-bench/bin/python benchmarks/$$name.py || exit; \
 	done
 
 .venv/ready: pyproject.toml
-	$(PYTHON) -m venv .venv
+	$(if $(LIBPYTHON),,$(error torch_xla needs Python 3.13: see docs/tpu.md, or give XLA_PYTHON=/path/to/python))
+	$(XLA_PYTHON) -m venv --clear .venv
 	.venv/bin/pip install --editable '.[$(XLA),test,dev]'
 	touch $@
 
 .venv-latest/ready: pyproject.toml
-	$(PYTHON) -m venv .venv-latest
-	.venv-latest/bin/pip install torch==2.13.0 --editable '.[test]'
+	$(LATEST_PYTHON) -m venv --clear .venv-latest
+	.venv-latest/bin/pip install torch==2.16.0 --editable '.[test]'
 	touch $@
 
-# Google's preprocessor, for `make bench`.
-.venv-peer/ready: benchmarks/host-peer-requirements.txt
-	$(PEER_PYTHON) -m venv .venv-peer
-	.venv-peer/bin/pip install --requirement $<
-	touch $@
-
-.venv-protoc/ready: tools/protoc-requirements.txt
-	$(PYTHON) -m venv .venv-protoc
-	.venv-protoc/bin/pip install --requirement $<
+.venv-bench/ready: pyproject.toml
+	$(BENCH_PYTHON) -m venv --clear .venv-bench
+	.venv-bench/bin/pip install --editable '.[bench]'
+	.venv-bench/bin/pip install --no-deps torchrec==1.9.2
 	touch $@

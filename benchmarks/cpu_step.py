@@ -130,7 +130,7 @@ def changing_numbers():
         ("constant", te.optim.Adagrad, False),
         ("schedule", te.optim.Adagrad, True),
         ("counted", te.optim.Adam, False),
-        ("uncounted", te.optim.RMSProp, False),
+        ("uncounted", te.optim.RmsProp, False),
     ]:
         ours, upstream = collection(WORKLOADS["small"])
         forward = functools.partial(lambda model, batch: model(batch["named"]).concat(), ours)

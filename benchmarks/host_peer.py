@@ -1,4 +1,4 @@
-"""Google's preprocessor, timed for `host.py`. It needs Python 3.12 and `host-peer-requirements.txt`.
+"""Google's preprocessor, timed for `host.py`. It runs in an environment that has `jax-tpu-embedding`.
 
 Its arguments are a file of batches and the number of shards. Each line of input names a contender and a
 batch, and is answered by the milliseconds that it took.

@@ -1,7 +1,4 @@
-"""Generate the Python code and stubs of every .proto file in torchtpuemb/proto.
-
-Run it in an environment made from tools/protoc-requirements.txt.
-"""
+"""Generate the Python code and stubs of every .proto file in torchtpuemb/proto."""
 
 import argparse
 import subprocess

@@ -7,7 +7,7 @@ import sys
 import weakref
 from collections import OrderedDict
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -16,7 +16,6 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 __all__ = ["tree_leaves", "tree_map_only"]
 
-Function = TypeVar("Function", bound=Callable[..., Any])
 
 without_subclasses: Any = torch._C.DisableTorchFunctionSubclass
 with_subclasses: Any = torch._C._EnableTorchFunction
@@ -30,7 +29,7 @@ EXTRA_STATE = "_extra_state"  # the key of `get_extra_state()` in a `state_dict`
 _stock_only: list[Any] = []
 
 
-def never_compiled(function: Function) -> Function:
+def never_compiled[Function: Callable[..., Any]](function: Function) -> Function:
     """`torch.compiler.disable`, without importing the compiler before the first call."""
     return torch._disable_dynamo(function)  # type: ignore[return-value]
 
@@ -45,7 +44,7 @@ def before_stock_steps(hook: Callable[..., None]) -> None:
     _stock_only.append(register_optimizer_step_pre_hook(hook))
 
 
-def watched_only_if_needed(step: Function) -> Function:
+def watched_only_if_needed[Function: Callable[..., Any]](step: Function) -> Function:
     """Skip the wrapper that torch puts around `Optimizer.step` while no hook or profiler would use it.
 
     It costs a tenth of a small step.
@@ -185,8 +184,8 @@ def outside_dispatch(operation: Callable[..., Any], args: Any, kwargs: Any) -> A
 def use_counts(tensor: Tensor) -> tuple[int, int, int]:
     """How many hold a tensor in C++, how many hold its storage, and its weak references in Python."""
     storage = tensor.untyped_storage()
-    held = torch._C._storage_Use_Count(storage._cdata) + sys.getrefcount(storage)  # type: ignore[attr-defined]
-    return tensor._use_count(), held, weakref.getweakrefcount(tensor)
+    held = torch._C._storage_Use_Count(storage._cdata) + sys.getrefcount(storage)
+    return tensor._use_count(), held, weakref.getweakrefcount(tensor)  # type: ignore[attr-defined]
 
 
 def with_base(tensor: Tensor) -> tuple[Tensor, ...]:

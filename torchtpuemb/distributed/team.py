@@ -3,7 +3,7 @@
 import contextlib
 import weakref
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -11,7 +11,6 @@ import torch.distributed as dist
 from torch import Tensor
 
 Message = list[np.ndarray]  # of int64
-Read = TypeVar("Read")
 
 _SENDING, _IDLE, _FAILED = range(3)
 # What another process's error is raised as here. Its own class may not take a message alone.
@@ -108,7 +107,9 @@ class Team:
             raise
         self._announce(_IDLE, Tag(), [0] * self.size)
 
-    def read_alike(self, name: object, read: Callable[[], Read], version_of: Callable[[Read], Any]) -> Read:
+    def read_alike[Read](
+        self, name: object, read: Callable[[], Read], version_of: Callable[[Read], Any]
+    ) -> Read:
         """Call `read` until all get the same version of something that another program may be replacing."""
         earlier = None
         while True:

@@ -63,11 +63,8 @@ def _use_part(
     """
     threads, address = len(queues), np.int64(scores.ctypes.data)
     if not counts:
-        rows, thread, threads = (
-            rows[len(rows) * thread // threads : len(rows) * (thread + 1) // threads],
-            0,
-            1,
-        )
+        rows = rows[len(rows) * thread // threads : len(rows) * (thread + 1) // threads]
+        thread, threads = 0, 1
     own = np.zeros(_RUN + _AHEAD, np.uint32)
     for start in range(0, len(rows), _RUN):
         count = np.uint64(0)

@@ -1,19 +1,17 @@
 """`te.convert`: turning the embeddings of an existing model into ours."""
 
 import warnings
-from typing import Any, TypeVar
+from typing import Any
 
 from torch import Tensor, nn
 
 from torchtpuemb.nn.embedding import Embedding, EmbeddingBag
 from torchtpuemb.nn.holder import HALF_DTYPES
 
-Model = TypeVar("Model", bound=nn.Module)
-
 _OURS: dict[type, type] = {nn.EmbeddingBag: EmbeddingBag, nn.Embedding: Embedding}
 
 
-def convert(model: Model, *, device: Any = None, shard_over: Any = None) -> Model:
+def convert[Model: nn.Module](model: Model, *, device: Any = None, shard_over: Any = None) -> Model:
     """Turn each `nn.EmbeddingBag` and `nn.Embedding` in `model` into ours, in place, and return `model`.
 
     Weights, ties and hooks are kept. A subclass, or one whose weight is computed, is left alone with a

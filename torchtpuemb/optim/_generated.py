@@ -200,6 +200,8 @@ class FrequencyEstimator(RuleOptimizer):
     Every lookup in training mode is a hit, and gradients are ignored. The table should start at
     `max_delta`. A row's frequency is `1/w`, and its sampling weight `(w/max_delta)^weight_exponent`.
 
+    A float32 cannot hold every step from 2^24 on, so `last_hit_step` is then `-1 - T mod 2^24`.
+
     Slots: last_hit_step.
 
     A table's rows that were not looked up are left alone. For each of the others `g` is summed over its

@@ -4,7 +4,7 @@ import json
 import os
 import re
 from pathlib import Path
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal
 
 from google.protobuf import json_format, text_format
 from google.protobuf.message import DecodeError, Message
@@ -14,7 +14,6 @@ from torchtpuemb.proto import _diagnosis, checks
 from torchtpuemb.proto.optimization_parameters_pb2 import OptimizationParameters
 from torchtpuemb.proto.tpu_embedding_configuration_pb2 import TPUEmbeddingConfiguration
 
-MessageT = TypeVar("MessageT", bound=Message)
 Format = Literal["binary", "text", "json"]
 
 _FORMATS: dict[str, Format] = {
@@ -38,7 +37,7 @@ _RENAMED_FIELDS = {
 _TEXT_TOKEN = re.compile(r"""#.*|"(?:[^"\\\n]|\\.)*+"?|'(?:[^'\\\n]|\\.)*+'?|\w+""")
 
 
-def read(path: str | os.PathLike[str], message_type: type[MessageT]) -> MessageT:
+def read[MessageT: Message](path: str | os.PathLike[str], message_type: type[MessageT]) -> MessageT:
     """Parse the file at `path` as a `message_type`.
 
     The suffix gives the format: `.pb` or `.binpb` for binary, `.pbtxt`, `.txtpb`, `.textproto` or

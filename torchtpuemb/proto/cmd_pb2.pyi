@@ -2,7 +2,8 @@ from google.protobuf.internal import containers as _containers
 from google.protobuf.internal import enum_type_wrapper as _enum_type_wrapper
 from google.protobuf import descriptor as _descriptor
 from google.protobuf import message as _message
-from typing import ClassVar as _ClassVar, Iterable as _Iterable, Optional as _Optional, Union as _Union
+from collections.abc import Iterable as _Iterable
+from typing import ClassVar as _ClassVar, Optional as _Optional, Union as _Union
 
 DESCRIPTOR: _descriptor.FileDescriptor
 
@@ -52,4 +53,4 @@ class Cmd(_message.Message):
     dropout_ratios: _containers.RepeatedScalarFieldContainer[float]
     data: _containers.RepeatedScalarFieldContainer[bytes]
     path: str
-    def __init__(self, type: _Optional[_Union[Cmd.Type, str]] = ..., graph: _Optional[str] = ..., input_shape: _Optional[_Iterable[int]] = ..., solver_type: _Optional[str] = ..., learning_rate: _Optional[float] = ..., momentum: _Optional[float] = ..., random_seed: _Optional[int] = ..., use_gpu: bool = ..., sizes: _Optional[_Iterable[int]] = ..., types: _Optional[_Iterable[str]] = ..., dropout_ratios: _Optional[_Iterable[float]] = ..., data: _Optional[_Iterable[bytes]] = ..., path: _Optional[str] = ...) -> None: ...
+    def __init__(self, type: _Optional[_Union[Cmd.Type, str]] = ..., graph: _Optional[str] = ..., input_shape: _Optional[_Iterable[int]] = ..., solver_type: _Optional[str] = ..., learning_rate: _Optional[float] = ..., momentum: _Optional[float] = ..., random_seed: _Optional[int] = ..., use_gpu: _Optional[bool] = ..., sizes: _Optional[_Iterable[int]] = ..., types: _Optional[_Iterable[str]] = ..., dropout_ratios: _Optional[_Iterable[float]] = ..., data: _Optional[_Iterable[bytes]] = ..., path: _Optional[str] = ...) -> None: ...

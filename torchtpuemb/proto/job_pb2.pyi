@@ -4,7 +4,8 @@ from google.protobuf.internal import containers as _containers
 from google.protobuf.internal import enum_type_wrapper as _enum_type_wrapper
 from google.protobuf import descriptor as _descriptor
 from google.protobuf import message as _message
-from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Mapping, Optional as _Optional, Union as _Union
+from collections.abc import Iterable as _Iterable, Mapping as _Mapping
+from typing import ClassVar as _ClassVar, Optional as _Optional, Union as _Union
 
 DESCRIPTOR: _descriptor.FileDescriptor
 
@@ -40,7 +41,7 @@ class Job(_message.Message):
             missing: _containers.RepeatedScalarFieldContainer[str]
             time_format: str
             bag_separator: str
-            def __init__(self, unit: _Optional[str] = ..., decimal_comma: bool = ..., missing: _Optional[_Iterable[str]] = ..., time_format: _Optional[str] = ..., bag_separator: _Optional[str] = ...) -> None: ...
+            def __init__(self, unit: _Optional[str] = ..., decimal_comma: _Optional[bool] = ..., missing: _Optional[_Iterable[str]] = ..., time_format: _Optional[str] = ..., bag_separator: _Optional[str] = ...) -> None: ...
         class SpellingsEntry(_message.Message):
             __slots__ = ("key", "value")
             KEY_FIELD_NUMBER: _ClassVar[int]
@@ -74,7 +75,7 @@ class Job(_message.Message):
         summary_row: str
         compose_accents: bool
         spellings: _containers.MessageMap[str, Job.Input.Spelling]
-        def __init__(self, columns: _Optional[_Iterable[str]] = ..., separator: _Optional[str] = ..., encoding: _Optional[str] = ..., quotes: _Optional[_Union[Job.Input.Quotes, str]] = ..., skip_rows: _Optional[int] = ..., comment: _Optional[str] = ..., missing: _Optional[_Iterable[str]] = ..., bag_separator: _Optional[str] = ..., format: _Optional[_Union[Job.Input.Format, str]] = ..., decimal_comma: bool = ..., summary_row: _Optional[str] = ..., compose_accents: bool = ..., spellings: _Optional[_Mapping[str, Job.Input.Spelling]] = ...) -> None: ...
+        def __init__(self, columns: _Optional[_Iterable[str]] = ..., separator: _Optional[str] = ..., encoding: _Optional[str] = ..., quotes: _Optional[_Union[Job.Input.Quotes, str]] = ..., skip_rows: _Optional[int] = ..., comment: _Optional[str] = ..., missing: _Optional[_Iterable[str]] = ..., bag_separator: _Optional[str] = ..., format: _Optional[_Union[Job.Input.Format, str]] = ..., decimal_comma: _Optional[bool] = ..., summary_row: _Optional[str] = ..., compose_accents: _Optional[bool] = ..., spellings: _Optional[_Mapping[str, Job.Input.Spelling]] = ...) -> None: ...
     class Label(_message.Message):
         __slots__ = ("column", "regression", "classes", "aliases", "drop_missing", "center", "scale", "limit")
         class AliasesEntry(_message.Message):
@@ -100,7 +101,7 @@ class Job(_message.Message):
         center: float
         scale: float
         limit: float
-        def __init__(self, column: _Optional[str] = ..., regression: bool = ..., classes: _Optional[_Iterable[str]] = ..., aliases: _Optional[_Mapping[str, str]] = ..., drop_missing: bool = ..., center: _Optional[float] = ..., scale: _Optional[float] = ..., limit: _Optional[float] = ...) -> None: ...
+        def __init__(self, column: _Optional[str] = ..., regression: _Optional[bool] = ..., classes: _Optional[_Iterable[str]] = ..., aliases: _Optional[_Mapping[str, str]] = ..., drop_missing: _Optional[bool] = ..., center: _Optional[float] = ..., scale: _Optional[float] = ..., limit: _Optional[float] = ...) -> None: ...
     class Numeric(_message.Message):
         __slots__ = ("columns", "log", "center", "scale", "limit", "weight_of", "width", "centers", "scales")
         COLUMNS_FIELD_NUMBER: _ClassVar[int]
@@ -121,7 +122,7 @@ class Job(_message.Message):
         width: int
         centers: _containers.RepeatedScalarFieldContainer[float]
         scales: _containers.RepeatedScalarFieldContainer[float]
-        def __init__(self, columns: _Optional[_Iterable[str]] = ..., log: bool = ..., center: _Optional[float] = ..., scale: _Optional[float] = ..., limit: _Optional[float] = ..., weight_of: _Optional[str] = ..., width: _Optional[int] = ..., centers: _Optional[_Iterable[float]] = ..., scales: _Optional[_Iterable[float]] = ...) -> None: ...
+        def __init__(self, columns: _Optional[_Iterable[str]] = ..., log: _Optional[bool] = ..., center: _Optional[float] = ..., scale: _Optional[float] = ..., limit: _Optional[float] = ..., weight_of: _Optional[str] = ..., width: _Optional[int] = ..., centers: _Optional[_Iterable[float]] = ..., scales: _Optional[_Iterable[float]] = ...) -> None: ...
     class Embedding(_message.Message):
         __slots__ = ("columns", "crosses", "ids", "boundaries", "bags", "combiner", "weights", "rows", "dim", "initializer", "optimizer", "shared_table", "wide", "admit_after", "evict")
         class Ids(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
@@ -185,7 +186,7 @@ class Job(_message.Message):
         wide: bool
         admit_after: int
         evict: str
-        def __init__(self, columns: _Optional[_Iterable[str]] = ..., crosses: _Optional[_Iterable[_Union[Job.Embedding.Cross, _Mapping]]] = ..., ids: _Optional[_Union[Job.Embedding.Ids, str]] = ..., boundaries: _Optional[_Iterable[float]] = ..., bags: bool = ..., combiner: _Optional[str] = ..., weights: _Optional[_Union[Job.Embedding.Weights, str]] = ..., rows: _Optional[int] = ..., dim: _Optional[int] = ..., initializer: _Optional[_Union[_initializer_pb2.Initializer, _Mapping]] = ..., optimizer: _Optional[_Union[_optimization_parameters_pb2.OptimizationParameters, _Mapping]] = ..., shared_table: _Optional[str] = ..., wide: bool = ..., admit_after: _Optional[int] = ..., evict: _Optional[str] = ...) -> None: ...
+        def __init__(self, columns: _Optional[_Iterable[str]] = ..., crosses: _Optional[_Iterable[_Union[Job.Embedding.Cross, _Mapping]]] = ..., ids: _Optional[_Union[Job.Embedding.Ids, str]] = ..., boundaries: _Optional[_Iterable[float]] = ..., bags: _Optional[bool] = ..., combiner: _Optional[str] = ..., weights: _Optional[_Union[Job.Embedding.Weights, str]] = ..., rows: _Optional[int] = ..., dim: _Optional[int] = ..., initializer: _Optional[_Union[_initializer_pb2.Initializer, _Mapping]] = ..., optimizer: _Optional[_Union[_optimization_parameters_pb2.OptimizationParameters, _Mapping]] = ..., shared_table: _Optional[str] = ..., wide: _Optional[bool] = ..., admit_after: _Optional[int] = ..., evict: _Optional[str] = ...) -> None: ...
     class Layer(_message.Message):
         __slots__ = ("size", "activation", "dropout")
         class Activation(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):

@@ -3,7 +3,8 @@ from google.protobuf.internal import containers as _containers
 from google.protobuf.internal import enum_type_wrapper as _enum_type_wrapper
 from google.protobuf import descriptor as _descriptor
 from google.protobuf import message as _message
-from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Mapping, Optional as _Optional, Union as _Union
+from collections.abc import Iterable as _Iterable, Mapping as _Mapping
+from typing import ClassVar as _ClassVar, Optional as _Optional, Union as _Union
 
 DESCRIPTOR: _descriptor.FileDescriptor
 
@@ -23,7 +24,7 @@ class SimulatedQuantization(_message.Message):
     enabled: bool
     clipping_limits: ClippingLimits
     num_buckets: int
-    def __init__(self, enabled: bool = ..., clipping_limits: _Optional[_Union[ClippingLimits, _Mapping]] = ..., num_buckets: _Optional[int] = ...) -> None: ...
+    def __init__(self, enabled: _Optional[bool] = ..., clipping_limits: _Optional[_Union[ClippingLimits, _Mapping]] = ..., num_buckets: _Optional[int] = ...) -> None: ...
 
 class OptimizerDynamicInput(_message.Message):
     __slots__ = ("tag",)
@@ -51,7 +52,7 @@ class MomentumParameters(_message.Message):
     momentum: float
     use_nesterov: bool
     initial_accum: float
-    def __init__(self, momentum: _Optional[float] = ..., use_nesterov: bool = ..., initial_accum: _Optional[float] = ...) -> None: ...
+    def __init__(self, momentum: _Optional[float] = ..., use_nesterov: _Optional[bool] = ..., initial_accum: _Optional[float] = ...) -> None: ...
 
 class AdagradParameters(_message.Message):
     __slots__ = ("initial_accumulator",)
@@ -67,7 +68,7 @@ class BoundedAdagradParameters(_message.Message):
     update_accumulator_first: bool
     max_var_update: float
     max_accumulator: float
-    def __init__(self, update_accumulator_first: bool = ..., max_var_update: _Optional[float] = ..., max_accumulator: _Optional[float] = ...) -> None: ...
+    def __init__(self, update_accumulator_first: _Optional[bool] = ..., max_var_update: _Optional[float] = ..., max_accumulator: _Optional[float] = ...) -> None: ...
 
 class ProximalAdagradParameters(_message.Message):
     __slots__ = ("l1", "l2", "initial_accumulator")
@@ -91,7 +92,7 @@ class AdagradMomentumParameters(_message.Message):
     exponent: float
     beta2: float
     epsilon: float
-    def __init__(self, momentum: _Optional[float] = ..., use_nesterov: bool = ..., exponent: _Optional[float] = ..., beta2: _Optional[float] = ..., epsilon: _Optional[float] = ...) -> None: ...
+    def __init__(self, momentum: _Optional[float] = ..., use_nesterov: _Optional[bool] = ..., exponent: _Optional[float] = ..., beta2: _Optional[float] = ..., epsilon: _Optional[float] = ...) -> None: ...
 
 class FrequencyAwareAdagradParameters(_message.Message):
     __slots__ = ("l1_regularization_strength", "l2_regularization_strength", "max_lr_multiplier", "probability_exponent", "accumulator_decay", "initial_accumulator_value", "step_counter")
@@ -139,7 +140,7 @@ class AdamParameters(_message.Message):
     initial_v: float
     use_non_lazy_adam: bool
     use_sum_inside_sqrt: bool
-    def __init__(self, beta1: _Optional[float] = ..., beta2: _Optional[float] = ..., epsilon: _Optional[float] = ..., initial_m: _Optional[float] = ..., initial_v: _Optional[float] = ..., use_non_lazy_adam: bool = ..., use_sum_inside_sqrt: bool = ...) -> None: ...
+    def __init__(self, beta1: _Optional[float] = ..., beta2: _Optional[float] = ..., epsilon: _Optional[float] = ..., initial_m: _Optional[float] = ..., initial_v: _Optional[float] = ..., use_non_lazy_adam: _Optional[bool] = ..., use_sum_inside_sqrt: _Optional[bool] = ...) -> None: ...
 
 class LionParameters(_message.Message):
     __slots__ = ("beta1", "beta2", "use_non_lazy_lion")
@@ -149,7 +150,7 @@ class LionParameters(_message.Message):
     beta1: float
     beta2: float
     use_non_lazy_lion: bool
-    def __init__(self, beta1: _Optional[float] = ..., beta2: _Optional[float] = ..., use_non_lazy_lion: bool = ...) -> None: ...
+    def __init__(self, beta1: _Optional[float] = ..., beta2: _Optional[float] = ..., use_non_lazy_lion: _Optional[bool] = ...) -> None: ...
 
 class RmsPropParameters(_message.Message):
     __slots__ = ("rho", "momentum", "epsilon", "initial_ms", "initial_mom")
@@ -199,7 +200,7 @@ class FtrlParameters(_message.Message):
     multiply_linear_by_lr: bool
     beta: float
     allow_zero_accumulator: bool
-    def __init__(self, l1: _Optional[float] = ..., l2: _Optional[float] = ..., lr_power: _Optional[float] = ..., initial_accum: _Optional[float] = ..., initial_linear: _Optional[float] = ..., multiply_linear_by_lr: bool = ..., beta: _Optional[float] = ..., allow_zero_accumulator: bool = ...) -> None: ...
+    def __init__(self, l1: _Optional[float] = ..., l2: _Optional[float] = ..., lr_power: _Optional[float] = ..., initial_accum: _Optional[float] = ..., initial_linear: _Optional[float] = ..., multiply_linear_by_lr: _Optional[bool] = ..., beta: _Optional[float] = ..., allow_zero_accumulator: _Optional[bool] = ...) -> None: ...
 
 class OnlineYogiParameters(_message.Message):
     __slots__ = ("l1", "l2", "beta2", "initial_v", "initial_linear", "sign", "tanh")
@@ -281,7 +282,7 @@ class MdlAdagradLightParameters(_message.Message):
     initial_accumulator: float
     initial_weight: float
     initial_benefit: float
-    def __init__(self, l2: _Optional[float] = ..., lr_power: _Optional[float] = ..., min_servable_mdl_benefit: _Optional[float] = ..., mdl_mix_in_margin: _Optional[float] = ..., mdl_benefit_rampup_coeff: _Optional[float] = ..., mdl_min_weight: _Optional[float] = ..., benefit_revisit_scale: _Optional[float] = ..., max_event_benefit: _Optional[float] = ..., max_total_benefit: _Optional[float] = ..., mdl_hard_limit: _Optional[float] = ..., hard_limit_min_benefit: bool = ..., mdl_regularize: bool = ..., initial_accumulator: _Optional[float] = ..., initial_weight: _Optional[float] = ..., initial_benefit: _Optional[float] = ...) -> None: ...
+    def __init__(self, l2: _Optional[float] = ..., lr_power: _Optional[float] = ..., min_servable_mdl_benefit: _Optional[float] = ..., mdl_mix_in_margin: _Optional[float] = ..., mdl_benefit_rampup_coeff: _Optional[float] = ..., mdl_min_weight: _Optional[float] = ..., benefit_revisit_scale: _Optional[float] = ..., max_event_benefit: _Optional[float] = ..., max_total_benefit: _Optional[float] = ..., mdl_hard_limit: _Optional[float] = ..., hard_limit_min_benefit: _Optional[bool] = ..., mdl_regularize: _Optional[bool] = ..., initial_accumulator: _Optional[float] = ..., initial_weight: _Optional[float] = ..., initial_benefit: _Optional[float] = ...) -> None: ...
 
 class FrequencyEstimatorParameters(_message.Message):
     __slots__ = ("tau", "max_delta", "outlier_threshold", "weight_exponent")
@@ -413,7 +414,7 @@ class OptimizationParameters(_message.Message):
     adagrad_momentum: AdagradMomentumParameters
     lion: LionParameters
     frequency_aware_adagrad: FrequencyAwareAdagradParameters
-    def __init__(self, learning_rate: _Optional[_Union[LearningRate, _Mapping]] = ..., clipping_limits: _Optional[_Union[ClippingLimits, _Mapping]] = ..., gradient_clipping_limits: _Optional[_Union[ClippingLimits, _Mapping]] = ..., weight_decay_factor: _Optional[float] = ..., multiply_weight_decay_factor_by_learning_rate: bool = ..., simulated_quantization: _Optional[_Union[SimulatedQuantization, _Mapping]] = ..., use_gradient_accumulation: bool = ..., gradient_accumulation_status: _Optional[_Union[GradientAccumulationStatus.Status, str]] = ..., low_dimensional_packing_status: _Optional[_Union[LowDimensionalPackingStatus.Status, str]] = ..., hot_id_replication_configuration: _Optional[_Union[HotIdReplicationConfiguration, _Mapping]] = ..., adagrad: _Optional[_Union[AdagradParameters, _Mapping]] = ..., stochastic_gradient_descent: _Optional[_Union[StochasticGradientDescentParameters, _Mapping]] = ..., ftrl: _Optional[_Union[FtrlParameters, _Mapping]] = ..., adam: _Optional[_Union[AdamParameters, _Mapping]] = ..., momentum: _Optional[_Union[MomentumParameters, _Mapping]] = ..., rms_prop: _Optional[_Union[RmsPropParameters, _Mapping]] = ..., centered_rms_prop: _Optional[_Union[CenteredRmsPropParameters, _Mapping]] = ..., mdl_adagrad_light: _Optional[_Union[MdlAdagradLightParameters, _Mapping]] = ..., adadelta: _Optional[_Union[AdadeltaParameters, _Mapping]] = ..., proximal_adagrad: _Optional[_Union[ProximalAdagradParameters, _Mapping]] = ..., bounded_adagrad: _Optional[_Union[BoundedAdagradParameters, _Mapping]] = ..., online_yogi: _Optional[_Union[OnlineYogiParameters, _Mapping]] = ..., proximal_yogi: _Optional[_Union[ProximalYogiParameters, _Mapping]] = ..., frequency_estimator: _Optional[_Union[FrequencyEstimatorParameters, _Mapping]] = ..., user_defined_program: _Optional[_Union[UserDefinedProgramParameters, _Mapping]] = ..., assign: _Optional[_Union[AssignParameters, _Mapping]] = ..., adagrad_momentum: _Optional[_Union[AdagradMomentumParameters, _Mapping]] = ..., lion: _Optional[_Union[LionParameters, _Mapping]] = ..., frequency_aware_adagrad: _Optional[_Union[FrequencyAwareAdagradParameters, _Mapping]] = ...) -> None: ...
+    def __init__(self, learning_rate: _Optional[_Union[LearningRate, _Mapping]] = ..., clipping_limits: _Optional[_Union[ClippingLimits, _Mapping]] = ..., gradient_clipping_limits: _Optional[_Union[ClippingLimits, _Mapping]] = ..., weight_decay_factor: _Optional[float] = ..., multiply_weight_decay_factor_by_learning_rate: _Optional[bool] = ..., simulated_quantization: _Optional[_Union[SimulatedQuantization, _Mapping]] = ..., use_gradient_accumulation: _Optional[bool] = ..., gradient_accumulation_status: _Optional[_Union[GradientAccumulationStatus.Status, str]] = ..., low_dimensional_packing_status: _Optional[_Union[LowDimensionalPackingStatus.Status, str]] = ..., hot_id_replication_configuration: _Optional[_Union[HotIdReplicationConfiguration, _Mapping]] = ..., adagrad: _Optional[_Union[AdagradParameters, _Mapping]] = ..., stochastic_gradient_descent: _Optional[_Union[StochasticGradientDescentParameters, _Mapping]] = ..., ftrl: _Optional[_Union[FtrlParameters, _Mapping]] = ..., adam: _Optional[_Union[AdamParameters, _Mapping]] = ..., momentum: _Optional[_Union[MomentumParameters, _Mapping]] = ..., rms_prop: _Optional[_Union[RmsPropParameters, _Mapping]] = ..., centered_rms_prop: _Optional[_Union[CenteredRmsPropParameters, _Mapping]] = ..., mdl_adagrad_light: _Optional[_Union[MdlAdagradLightParameters, _Mapping]] = ..., adadelta: _Optional[_Union[AdadeltaParameters, _Mapping]] = ..., proximal_adagrad: _Optional[_Union[ProximalAdagradParameters, _Mapping]] = ..., bounded_adagrad: _Optional[_Union[BoundedAdagradParameters, _Mapping]] = ..., online_yogi: _Optional[_Union[OnlineYogiParameters, _Mapping]] = ..., proximal_yogi: _Optional[_Union[ProximalYogiParameters, _Mapping]] = ..., frequency_estimator: _Optional[_Union[FrequencyEstimatorParameters, _Mapping]] = ..., user_defined_program: _Optional[_Union[UserDefinedProgramParameters, _Mapping]] = ..., assign: _Optional[_Union[AssignParameters, _Mapping]] = ..., adagrad_momentum: _Optional[_Union[AdagradMomentumParameters, _Mapping]] = ..., lion: _Optional[_Union[LionParameters, _Mapping]] = ..., frequency_aware_adagrad: _Optional[_Union[FrequencyAwareAdagradParameters, _Mapping]] = ...) -> None: ...
 
 class StateVariableSpecification(_message.Message):
     __slots__ = ("name", "user_defined", "fill_with_constant")

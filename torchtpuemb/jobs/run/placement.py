@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -21,8 +21,6 @@ from torchtpuemb.jobs.progress import progress_bar
 from torchtpuemb.jobs.run.processes import call_on_ranks
 from torchtpuemb.lightning import ProcessGroupStrategy, XLADeviceStrategy, XLAMeshStrategy
 from torchtpuemb.proto.job_pb2 import Job
-
-Result = TypeVar("Result")
 
 
 @dataclass(frozen=True)
@@ -51,7 +49,7 @@ class Place:
         return progress_bar(action, rows, initial, leave, is_shown=self.rank == 0)
 
 
-def call_placed(job: Job, function: Callable[[Place], Result]) -> Result:
+def call_placed[Result](job: Job, function: Callable[[Place], Result]) -> Result:
     """Call `function` on the job's device, in as many processes as its shards need."""
     kind = _device_kind(job)
     if kind == "xla":
@@ -106,7 +104,7 @@ def _on_xla(shards: int) -> Place:
     return Place(strategy, strategy.root_device, getattr(strategy, "mesh", None))
 
 
-def _call_on_rank(kind: str, function: Callable[[Place], Result]) -> Result:
+def _call_on_rank[Result](kind: str, function: Callable[[Place], Result]) -> Result:
     rank, ranks = dist.get_rank(), dist.get_world_size()
     return function(Place(ProcessGroupStrategy(), _device(kind, rank), dist.group.WORLD, rank, ranks))
 
