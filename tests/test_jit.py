@@ -5,6 +5,8 @@ import errno
 import importlib.util
 import os
 import shutil
+import subprocess
+import sys
 from pathlib import Path
 
 import numba
@@ -95,3 +97,17 @@ def test_the_code_of_an_earlier_source_is_not_used(tmp_path):
         spec = importlib.util.spec_from_file_location("kernels", source)
         spec.loader.exec_module(module := importlib.util.module_from_spec(spec))
         assert _jit.kernel(module.scaled)(1) == factor
+
+
+def test_nor_is_that_of_an_earlier_source_of_a_kernel_that_it_calls(tmp_path):
+    (package := tmp_path / "kernels").mkdir()
+    kernel = "from torchtpuemb._jit import kernel\n{}\n@kernel\ndef {}(value):\n    return {}\n"
+    (package / "outer.py").write_text(
+        kernel.format("from kernels.inner import inner", "outer", "inner(value)")
+    )
+    for factor in (2, 30):
+        (package / "inner.py").write_text(kernel.format("", "inner", f"{factor} * value"))
+        script = (
+            f"import sys; sys.path.append({str(tmp_path)!r}); from kernels.outer import *; print(outer(1))"
+        )
+        assert int(subprocess.check_output([sys.executable, "-c", script])) == factor

@@ -7,7 +7,7 @@ import inspect
 import pickle
 import secrets
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -57,14 +57,21 @@ class _CacheFiles:
             partial.unlink(missing_ok=True)
 
 
+def _imported_code(namespace: Mapping[str, Any]) -> set[str]:
+    """Checksums of the modules whose compiled functions a module can call, which Numba does not watch."""
+    compiled = [one for one in namespace.values() if type(one).__module__.startswith("numba.core.")]
+    package = namespace["__name__"].partition(".")[0]
+    homes = {one.__module__ for one in compiled if one.__module__.startswith(f"{package}.")}
+    return set().union(*map(_checksums, homes - {namespace["__name__"]}))
+
+
 @functools.cache
-def _imported_code(module: str) -> frozenset[str]:
-    """Checksums of the modules whose compiled functions `module` can call, which Numba does not watch."""
-    members = vars(sys.modules[module]).values()
-    homes = {one.__module__ for one in members if type(one).__module__.startswith("numba.core.")}
-    own = [home for home in homes if home.startswith(f"{__package__}.") and home != module]
-    checksums = (hashlib.sha256(Path(inspect.getfile(sys.modules[home])).read_bytes()) for home in own)
-    return frozenset(checksum.hexdigest() for checksum in checksums).union(*map(_imported_code, own))
+def _checksums(name: str) -> set[str]:
+    module = sys.modules[name]
+    return {
+        hashlib.sha256(Path(inspect.getfile(module)).read_bytes()).hexdigest(),
+        *_imported_code(vars(module)),
+    }
 
 
 class _Cache(FunctionCache):
@@ -73,7 +80,7 @@ class _Cache(FunctionCache):
     def __init__(self, function: Callable[..., Any]) -> None:
         super().__init__(function)
         stem = Path(self.cache_path, self._impl.filename_base)
-        stamps = self._impl.locator.get_source_stamp(), sorted(_imported_code(function.__module__))
+        stamps = self._impl.locator.get_source_stamp(), sorted(_imported_code(function.__globals__))
         self._cache_file = _CacheFiles(stem, stamps)
 
     def save_overload(self, signature: Any, code: Any) -> None:
