@@ -1,4 +1,4 @@
-"""The CPU engine away from the headline workloads: every optimizer, dense layers, memory and start-up."""
+"""The CPU away from the headline workloads: every optimizer, dense layers, memory and start-up."""
 
 import argparse
 import os

@@ -82,7 +82,7 @@ def test_prepared_batches(cluster):
     check(cluster, scenarios.train, *ADAGRAD, [12, 12], 1, None, True)
 
 
-def test_the_tensor_engine_over_a_process_group():
+def test_the_tensor_back_end_over_a_process_group():
     check(("ranks", 3), scenarios.train, *ADAGRAD, [12, 2, 13, 12], 2, 2, False, True)
 
 

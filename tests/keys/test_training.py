@@ -1,4 +1,4 @@
-"""A keyed table against a plain one and a dict, on every engine."""
+"""A keyed table against a plain one and a dict, on every back end."""
 
 import numpy as np
 import pytest
@@ -39,7 +39,7 @@ def test_ten_thousand_keys_stream_through_a_hundred_rows_by_the_policy(evict):
     assert_follows(Place(), Stream(evict=evict, steps=250))
 
 
-def test_evictions_follow_the_policy_on_every_engine(device):
+def test_evictions_follow_the_policy_on_every_back_end(device):
     assert_follows(Place(device=device), Stream(evict="lfu", admit_after=2, steps=24, accumulate=2))
 
 

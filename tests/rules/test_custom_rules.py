@@ -35,7 +35,7 @@ def everything(
 
 
 @pytest.mark.parametrize("dim", [3, 48, 150])
-def test_a_custom_rule_does_on_every_engine_what_it_does_on_tensors(device, dim):
+def test_a_custom_rule_does_on_every_back_end_what_it_does_on_tensors(device, dim):
     table = te.Embedding(6, dim, device=device)
     optimizer = te.optim.RuleOptimizer(table.parameters(), pickle.loads(pickle.dumps(everything)), decay=0.8)
     expected = [host(table.weight), torch.full((6, dim), 0.5), torch.ones(6, 1), torch.zeros(6, dim)]
