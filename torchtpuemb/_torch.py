@@ -182,10 +182,10 @@ def outside_dispatch(operation: Callable[..., Any], args: Any, kwargs: Any) -> A
 
 
 def use_counts(tensor: Tensor) -> tuple[int, int, int]:
-    """How many hold a tensor in C++, how many hold its storage, and its weak references in Python."""
+    """How many hold a tensor in C++, how many hold its storage, and the weak references to both."""
     storage = tensor.untyped_storage()
     held = torch._C._storage_Use_Count(storage._cdata) + sys.getrefcount(storage)
-    return tensor._use_count(), held, weakref.getweakrefcount(tensor)  # type: ignore[attr-defined]
+    return tensor._use_count(), held, sum(map(weakref.getweakrefcount, (tensor, storage)))  # type: ignore[attr-defined]
 
 
 def with_base(tensor: Tensor) -> tuple[Tensor, ...]:

@@ -54,7 +54,7 @@ def programs_at_width(place, dim, algorithm):
     bag = te.EmbeddingBag(rows, dim, device=place.device, shard_over=place.shard_over)
     optimizer = CLASSES[algorithm](bag.parameters())
     optimizer.slots(bag.weight)
-    return compiled_during(lambda: (bag(random_bags(rows, 16)).sum().backward(), optimizer.step()))
+    return compiled_during(lambda: (bag(random_bags(rows, 16)).square().sum().backward(), optimizer.step()))
 
 
 def pooling_programs(place, is_ragged):

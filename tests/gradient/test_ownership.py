@@ -1,5 +1,6 @@
 """The CPU keeps the outputs' gradient without a copy only if nothing else can write to it."""
 
+import functools
 import weakref
 
 import numpy as np
@@ -7,6 +8,7 @@ import pytest
 import torch
 
 import torchtpuemb as te
+from torchtpuemb.gradient import ownership
 
 # For a fresh tensor: what autograd is given, and what its maker keeps in order to write to it later.
 HOLDERS = {
@@ -24,6 +26,7 @@ HOLDERS = {
         array,
     ),
     "its storage": lambda fresh: (fresh, fresh.untyped_storage()),
+    "its storage weakly": lambda fresh: (fresh, weakref.ref(fresh.untyped_storage())),
     "weakly": lambda fresh: (fresh, weakref.ref(fresh)),
 }
 BETWEEN = {"nothing": lambda out: out, "a view": lambda out: out.view(2, 4).view(4, 2)}
@@ -101,3 +104,13 @@ def test_whatever_saw_the_gradient_may_write_to_it(watcher):
     (gradient,) = seen or [output.grad if watcher == "retained" else bias.grad]
     gradient.fill_(7)
     assert after_a_step(table) == [-1] * 8
+
+
+@pytest.mark.parametrize("first", ["compile", "vmap"])
+def test_the_first_backward_pass_may_be_inside_a_compiled_or_transformed_function(first, monkeypatch):
+    monkeypatch.setattr(ownership, "_counts_when_alone", set())
+    table, output = table_and_output()
+    loss = output.square().sum()
+    wrap = functools.partial(torch.compile, backend="eager") if first == "compile" else torch.vmap
+    wrap(lambda x: (torch.autograd.grad(loss, table.weight), x + 1)[1])(torch.ones(2))
+    test_a_gradient_that_nothing_else_holds_is_not_copied(BETWEEN["nothing"])

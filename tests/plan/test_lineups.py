@@ -160,3 +160,14 @@ def test_a_fault_anywhere_in_a_large_batch_is_named(position, fault):
     with pytest.raises(error, match=text):
         given = inputs.read(feature, te.Bags(ids, offsets))
         make_plan([BoundFeature(feature, 0, 5, "sum")], [given], NumberTypes(np.int32))
+
+
+@pytest.mark.parametrize("shards", [1, 3])
+def test_a_step_may_ask_for_more_leaders_while_a_batch_is_being_prepared(shards):
+    sizing, plan = sizing_for(shards, (2,)), random_plan(0)[0]
+    fit, sizing.fit = sizing.fit, lambda *needs: (sizing.note_layout(128), fit(*needs))[1]
+    if shards == 1:
+        lineup = line_up([plan], sizing, of_replies=False, training=True)
+    else:
+        lineup, _ = line_up_exchange(plan, sizing, training=True)
+    check_rows(lineup, [name for name in lineup.extents if isinstance(name, int)])

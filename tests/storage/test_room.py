@@ -49,8 +49,8 @@ def test_the_tightest_cgroup_is_the_limit(tmp_path, monkeypatch, groups, files):
 
 
 def test_tables_that_fit_only_one_by_one_are_refused(device, monkeypatch):
-    if device.type == "cuda" or (device.type == "xla" and xla.is_tpu()):
-        pytest.skip("these tables are not in the host's memory")
+    if device.type in ("cuda", "lazy") or (device.type == "xla" and xla.is_tpu()):
+        pytest.skip("these tables are not counted against the host's memory")
     leave(monkeypatch, 1500 * MIB)
     with pytest.raises(MemoryError, match="need 3,221,225,472 bytes"):
         te.EmbeddingCollection([te.Table(f"t{dim}", 2**28 // dim, dim) for dim in (1, 2, 4)], device=device)

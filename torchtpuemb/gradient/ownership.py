@@ -20,10 +20,17 @@ _counts_when_alone: set[Any] = set()
 
 def are_unshared(gradients: Gradients) -> bool:
     """For the very tuple of a `backward(context, *gradients)` on the host, before any of them gets a name."""
+    if _torch.is_transforming():
+        return False
     if not _counts_when_alone and not _torch.is_observed():
-        # They differ between versions of Python and torch, so they are measured: of a tensor, and of a view.
-        _counts_when_alone.update([_probe(lambda output: output), _probe(lambda output: output.view(2, 1))])
+        _measure()
     return _counts_when_alone.issuperset(_holder_counts(gradients))
+
+
+@_torch.never_compiled
+def _measure() -> None:
+    """Find the counts of a tensor, and of a view, that nothing else holds. They differ between versions."""
+    _counts_when_alone.update([_probe(lambda output: output), _probe(lambda output: output.view(2, 1))])
 
 
 def _holder_counts(gradients: Gradients) -> list[Any]:

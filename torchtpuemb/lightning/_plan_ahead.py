@@ -45,7 +45,8 @@ class PlanAhead:
     def __iter__(self) -> Iterator[Any]:
         coming: queue.SimpleQueue[Future[Any]] = queue.SimpleQueue()  # in the order of the batches
         room, reading, stopped = threading.Semaphore(self.depth), threading.Lock(), threading.Event()
-        batches = iter(self.batches)  # not in a thread: a DataLoader forks its workers here
+        # Not in a thread: a DataLoader forks its workers here. A generator stays at its end.
+        batches = (batch for batch in iter(self.batches))
 
         def produce() -> None:
             while room.acquire() and not stopped.is_set():

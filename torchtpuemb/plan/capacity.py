@@ -31,7 +31,7 @@ class _Grid(NamedTuple):
         return 8 * math.ceil(2 ** (step / self.per_doubling) / 8)
 
 
-_FIRST, _GROWN, _LOOSE, _SUMS = _Grid(4, 1.02), _Grid(4, 1.15), _Grid(1, 1.2), _Grid(2, 1.1)
+_FIRST, _GROWN, _LOOSE, _SUMS = _Grid(8, 1.02), _Grid(4, 1.15), _Grid(1, 1.2), _Grid(2, 1.1)
 
 
 def size_of_sums(need: int) -> int:
@@ -72,7 +72,9 @@ class Capacities:
 class Sizing:
     """All that the host needs to know to fill the buffers of one row space, and the sizes that they have had.
 
-    A preparer in a thread shares it with the row space, and one in another process has a copy.
+    A preparer in a thread shares it with the row space, and one in another process has a copy. Sizes and
+    `per_lines` only save work: a lineup that was made with others still gives the right result. But they can
+    change at any moment, so a lineup reads each once.
 
     Args:
         agree: Gives sizes that are large enough for every process that runs the same program.

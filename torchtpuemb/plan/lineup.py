@@ -33,10 +33,17 @@ class Lineup:
 
     Args:
         ragged_ids, distinct_rows: How many there is room for. Without `distinct_rows` it has no gradient.
+        per_lines: Those of the `Demand` that will write the leaders. A step may add to `sizing`'s meanwhile.
     """
 
     def __init__(
-        self, lanes: Lanes, plan: Plan, sizing: Sizing, ragged_ids: int, distinct_rows: int | None
+        self,
+        lanes: Lanes,
+        plan: Plan,
+        sizing: Sizing,
+        ragged_ids: int,
+        distinct_rows: int | None,
+        per_lines: Sequence[int] = (),
     ) -> None:
         self.lanes, self.tables, self.size = lanes, plan.tables, lanes.fixed_ids + ragged_ids
         self.has_gaps = plan.has_gaps and sizing.fixed_shapes  # no other device takes padding
@@ -47,9 +54,10 @@ class Lineup:
             sizes[BAG_OF] = ragged_ids
         self.forward_length = sum(sizes.values())  # the rest is for the gradient and the update
         if distinct_rows is not None:
-            sizes |= {ADDS: self.size} | dict.fromkeys([ROWS, *sizing.per_lines], distinct_rows)
+            sizes |= {ADDS: self.size} | dict.fromkeys([ROWS, *per_lines], distinct_rows)
         starts = itertools.accumulate(sizes.values(), initial=0)
-        self.runs: Mapping[Hashable, tuple[int, int]] = dict(zip(sizes, zip(starts, sizes.values())))  # noqa: B905
+        # The start and the size of each index. Those that reorder a block are named (what they give, block).
+        self.extents: Mapping[Hashable, tuple[int, int]] = dict(zip(sizes, zip(starts, sizes.values())))  # noqa: B905
 
         self.indices = FOR_PLANS.empty((sizing.local_shards, sum(sizes.values())), np.int32)
         for name, own in orders.items():
@@ -62,24 +70,24 @@ class Lineup:
         self.fitted: list[tuple[Hashable, Sequence[int]]] = []  # the arguments of `Sizing.fit`
 
     def __getitem__(self, name: Hashable) -> np.ndarray:
-        start, size = self.runs[name]
+        start, size = self.extents[name]
         return self.indices[:, start : start + size]
 
     def rows(self) -> list[np.ndarray]:
         """The distinct rows that each shard reads."""
-        if ROWS in self.runs:
+        if ROWS in self.extents:
             return [rows[:count] for rows, count in zip(self[ROWS], self.row_counts, strict=True)]
         return [np.unique(reads[reads != OUTSIDE]) for reads in self[READS]]
 
     def starts(self, names: Sequence[Hashable], shards: Any) -> np.ndarray:
         """`[shard, name]`: where those begin in the flat `indices`."""
-        return np.add.outer(np.multiply(shards, self.indices.shape[1]), [self.runs[n][0] for n in names])
+        return np.add.outer(np.multiply(shards, self.indices.shape[1]), [self.extents[n][0] for n in names])
 
     def note_rows(self, demand: Demand, first_shard: int, request_starts: np.ndarray = _NO_STARTS) -> None:
         """Write the distinct rows of the demand's owners, and what they read and add to for each request."""
         shards = range(first_shard, first_shard + len(demand.rows))
-        names = [ROWS, *demand.per_lines] if ROWS in self.runs else []
-        to_positions = self.runs[ADDS][0] - self.runs[READS][0] if names else 0
+        names = [ROWS, *demand.per_lines] if ROWS in self.extents else []
+        to_positions = self.extents[ADDS][0] - self.extents[READS][0] if names else 0
         row_starts = self.starts(names, shards).astype(np.int64)
         demand.write_rows(self.indices.reshape(-1), row_starts, request_starts, to_positions)
         for shard, count in zip(shards, demand.rows, strict=True):
@@ -105,9 +113,9 @@ class _Seating:
         if lineup.gains is not None:
             self._pad(lineup.gains, lineup.lanes.fixed_ids, 0)
             self._put(lineup.gains, 0, plan.gains, no_shifts)
-        if BAG_OF in lineup.runs:
+        if BAG_OF in lineup.extents:
             self._pad(lineup[BAG_OF], 0, OUTSIDE)
-            starts = self._starts(lineup.indices, lineup.runs[BAG_OF][0] - lineup.lanes.fixed_ids)
+            starts = self._starts(lineup.indices, lineup.extents[BAG_OF][0] - lineup.lanes.fixed_ids)
             _put_bag_of(self._threads, self._job(lineup.indices, starts))
 
     def put_ids(
@@ -116,7 +124,7 @@ class _Seating:
         runs = self.pieces.runs
         self._pad(lineup[name], lineup.lanes.fixed_ids, OUTSIDE)
         shifts = np.zeros(len(runs), np.int64) if table_starts is None else table_starts[runs[:, TABLE]]
-        self._put(lineup.indices, lineup.runs[name][0], ids, shifts)
+        self._put(lineup.indices, lineup.extents[name][0], ids, shifts)
 
     def put_places(self, lineup: Lineup, name: str, demand: Demand, reply_starts: np.ndarray) -> None:
         """`put_ids` of the places that `demand` has for them."""
@@ -124,7 +132,7 @@ class _Seating:
             self.put_ids(lineup, name, demand.places(reply_starts, np.int32))
         else:
             self._pad(lineup[name], lineup.lanes.fixed_ids, OUTSIDE)
-            starts = self._starts(lineup.indices, lineup.runs[name][0])
+            starts = self._starts(lineup.indices, lineup.extents[name][0])
             demand.write_places(lineup.indices.reshape(-1), starts, reply_starts)
 
     def _pad(self, by_shard: np.ndarray, fixed_ids: int, filler: int) -> None:
@@ -153,14 +161,16 @@ def line_up(plans: Sequence[Plan], sizing: Sizing, *, of_replies: bool, training
     for shard, plan in enumerate(plans):
         lanes = lanes_of(plan.segments, plan.blocks, all_ragged)
         seatings.append(_Seating(Pieces(plan), lanes, shard))
-    demands = []
+    demands, per_lines = [], sizing.per_lines
     if training and not of_replies:
-        demands = [Demand(one.pieces, sizing.shard_partition, sizing.per_lines) for one in seatings]
+        demands = [Demand(one.pieces, sizing.shard_partition, per_lines) for one in seatings]
 
     is_ragged = RAGGED in lanes.stretches
     needs = [max(int(one.ragged_ids[0]) for one in seatings), max((d.rows[0] for d in demands), default=0)]
     ragged_ids, distinct_rows = sizing.fit(purpose := (of_replies, training, is_ragged), needs)
-    lineup = Lineup(lanes, plans[0], sizing, ragged_ids * is_ragged, distinct_rows if demands else None)
+    lineup = Lineup(
+        lanes, plans[0], sizing, ragged_ids * is_ragged, distinct_rows if demands else None, per_lines
+    )
     lineup.fitted.append((purpose, needs))
     for seating in seatings:
         seating.put_bags(lineup)
@@ -187,12 +197,12 @@ def line_up_exchange(plan: Plan, sizing: Sizing, *, training: bool) -> tuple[Lin
 
     replies = lanes_of(plan.segments[:0], (Block((shards * room,)),), all_ragged=False)
     requests = Plan.of_single_ids(plan.ids[:0], plan.segments[:, TABLE], np.zeros(len(plan.segments), int))
-    answering = Lineup(replies, requests, sizing, 0, distinct_rows if training else None)
+    answering = Lineup(replies, requests, sizing, 0, distinct_rows if training else None, demand.per_lines)
     answering.ids = int(demand.asked.sum())
     answering.fitted.append((purpose, needs))
     answering.note_rows(demand, 0, answering.starts([READS], range(shards)) + slots)
-    for name in answering.runs.keys() & {READS, ADDS}:
-        _pad_requests(answering.indices, answering.runs[name][0], room, demand.asked)
+    for name in answering.extents.keys() & {READS, ADDS}:
+        _pad_requests(answering.indices, answering.extents[name][0], room, demand.asked)
 
     combining = Lineup(lanes, plan, sizing, ragged_ids * is_ragged, None)
     seating.put_bags(combining)

@@ -68,12 +68,10 @@ class TableView(Proxy):
         return self.to_host().to(wanted.dtype) if to_host else NotImplemented
 
     def _view_as(self, other: Tensor) -> Any:
-        # Torch finds a parameter's autograd node as the one just behind `view_as(self)`.
-        return (
-            self.read()
-            if other is self and self.requires_grad and torch.is_grad_enabled()
-            else NotImplemented
-        )
+        if other is not self or not (self.requires_grad and torch.is_grad_enabled()):
+            return NotImplemented
+        with _torch.without_subclasses():  # torch finds a parameter's autograd node just behind this one's
+            return self.view_as(self)
 
     def _companions(self) -> tuple[Any, ...]:
         """What a subclass takes after the span. They go wherever the rows go."""

@@ -1,3 +1,4 @@
+import gc
 import os
 import re
 
@@ -73,6 +74,7 @@ def test_a_job_on_xla_has_no_fallbacks_and_more_epochs_cost_no_more_compiles(job
     for epochs in (2, 6):
         metrics.clear_counters()
         job.write_text(text.replace("epochs: 2", f"epochs: {epochs}"))
+        gc.collect()  # a table that is still alive would make the next one take another size
         before = xla.compiles()
         training.train(checks.read_job(job, Job(device="xla")), [data], [], tmp_path / f"{epochs} epochs")
         compiles.append(xla.compiles() - before)

@@ -29,7 +29,8 @@ class TensorPooling(Pooling):
         self._space, self._lineup, self._lanes = space, lineup, lineup.lanes
         self.ids, self.padding = lineup.ids, lineup.size * len(lineup.indices) - lineup.ids
         self.rows_read = lineup.rows
-        space.sizing.learn(lineup.fitted)
+        if space.exchange.hosts_in_whole == 1:  # several hosts agree on each size, and no copy takes part
+            space.sizing.learn(lineup.fitted)
         indices = lineup.indices if training else lineup.indices[:, : lineup.forward_length]
         self._indices = space.send(list(map(torch.from_numpy, indices)))
         self._gains = None
@@ -38,7 +39,7 @@ class TensorPooling(Pooling):
 
     def _index(self, name: Hashable) -> Tensor:
         # Cut afresh each time: a slice that outlived a launch would become an output of the compiled step.
-        indices, (start, size) = self._space.exchange.to_shard(self._indices), self._lineup.runs[name]
+        indices, (start, size) = self._space.exchange.to_shard(self._indices), self._lineup.extents[name]
         return indices if size == len(indices) else indices.narrow(0, start, size)
 
     def pool(self, weights: Mapping[int, Tensor]) -> list[Tensor]:
@@ -87,7 +88,7 @@ class TensorPooling(Pooling):
         return gradient if gradient.shape[1:] == (dim,) else gradient.reshape(-1, dim)
 
     def _reordered(self, lanes: Tensor, name: Hashable) -> Tensor:
-        return lanes.index_select(0, self._index(name)) if name in self._lineup.runs else lanes
+        return lanes.index_select(0, self._index(name)) if name in self._lineup.extents else lanes
 
     def reply_gradient(self, blocks: Sequence[Tensor], length: int) -> Tensor:
         dim, lanes = self._space.dim, self._lanes
@@ -105,13 +106,13 @@ class TensorPooling(Pooling):
             elif size > 1:
                 part = part[:, None].expand(-1, size, dim).reshape(-1, dim)
             by_id.append(part)
-        index = self._index(ADDS if ADDS in self._lineup.runs else READS)
+        index = self._index(ADDS if ADDS in self._lineup.extents else READS)
         return self._space.zeros(length).index_add_(0, index, self._weighted(_join(by_id)))
 
     def gradient(self, blocks: Sequence[Tensor], are_own: bool) -> SparseGradient:
         space, lineup = self._space, self._lineup
-        values = space.exchange.to_whole(self.reply_gradient(blocks, lineup.runs[ROWS][1]))
-        names = {1: ROWS} | {name: name for name in lineup.runs if isinstance(name, int)}
+        values = space.exchange.to_whole(self.reply_gradient(blocks, lineup.extents[ROWS][1]))
+        names = {1: ROWS} | {name: name for name in lineup.extents if isinstance(name, int)}
         sent = {per_line: functools.partial(self._index, name) for per_line, name in names.items()}
         return RowValues(space, lineup.tables, lineup.rows(), values, sent=sent)
 
