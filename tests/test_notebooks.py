@@ -34,7 +34,7 @@ def test_a_reader_sees_the_plots_of_one_clean_run(path):
         assert not re.search(r"(^|[\s'\"])/\w+/", text), "an absolute path"
 
 
-@pytest.mark.parametrize("path", map(with_marks, NOTEBOOKS))
+@pytest.mark.parametrize("path", list(map(with_marks, NOTEBOOKS)))
 def test_a_notebook_runs_and_draws_its_plots_again(path):
     notebook = nbformat.read(path, 4)
     stored = plots(notebook)

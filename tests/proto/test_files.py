@@ -140,7 +140,7 @@ def test_json_errors_name_the_table_and_field(fields, field, tmp_path):
         ("config.json", '{"mode": 1e999}', "infinity"),
         ("config.json", r'{"\ud800": 1}', "surrogate"),
         ("config.json", r'{"mode": "\ud800"}', "surrogate"),
-        ("config.json", "[" * 100_000, "recursion"),
+        ("config.json", "[" * 100_000, "nested too deeply"),
         ("config.pbtxt", 'table_descriptor { name: "video"\n', "}"),
         ("config.pbtxt", "num_hosts: 1".encode("utf-16"), "UTF-8"),
         ("config.pb", (GOLDEN / "tf2_21_config_mixed.pb").read_bytes()[:20], "cut short"),

@@ -76,8 +76,7 @@ class Pickled:
             case "torch._tensor", "_rebuild_from_type_v2", (rebuild, _, arguments, _):
                 return plain(rebuild(*arguments))
             case "torch.storage", "_load_from_bytes", (content,):  # in the files of `pickle.dump`
-                storage = torch.load(io.BytesIO(plain(content)), "cpu", weights_only=True)
-                return torch.empty(0, dtype=storage.dtype, device="cpu").set_(storage)
+                return _lone_storage(plain(content))
             case "torchtpuemb.engines.stack", "_parameter", (stack, number, _):  # one of several in a buffer
                 buffer, layout, _ = stack.arguments
                 rows = layout.state["rows"]
@@ -104,6 +103,19 @@ def _has_slots(state: Any) -> bool:
 
 def _array(content: Any, dtype: Pickled) -> np.ndarray:
     return np.frombuffer(plain(content), dtype.state[1] + dtype.arguments[0]).copy()
+
+
+def _lone_storage(content: bytes) -> Tensor:
+    """A storage in torch's format from before zip files: five pickles, a count, and then the values."""
+    file = io.BytesIO(content)
+    *_, (_, kind, *_), _ = (_NamesStorages(file).load() for _ in range(5))
+    count, dtype = int.from_bytes(file.read(8), "little"), _dtype_of(kind)
+    values = torch.from_numpy(np.frombuffer(content, np.uint8, count * dtype.itemsize, file.tell()).copy())
+    return values.view(dtype) if count else torch.empty(0, dtype=dtype, device="cpu")
+
+
+def _dtype_of(storage_class: Any) -> torch.dtype:
+    return _STORAGE_DTYPES[storage_class.name.removesuffix("Storage")]
 
 
 def plain(value: Any) -> Any:
@@ -136,13 +148,20 @@ class _Unpickler(pickle.Unpickler):
             raise ValueError("it refers to tensors outside it")
         if key not in self._storages:
             member = self._archive.getinfo(f"{self._folder}data/{key}")
-            dtype = _STORAGE_DTYPES[kind.name.removesuffix("Storage")]
+            dtype = _dtype_of(kind)
             storage = torch.empty(member.file_size // dtype.itemsize, dtype=dtype, device="cpu")
             with self._archive.open(member) as file:  # it checks the CRC
                 for chunk in storage.view(torch.uint8).split(_CHUNK_BYTES):
                     chunk.numpy()[:] = np.frombuffer(file.read(len(chunk)), np.uint8)
             self._storages[key] = storage
         return self._storages[key]
+
+
+class _NamesStorages(_Unpickler):
+    """An unpickler that gives what a pickle says of a storage, in place of the storage."""
+
+    def persistent_load(self, saved: Any) -> Any:
+        return saved
 
 
 def read(path: Path) -> Any:

@@ -19,7 +19,12 @@ _counts_when_alone: set[Any] = set()
 
 
 def are_unshared(gradients: Gradients) -> bool:
-    """For the very tuple of a `backward(context, *gradients)` on the host, before any of them gets a name."""
+    """Whether nothing else holds any of them.
+
+    Args:
+        gradients: The very tuple of a `backward(context, *gradients)` on the host that is `never_compiled`,
+            before any of them gets a name.
+    """
     if _torch.is_transforming():
         return False
     if not _counts_when_alone and not _torch.is_observed():
@@ -27,7 +32,6 @@ def are_unshared(gradients: Gradients) -> bool:
     return _counts_when_alone.issuperset(_holder_counts(gradients))
 
 
-@_torch.never_compiled
 def _measure() -> None:
     """Find the counts of a tensor, and of a view, that nothing else holds. They differ between versions."""
     _counts_when_alone.update([_probe(lambda output: output), _probe(lambda output: output.view(2, 1))])
@@ -49,6 +53,7 @@ class _Probe(torch.autograd.Function):
         return leaf.clone()
 
     @staticmethod
+    @_torch.never_compiled
     def backward(context: Any, *gradients: Tensor) -> tuple[None, None]:
         context.found += _holder_counts(gradients)
         return None, None

@@ -61,7 +61,8 @@ def read[MessageT: Message](path: str | os.PathLike[str], message_type: type[Mes
         elif isinstance(message, OptimizationParameters):
             checks.check_parameters(message)
     except (ValueError, OverflowError, RecursionError) as error:
-        raise ValueError(f"{path}: cannot read it as {message_type.__name__}: {error}") from None
+        cause = "it is nested too deeply" if isinstance(error, RecursionError) else error
+        raise ValueError(f"{path}: cannot read it as {message_type.__name__}: {cause}") from None
     return message
 
 
