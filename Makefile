@@ -48,6 +48,8 @@ bench: .venv/ready .venv-bench/ready
 	.venv/bin/python benchmarks/host.py --peer-python .venv-bench/bin/python
 	.venv/bin/python benchmarks/accelerator_step.py --device $(DEVICE)
 	.venv/bin/python benchmarks/shapes.py --device $(DEVICE)
+	.venv/bin/python benchmarks/storage.py --device $(DEVICE)
+	.venv-bench/bin/python benchmarks/storage.py --device cpu
 	.venv/bin/python benchmarks/sharded_step.py --kinds mesh
 	.venv-bench/bin/python benchmarks/sharded_step.py --kinds ranks
 	for name in cpu_step shapes cpu_survey interfaces keyed checkpoint readers train_command; do \

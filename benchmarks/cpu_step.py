@@ -83,6 +83,13 @@ def collection(workload):
     return te.EmbeddingCollection(tables), torch.randn(workload.batch_size, len(tables) * workload.dim) / 10
 
 
+def fbgemm_for(workload, task, **options):
+    specs = [(rows, workload.dim, EmbeddingLocation.HOST, ComputeDevice.CPU) for rows in workload.rows]
+    return SplitTableBatchedEmbeddingBagsCodegen(
+        specs, optimizer=task.fbgemm, learning_rate=RATE, eps=EPS, **options
+    )
+
+
 def measure(name, task):
     workload, batches = WORKLOADS[name], batches_of(name)
     settings = {"lr": RATE} if task.ours is te.optim.SGD else {"lr": RATE, "eps": EPS}
@@ -90,10 +97,7 @@ def measure(name, task):
     forwards = {"ours": lambda batch: ours(batch["named"]).concat()}
     optimizers, trained = {"ours": task.ours and task.ours(ours.parameters(), **settings)}, []
     if task.fbgemm:
-        specs = [(rows, workload.dim, EmbeddingLocation.HOST, ComputeDevice.CPU) for rows in workload.rows]
-        fbgemm = SplitTableBatchedEmbeddingBagsCodegen(
-            specs, optimizer=task.fbgemm, learning_rate=RATE, eps=EPS
-        )
+        fbgemm = fbgemm_for(workload, task)
         for theirs, weight in zip(fbgemm.split_embedding_weights(), ours.parameters(), strict=True):
             theirs.copy_(weight.detach())
         forwards["fbgemm"], optimizers["fbgemm"] = lambda batch: fbgemm(*batch["flat"]), fbgemm

@@ -92,10 +92,13 @@ def training(
     optimizer: torch.optim.Optimizer,
     accumulate: int = 1,
     clip: bool = False,
+    device: torch.device | None = None,
 ) -> Callable[[Any], None]:
     """A whole step. It waits for the device, so that all of its work is counted."""
     parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
-    finish = {"xla": xla.wait, "cuda": torch.cuda.synchronize}.get(parameters[0].device.type, lambda: None)
+    finish = {"xla": xla.wait, "cuda": torch.cuda.synchronize}.get(
+        (device or parameters[0].device).type, lambda: None
+    )
 
     def step(batch: Any) -> None:
         for _ in range(accumulate):

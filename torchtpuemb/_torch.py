@@ -205,3 +205,10 @@ def is_observed() -> bool:
     """Whether a debugger, a profiler or a mode sees each call, and so may hold what is passed to it."""
     has_modes = torch._C._len_torch_dispatch_stack() or torch._C._len_torch_function_stack()
     return bool(sys.gettrace() or sys.getprofile() or has_modes)
+
+
+def wait_for_collectives(result: Any) -> None:
+    """Wait for the work that a function of `torch.distributed`, or the operation under it, has returned."""
+    for part in tree_leaves(result):
+        if isinstance(part, torch.ScriptObject | torch.distributed.Work):
+            part.wait()

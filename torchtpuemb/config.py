@@ -39,6 +39,8 @@ class _AnyTable:
     initializer: init.Initializer | None = None
     optimizer: OptimizationParameters | None = None
     initial_slots: Mapping[str, float] = field(default_factory=dict)
+    storage_dtype: torch.dtype | None = None
+    on_host: bool = False
 
     def _check(self: Any) -> None:
         owner = f"table {self.name!r}"
@@ -46,6 +48,8 @@ class _AnyTable:
             raise ValueError(f"{owner}: its name must be a string that is not empty")
         check_size(owner, "dim", self.dim, MAX_DIM)
         check_choice(owner, "combiner", self.combiner, ("sum", "mean", "sqrtn"))
+        check_choice(owner, "storage_dtype", self.storage_dtype, (None, torch.bfloat16, torch.float16))
+        check_choice(owner, "on_host", self.on_host, (False, True))
         if not isinstance(self.initializer, init.Initializer | None):
             raise TypeError(
                 f"{owner}: the initializer must be like te.init.HeNormal(), not {self.initializer!r}"
@@ -83,6 +87,9 @@ class Table(_AnyTable):
         initializer: By default TensorFlow's, a truncated normal with `stddev = 1/sqrt(dim)`.
         optimizer: The proto that `te.optim.for_model` trains this table by.
         initial_slots: Starting values for that optimizer's slots, such as `{"accumulators": 0.5}`.
+        storage_dtype: `torch.bfloat16` or `torch.float16`, to keep the rows in half the bytes. The weight,
+            its gradient, its slots and the outputs are still float32, and writes round stochastically.
+        on_host: Keep the rows and the slots in the host's memory. The outputs are on the module's device.
     """
 
     name: str
@@ -99,8 +106,8 @@ class Table(_AnyTable):
 class KeyedTable(_AnyTable):
     """A table whose ids are any int64 or uint64 keys. Up to `capacity` of them get a row each.
 
-    Keys are admitted by lookups in training mode. A key that has no row reads as zeros. `combiner`,
-    `initializer`, `optimizer` and `initial_slots` are those of `Table`.
+    Keys are admitted by lookups in training mode. A key that has no row reads as zeros. The arguments that
+    are not listed here are those of `Table`.
 
     Args:
         admit_after: How many times a key must be seen to get a row.

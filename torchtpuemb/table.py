@@ -15,6 +15,7 @@ from torchtpuemb.keys.map import KeyMap
 from torchtpuemb.keys.tensors import Keyed, keys_of
 from torchtpuemb.rules import protos
 from torchtpuemb.rules.rule import Rule, Settings, Slot, sums_repeats
+from torchtpuemb.storage.view import count_write
 
 Quantization = tuple[float, float, int]  # lower, upper, buckets
 
@@ -173,6 +174,8 @@ def note_step(links: Iterable[Link]) -> None:
     for link in links:
         table = link.table
         table.hits = None
+        if table.config.storage_dtype:
+            count_write(table.weight)
         if table.is_keyed and table.keys:
             table.keys.holds.note_step()
         if not link.has_stepped or table._links[0]() is not link:

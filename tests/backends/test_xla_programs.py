@@ -92,6 +92,23 @@ def test_a_tpus_step_touches_whole_tiles_by_narrow_indices_that_it_says_are_uniq
     assert any("indices_are_sorted=true" in one.text for one in scatters)
 
 
+@in_both_layouts
+@on_one_and_four
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=["bfloat16", "float16"])
+def test_no_table_in_half_precision_is_copied_or_widened(run, shards, dtype, tiled):
+    compiled = run(shards, programs.programs_of_storage, {"storage_dtype": dtype}, tiled=tiled)
+    assert table_sized(compiled, shards) == wide_indices(compiled) == []
+    tables = [one.result for one in find(compiled, "parameter") if one.elements >= TABLE // shards]
+    assert {text.partition("[")[0].strip() for text in tables} == {"s16"}
+
+
+@on_one_and_four
+def test_no_array_on_the_device_grows_with_a_table_on_the_host(run, shards):
+    compiled = run(shards, programs.programs_of_storage, {"on_host": True}, tiled=True)
+    sizes = [one.elements for program in compiled for one in instructions(program)]
+    assert 0 < max(sizes) <= 4 * 40 * programs.DIM  # the batch's vectors, with padding
+
+
 def test_these_searches_find_the_faults_of_torchs_own_step(run):
     compiled = run(1, programs.dense_programs)
     assert table_sized(compiled, 1)

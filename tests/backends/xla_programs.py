@@ -57,6 +57,20 @@ def programs_at_width(place, dim, algorithm):
     return compiled_during(lambda: (bag(random_bags(rows, 16)).square().sum().backward(), optimizer.step()))
 
 
+def programs_of_storage(place, storage):
+    """Steps on a table that is stored so, with bags of one id and of several."""
+    bag = te.EmbeddingBag(ROWS, DIM, device=place.device, shard_over=place.shard_over, **storage)
+    optimizer = te.optim.RowWiseAdagrad(bag.parameters())
+    optimizer.slots(bag.weight)
+
+    def steps():
+        for size in (1, 8):
+            bag(torch.randint(ROWS, (40, size))).square().sum().backward()
+            optimizer.step(), optimizer.zero_grad()
+
+    return compiled_during(steps)
+
+
 def pooling_programs(place, is_ragged):
     """A lookup of bags of 1, 3 and 8 ids, as in DLRM-DCNv2."""
     embeddings = te.EmbeddingCollection(

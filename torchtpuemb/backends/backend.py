@@ -61,6 +61,9 @@ class Backend(Runtime, ABC):
     def check_weight(self, weight: Tensor) -> None:
         """Raise unless lookups can read `weight`."""
 
+    def expect_host_tables(self) -> None:
+        """Get ready for models that have some of their parameters on the host."""
+
     def cohort_key(self, weight: Tensor) -> Hashable:
         """A value that tables have in common if one plan can look them up."""
         return stack_id(weight)
@@ -68,7 +71,9 @@ class Backend(Runtime, ABC):
     def row_space(self, weights: Sequence[Tensor]) -> tuple[RowSpace, list[int]]:
         """A row space for tables that have one `cohort_key`, and the number of each in it."""
         stack = span_of(weights[0]).stack
-        space = self.space_class(stack.partition, stack.dim, stack.dtype, self, stack.exchange)
+        space = self.space_class(
+            stack.partition, stack.dim, stack.dtype, self, stack.exchange, stack.storage_dtype
+        )
         space.sizing.note_layout(stack.layout.per_line)
         return space, [span_of(weight).number for weight in weights]
 

@@ -2,7 +2,7 @@
 
 import bisect
 import copy
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
@@ -14,6 +14,8 @@ from torchtpuemb.checkpoint import directory as files
 from torchtpuemb.checkpoint.tensor_file import TensorFile
 from torchtpuemb.storage.view import span_of
 from torchtpuemb.transfer.progress import progress_bar
+
+_CHUNK_ELEMENTS = 1 << 22
 
 
 class Stored(NamedTuple):
@@ -78,17 +80,28 @@ class Reader:
         self.fill(whole, stored, lambda size: None)
         return whole
 
+    def chunks(self, stored: Stored) -> Iterator[Tensor]:
+        """All the rows of a matrix, in no particular order."""
+        step = max(_CHUNK_ELEMENTS // stored.shape[1], 1)
+        for file in self._files if stored.ids else [self._files[stored.rank]]:
+            for start in range(0, length := file.rows(stored.name), step):
+                shape = min(step, length - start), stored.shape[1]
+                yield file.read_rows(stored.name, start, torch.empty(shape, dtype=stored.dtype, device="cpu"))
+
     def fill(self, table: Tensor, stored: Stored, advance: Callable[[int], object]) -> None:
         """Set the rows of `table` that this process holds."""
 
         def fill_chunk(ids: np.ndarray, out: Tensor) -> None:
             if not len(ids):
                 return
-            if stored.ids is None and ids[-1] - ids[0] == len(ids) - 1 and out.is_contiguous():
-                self._files[stored.rank].read_rows(stored.name, int(ids[0]), out)
+            rows = out if out.dtype is stored.dtype else torch.empty_like(out, dtype=stored.dtype)
+            if stored.ids is None and ids[-1] - ids[0] == len(ids) - 1 and rows.is_contiguous():
+                self._files[stored.rank].read_rows(stored.name, int(ids[0]), rows)
             else:
                 for file in self._files if stored.ids else [self._files[stored.rank]]:
-                    _pick_rows(file, stored, ids, out)
+                    _pick_rows(file, stored, ids, rows)
+            if rows is not out:
+                out.copy_(rows)
             advance(out.nbytes)
 
         span_of(table).fill(fill_chunk)

@@ -19,10 +19,11 @@ from torchtpuemb.checkpoint.contents import Stateful
 from torchtpuemb.checkpoint.reader import Reader, Stored
 from torchtpuemb.distributed.team import Team
 from torchtpuemb.keys.map import KeyMap
-from torchtpuemb.nn.holder import QUANTIZATION, Holder, read_quantization
+from torchtpuemb.nn.holder import QUANTIZATION, ROUNDING, Holder, read_quantization
 from torchtpuemb.nn.stored import StoredKeyedTable
 from torchtpuemb.optim.optimizer import RowOptimizer
-from torchtpuemb.storage.view import exchange_of
+from torchtpuemb.storage.rounding import HALF_DTYPES, check_range
+from torchtpuemb.storage.view import exchange_of, storage_dtype_of
 from torchtpuemb.table import Quantization
 from torchtpuemb.transfer import catalog
 from torchtpuemb.transfer.progress import progress_bar
@@ -109,7 +110,7 @@ def _check_fit(name: str, stored: Stored, tensor: Tensor) -> None:
     catalog.check_has_values(name, tensor)
     if not nn.parameter.is_lazy(tensor) and stored.shape != tensor.shape:
         raise ValueError(f"{name} was saved with shape {list(stored.shape)}, but has {list(tensor.shape)}")
-    if contents.is_table(tensor) and stored.dtype != tensor.dtype:
+    if contents.is_table(tensor) and stored.dtype not in (tensor.dtype, *HALF_DTYPES):
         raise ValueError(
             f"{name} was saved as {stored.dtype}, but is {tensor.dtype}; convert it after loading"
         )
@@ -142,14 +143,19 @@ class _Module:
     ) -> None:
         self._reader, self._module, self._saved = reader, module, tree.entries(encoded)
         current, unwrapped = contents.module_state(module), catalog.unwrapped_names(module)
-        self._quantization: dict[Holder, Quantization | None] = {}
+        self._notes: dict[Holder, tuple[Quantization | None, Tensor | None]] = {}
         for path, holder in module.named_modules(remove_duplicate=False):
-            if isinstance(holder, Holder):  # the entry is optional on both sides
-                key, weight = (unwrapped(f"{path}.{name}".lstrip(".")) for name in (QUANTIZATION, "weight"))
-                current.pop(key, None)
-                saved = read_quantization(tree.decode(self._saved.pop(key, None), reader.read))
-                self._quantization[holder] = (
-                    saved or (trained or {}).get(weight) or self._quantization.get(holder)
+            if isinstance(holder, Holder):
+                weight, *keys = (
+                    unwrapped(f"{path}.{n}".lstrip(".")) for n in ("weight", QUANTIZATION, ROUNDING)
+                )
+                for key in keys:  # these entries are optional on both sides
+                    current.pop(key, None)
+                levels, rounding = (tree.decode(self._saved.pop(key, None), reader.read) for key in keys)
+                earlier = self._notes.get(holder, (None, None))[0]
+                self._notes[holder] = (
+                    read_quantization(levels) or (trained or {}).get(weight) or earlier,
+                    rounding,
                 )
         if current.keys() != self._saved.keys():
             lacking, unknown = sorted(current.keys() - self._saved), sorted(self._saved.keys() - current)
@@ -166,6 +172,10 @@ class _Module:
                     raise ValueError(f"{key} is tied to {first_key}, but they were saved apart")
                 if contents.is_table(value):
                     self._tables[key] = value, reader.tensors[name]
+        for key, (table, stored) in self._tables.items():
+            if (dtype := storage_dtype_of(table)) is torch.float16 and stored.dtype is not dtype:
+                for chunk in reader.chunks(stored):
+                    check_range(key, chunk, dtype)
 
     def restore(self, undo: contextlib.ExitStack) -> Fills:
         current, unwrapped = self._module.state_dict(keep_vars=True), catalog.unwrapped_names(self._module)
@@ -187,8 +197,8 @@ class _Module:
     def finish(self) -> None:
         for table, key_map in self._maps:
             table._table.replace_keys(key_map)
-        for holder, quantization in self._quantization.items():
-            holder._table.note_load(quantization)
+        for holder, notes in self._notes.items():
+            holder._note_load(*notes)
 
 
 def _snapshot(value: Any) -> Any:

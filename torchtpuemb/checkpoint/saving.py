@@ -21,7 +21,7 @@ from torchtpuemb.checkpoint.tree import Encoder, tensor_names
 from torchtpuemb.distributed.team import Team
 from torchtpuemb.storage.proxy import Proxy
 from torchtpuemb.storage.runtime import fetch
-from torchtpuemb.storage.view import exchange_of, span_of
+from torchtpuemb.storage.view import exchange_of, span_of, storage_dtype_of
 from torchtpuemb.transfer import catalog
 from torchtpuemb.transfer.progress import progress_bar
 
@@ -118,7 +118,9 @@ def _extras_by_rank(
                 continue  # like the model, whose dense layers are the first rank's
             held = [key for key in tensor_names(saved["state"]) if "ids" not in manifest["tensors"][key]]
             streams[name] = {
-                key: Stream(tensors[key].dtype, tuple(tensors[key].shape), list(_chunks(tensors[key])))
+                key: Stream(
+                    storage_dtype_of(tensors[key]), tuple(tensors[key].shape), list(_chunks(tensors[key]))
+                )
                 for key in held
             }
             checksums = [zlib.crc32(part.data) for s in streams[name].values() for part in s.contents()]
@@ -144,8 +146,8 @@ def streams_of(tensors: Mapping[str, Tensor], team: Team) -> tuple[dict[str, Any
         backend_of(device).wait()
     for name, tensor in tensors.items():
         catalog.check_has_values(name, tensor)
-        shape = tuple(tensor.shape)
-        described[name] = {"dtype": catalog.dtype_name(tensor.dtype), "shape": list(shape)}
+        shape, dtype = tuple(tensor.shape), storage_dtype_of(tensor)
+        described[name] = {"dtype": catalog.dtype_name(dtype), "shape": list(shape)}
         if exchange_of(tensor).spans_processes:
             # The ids are written out, so that the format does not depend on how rows are dealt.
             ids = described[name]["ids"] = f"ids/{shape[0]}"
@@ -154,7 +156,7 @@ def streams_of(tensors: Mapping[str, Tensor], team: Team) -> tuple[dict[str, Any
                 streams[ids] = Stream(
                     torch.int64, (count,), map(torch.from_numpy, span_of(tensor).local_ids())
                 )
-            streams[name] = Stream(tensor.dtype, (*streams[ids].shape, shape[1]), _chunks(tensor))
+            streams[name] = Stream(dtype, (*streams[ids].shape, shape[1]), _chunks(tensor))
         else:
             chunks = _chunks(tensor)
             if (
@@ -162,7 +164,7 @@ def streams_of(tensors: Mapping[str, Tensor], team: Team) -> tuple[dict[str, Any
             ):  # a read may run a program on every host
                 chunks = iter(list(chunks))
             if team.rank == 0:
-                streams[name] = Stream(tensor.dtype, shape, chunks)
+                streams[name] = Stream(dtype, shape, chunks)
     return described, streams
 
 

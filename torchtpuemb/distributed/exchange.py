@@ -50,6 +50,10 @@ class Exchange:
         """How many processes' batches make up the outputs of a lookup."""
         return self.shards_in_whole // len(self.local_shards)
 
+    def for_host_tables(self) -> "Exchange":
+        """How a module that is sharded this way shards the tables that it keeps on the host."""
+        return self
+
     def swap(self, requests: Requests, tag: Tag) -> Requests:
         """Turn `requests[source][owner]` into `[owner][source]`."""
         if not self.spans_processes:
@@ -132,6 +136,14 @@ class GroupExchange(Exchange):
     @functools.cached_property
     def team(self) -> Team:
         return Team(self.group())
+
+    def for_host_tables(self) -> Exchange:
+        if "gloo" not in dist.get_backend_config(self.group()):
+            raise ValueError(
+                "the ranks exchange the rows of an on_host=True table through gloo; "
+                "call init_process_group('cpu:gloo,cuda:nccl')"
+            )
+        return self
 
     def all_to_all(self, values: Tensor, sent: Sequence[int], received: Sequence[int]) -> Tensor:
         result = values.new_empty(sum(received), values.shape[1])

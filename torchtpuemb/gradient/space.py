@@ -20,9 +20,16 @@ class RowSpace:
     """
 
     def __init__(
-        self, partition: Partition, dim: int, dtype: torch.dtype, runtime: Runtime, exchange: Exchange
+        self,
+        partition: Partition,
+        dim: int,
+        dtype: torch.dtype,
+        runtime: Runtime,
+        exchange: Exchange,
+        storage_dtype: torch.dtype | None = None,
     ) -> None:
         self.partition, self.dim, self.dtype = partition, dim, dtype
+        self.storage_dtype = storage_dtype or dtype  # of the tables that it looks up
         self.runtime, self.device, self.exchange = runtime, runtime.device, exchange
         self.signatures = [(torch.Size((length, dim)), dtype, self.device) for length in partition.lengths]
         local_shards = len(exchange.local_shards)

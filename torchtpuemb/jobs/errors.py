@@ -27,7 +27,9 @@ def blame(source: object) -> Iterator[None]:
 
 def too_large(error: MemoryError) -> JobError:
     need = str(error).partition(";")[0]  # the advice after it is for those who write Python
-    return JobError(f"out of memory: {need}; use fewer rows, a smaller dim or more devices")
+    return JobError(
+        f"out of memory: {need}; use fewer rows, a smaller dim, storage_dtype, on_host or more shards"
+    )
 
 
 def listed(names: Sequence[str]) -> str:

@@ -103,8 +103,8 @@ class KeyedTables:
 
     def __init__(self, members: Mapping[Address, Member]) -> None:
         self._members = members
-        space = next(iter(members.values())).space
-        self._exchange, self._runtime = space.exchange, space.runtime
+        self._exchange = next(iter(members.values())).space.exchange
+        self._runtimes = {member.space.runtime for member in members.values()}
         self._has_compared = self._exchange.is_sharded
 
     def map(
@@ -134,7 +134,7 @@ class KeyedTables:
             keys.latest_misses = sum(len(part.keys) for part in use.missing)
             # Bags that lose a key are ragged, and a compiled program must serve whether any does or not.
             admits_all = address in counted and keys.config.admit_after == 1
-            if use.missing or (self._runtime.fixed_shapes and not admits_all):
+            if use.missing or (use.member.space.runtime.fixed_shapes and not admits_all):
                 may_miss.add(address[0])
         return [
             None if own is None else Mapped(own, cohort in may_miss)
@@ -206,7 +206,8 @@ class KeyedTables:
 
     def _admit(self, sightings: Mapping[Address, _Sighting]) -> dict[Address, Decision]:
         """Decide for all tables and only then change any, so that an error leaves them as they were."""
-        self._runtime.launch()  # so that the model's program is cut alike with new keys and without
+        for runtime in self._runtimes:
+            runtime.launch()  # so that the model's program is cut alike with new keys and without
         has_new_keys = any(len(seen.missing) for seen in sightings.values())
         with uninterrupted() if has_new_keys else contextlib.nullcontext():
             decisions = {
@@ -218,7 +219,7 @@ class KeyedTables:
                 if len(decision.rows) and decision.rows[-1] < keys.map.totals.size:
                     keys.holds.note_eviction()
                 keys.map.apply(decision)
-                if len(decision.rows) or self._runtime.fixed_shapes:  # writing all keeps to one program
+                if len(decision.rows) or space.runtime.fixed_shapes:  # writing all keeps to one program
                     by_space[space].append(Admitted(number, parameter, keys, decision.keys, decision.rows))
             for space, tables in by_space.items():
                 if any(len(table.rows) for table in tables):

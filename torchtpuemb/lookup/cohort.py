@@ -15,11 +15,13 @@ from torch import Tensor
 
 from torchtpuemb import _torch
 from torchtpuemb.backends import backend_of
+from torchtpuemb.distributed.exchange import UNSHARDED, Exchange
 from torchtpuemb.distributed.team import Tag
 from torchtpuemb.gradient.table_gradient import TableGradient
 from torchtpuemb.keys.admission import KeyedTables, Mapped, Member
 from torchtpuemb.keys.keys import Keys
 from torchtpuemb.keys.tensors import keys_of
+from torchtpuemb.lookup.crossing import Crossing, CrossingRouter
 from torchtpuemb.lookup.preparing import CohortPlan, CohortSpec, Preparer
 from torchtpuemb.lookup.routing import Lookup, Router, start_lookup
 from torchtpuemb.plan.packing import ANY_KEY
@@ -39,6 +41,8 @@ class TableInUse(NamedTuple):
     weight: Tensor
     keys: Keys | None  # that the rows of `weight` are for
     half: torch.dtype | None  # the type of its outputs, in a half-precision model
+    device: torch.device  # of its outputs
+    exchange: Exchange  # of its module
 
 
 class BagOptions(NamedTuple):
@@ -89,6 +93,14 @@ class Cohort:
                 "scale_grad_by_freq counts one process's ids, so it cannot be sharded over several"
             )
 
+        self.output_backend = backend_of(first.device)
+        self._start_lookup: Callable[..., Lookup] = start_lookup
+        router: Router | CrossingRouter = Router.of(self.space, self.settings.keep_repeats)
+        if self.output_backend is not self.backend:
+            devices = first.exchange if first.exchange.device_type else UNSHARDED  # ranks have a device each
+            crossing = Crossing(self.space, self.output_backend, devices, self.settings.keep_repeats)
+            router, self._start_lookup = crossing.router, crossing.start_lookup
+
         own = [bound for bound in features if bound.table in members]
         lengths = {table: ANY_KEY if member.keys else len(member.weight) for table, member in members.items()}
         has_max = any(bound.combiner == "max" for bound in own)
@@ -96,7 +108,7 @@ class Cohort:
             tuple(
                 replace(bound, table=self.numbers[bound.table], length=lengths[bound.table]) for bound in own
             ),
-            Router.of(self.space, self.settings.keep_repeats),
+            router,
             self._number_types(lengths.values()),
             is_composed=bool(self.settings.quantization or options.scale_grad_by_freq or has_max),
         )
@@ -122,7 +134,7 @@ class Cohort:
             plan = plan.with_ids(mapped.rows)
             plan = plan.only(mapped.rows >= 0) if mapped.may_miss else plan
         needs_gradient = torch.is_grad_enabled() and any(map(_REQUIRES_GRAD, weights.values()))
-        lookup = start_lookup(
+        lookup = self._start_lookup(
             self.space,
             plan,
             planned.routed or self.spec.router.route(plan, needs_gradient),
@@ -141,9 +153,9 @@ class Cohort:
                 f"feature {bound.feature.name!r}: learned weights, max and quantization "
                 "are not available on a mesh of several hosts"
             )
-        if planned.plan.bag_size or not self.backend.fixed_shapes:
+        if planned.plan.bag_size or not self.output_backend.fixed_shapes:
             return Plan.of_single_ids(ids, [bound.table], [len(ids)])
-        (size,) = self.space.fit(("composed", bound.feature.name), [len(ids)])
+        (size,) = self.spec.router.sizing.fit(("composed", bound.feature.name), [len(ids)])
         padded = Plan.of_single_ids(np.zeros(size, np.int64), [bound.table], [size])
         return replace(padded, ids=ids, offsets=padded.offsets.clip(max=len(ids)), has_gaps=True)
 
@@ -189,12 +201,18 @@ class Cohorts(list[Cohort]):
             backend = backend_of(member.weight.device)
             check_table(member.weight)
             backend.check_weight(member.weight)
-            key = backend, backend.cohort_key(member.weight), member.table.settings, member.half
+            key = (
+                backend,
+                backend.cohort_key(member.weight),
+                member.table.settings,
+                member.half,
+                member.device,
+            )
             together[key][number] = member
         super().__init__(Cohort(members, features, options) for members in together.values())
         self.made_from: Any = None  # what its module compares to see whether it is out of date
-        self.has_stand_ins = any(keys and weight is not table.weight for table, weight, keys, _ in tables)
-        self.exchange = self[0].space.exchange
+        self.has_stand_ins = any(keys and weight is not table.weight for table, weight, keys, *_ in tables)
+        self.exchange = tables[0].exchange
         self.preparer = Preparer([cohort.spec for cohort in self])
         self.combined_features = combined_features(features)
 
@@ -207,7 +225,7 @@ class Cohorts(list[Cohort]):
                 counts_only_hits=not table.settings.gives_gradient,
             )
             for position, cohort in enumerate(self)
-            for number, (table, weight, keys, _) in cohort.members.items()
+            for number, (table, weight, keys, *_) in cohort.members.items()
             if keys
         }
         self.keyed = KeyedTables(keyed) if keyed else None

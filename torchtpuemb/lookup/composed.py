@@ -42,7 +42,7 @@ def compose(cohort: Cohort, planned: CohortPlan, mapped: Mapped | None, vectors:
         weights = torch.nn.functional.pad(learned.reshape(-1), (0, 1)).index_select(0, index).to(vectors)
         result = combined(vectors, weights, bags, plan.bags, combiner)
     elif combiner == "max":
-        is_maximum = _is_maximum(vectors.detach(), cohort.backend.bag_maximum(plan, bags))
+        is_maximum = _is_maximum(vectors.detach(), cohort.output_backend.bag_maximum(plan, bags))
         result = bag_sums(torch.where(is_maximum, vectors, 0), bags, plan.bags)
     else:
         result = bag_sums(

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from torchtpuemb._recycling import FOR_PLANS
 from torchtpuemb.bags import Bags
+from torchtpuemb.lookup.crossing import Crossed, CrossingRouter
 from torchtpuemb.lookup.routing import Routed, Router
 from torchtpuemb.plan import inputs
 from torchtpuemb.plan.packing import ANY_KEY
@@ -26,7 +27,7 @@ class CohortSpec(NamedTuple):
     """What planning needs to know of a cohort."""
 
     features: tuple[BoundFeature, ...]
-    router: Router
+    router: Router | CrossingRouter
     types: NumberTypes
     is_composed: bool  # whether its bags are combined by ordinary torch operations, and not by the back end
 
@@ -46,7 +47,7 @@ class CohortPlan(NamedTuple):
     plan: Plan
     is_composed: bool = False
     learned: LearnedWeights | None = None
-    routed: Routed | None = None  # if a preparer has done that too
+    routed: Routed | Crossed | None = None  # if a preparer has done that too
 
     @property
     def checksum(self) -> int:

@@ -36,16 +36,24 @@ class Router(NamedTuple):
     is_sharded: bool
     spans_processes: bool
     keep_repeats: bool
+    is_half: bool  # replies then travel in half precision, which holds rows exactly, but not their sums
 
     @classmethod
     def of(cls, space: RowSpace, keep_repeats: bool) -> Self:
         exchange, backend = space.exchange, type(backend_of(space.device))
-        return cls(backend, space.sizing, exchange.is_sharded, exchange.spans_processes, keep_repeats)
+        return cls(
+            backend,
+            space.sizing,
+            exchange.is_sharded,
+            exchange.spans_processes,
+            keep_repeats,
+            space.storage_dtype is not space.dtype,
+        )
 
     def route(self, plan: Plan, training: bool) -> Routed:
         """To keep repeats apart, even one shard is sent requests."""
         if self.spans_processes or (self.keep_repeats and training):
-            return Routed(routes=route.routes_of(plan, self.sizing, self.keep_repeats))
+            return Routed(routes=route.routes_of(plan, self.sizing, self.keep_repeats, not self.is_half))
         if self.is_sharded:
             return Routed(*line_up_exchange(plan, self.sizing, training=training))
         return Routed(self.backend.line_up([plan], self.sizing, of_replies=False, training=training))
@@ -110,7 +118,7 @@ class ServingLookup(Lookup):
         super().__init__(space, answering, needs_gradient=False)
 
     def pool(self, weights: Mapping[int, Tensor]) -> list[Tensor]:
-        self.space.exchange.all_to_all(super().pool(weights)[0], self._sent, [0] * len(self._sent))
+        _exchanged(self.space, super().pool(weights)[0], self._sent, [0] * len(self._sent))
         return []
 
 
@@ -133,48 +141,24 @@ class ShardedLookup(Lookup):
         repeats: Sequence[tuple[list[Plan], Plan]] | None = None,
     ) -> None:
         super().__init__(space, routed.answering, needs_gradient)
-        self._plan, self._sent, self._received, self._repeats = plan, sent, received, repeats
-        self._combining = backend_of(space.device).pooling(space, routed.combining, needs_gradient)
-        self._shard_blocks = parts_of(plan.blocks, len(space.exchange.local_shards))
-        self.ids, self.padding = self.ids + self._combining.ids, self.padding + self._combining.padding
+        self._tables, self._sent, self._received, self._repeats = plan.tables, sent, received, repeats
+        self._combining = Combining(space, plan, routed.combining, needs_gradient)
+        self.ids += self._combining.pooling.ids
+        self.padding += self._combining.pooling.padding
 
     def pool(self, weights: Mapping[int, Tensor]) -> list[Tensor]:
-        replies = self.space.exchange.all_to_all(super().pool(weights)[0], self._sent, self._received)
-        blocks = self._combining.combine(replies)
-        if self._shard_blocks is self._plan.blocks:
-            return blocks
-        return [self._join(part, block) for part, block in zip(blocks, self._plan.blocks, strict=True)]
+        return self._combining.blocks(
+            _exchanged(self.space, super().pool(weights)[0], self._sent, self._received)
+        )
 
     def gradient(self, blocks: Sequence[Tensor], are_own: bool) -> SparseGradient:
-        exchange = self.space.exchange
-        if self._shard_blocks is not self._plan.blocks:
-            blocks = [
-                self._split(whole, block) for whole, block in zip(blocks, self._shard_blocks, strict=True)
-            ]
-        replies = self._combining.reply_gradient(blocks, sum(self._received))
+        exchange, replies = self.space.exchange, self._combining.reply_gradient(blocks, sum(self._received))
         if exchange.gradient_scale != 1:
             replies.mul_(exchange.gradient_scale)
         replies = exchange.all_to_all(replies, self._received, self._sent)
         if self._repeats:
             return self._in_input_order(replies, self._repeats)
         return super().gradient([replies], are_own=True)
-
-    def _join(self, part: Tensor, block: Block) -> Tensor:
-        """The global batch's block, from each device's part of it."""
-        whole, hosts = self.space.exchange.to_whole(part), self.space.exchange.hosts_in_whole
-        if len(whole) != hosts * block.length:  # the devices do not divide the batch
-            whole = whole.view(hosts, -1, whole.shape[1])[:, : block.length]
-        shape = (hosts * block.shape[0], *block.shape[1:]) if block.shape else ()
-        return whole.reshape(*shape, part.shape[1]).detach()
-
-    def _split(self, whole: Tensor, shard_block: Block) -> Tensor:
-        """The inverse of `_join`."""
-        exchange = self.space.exchange
-        hosts, width = exchange.hosts_in_whole, whole.shape[-1]
-        whole = whole.reshape(-1, width)
-        if missing := shard_block.length * len(exchange.local_shards) - len(whole) // hosts:
-            whole = torch.nn.functional.pad(whole.view(hosts, -1, width), (0, 0, 0, missing)).view(-1, width)
-        return exchange.to_shard(whole.clone())  # the model may have given the original another sharding
 
     def _in_input_order(self, replies: Tensor, repeats: Sequence[tuple[list[Plan], Plan]]) -> RowValues:
         space, rows, positions = self.space, [], []
@@ -184,4 +168,43 @@ class ShardedLookup(Lookup):
             positions.append(own_positions)
         (index,) = space.send_indices([positions], space.fit("repeats", [max(map(len, positions))]), [0])
         values = space.exchange.to_whole(replies.index_select(0, index))
-        return RowValues(space, self._plan.tables, rows, values, repeats=True)
+        return RowValues(space, self._tables, rows, values, repeats=True)
+
+
+def _exchanged(space: RowSpace, replies: Tensor, sent: Sequence[int], received: Sequence[int]) -> Tensor:
+    return space.exchange.all_to_all(replies.to(space.storage_dtype), sent, received).to(space.dtype)
+
+
+class Combining:
+    """The stage in which each local shard makes its part of a plan's blocks from the replies that it has."""
+
+    def __init__(self, space: RowSpace, plan: Plan, lineup: Any, needs_gradient: bool) -> None:
+        self.pooling = backend_of(space.device).pooling(space, lineup, needs_gradient)
+        self._exchange, self._blocks = space.exchange, plan.blocks
+        self._shard_blocks = parts_of(plan.blocks, len(space.exchange.local_shards))
+
+    def blocks(self, replies: Tensor) -> list[Tensor]:
+        parts = self.pooling.combine(replies)
+        return parts if self._shard_blocks is self._blocks else list(map(self._join, parts, self._blocks))
+
+    def reply_gradient(self, blocks: Sequence[Tensor], length: int) -> Tensor:
+        if self._shard_blocks is not self._blocks:
+            blocks = list(map(self._split, blocks, self._shard_blocks))
+        return self.pooling.reply_gradient(blocks, length)
+
+    def _join(self, part: Tensor, block: Block) -> Tensor:
+        """The global batch's block, from each device's part of it."""
+        whole, hosts = self._exchange.to_whole(part), self._exchange.hosts_in_whole
+        if len(whole) != hosts * block.length:  # the devices do not divide the batch
+            whole = whole.view(hosts, -1, whole.shape[1])[:, : block.length]
+        shape = (hosts * block.shape[0], *block.shape[1:]) if block.shape else ()
+        return whole.reshape(*shape, part.shape[1]).detach()
+
+    def _split(self, whole: Tensor, shard_block: Block) -> Tensor:
+        """The inverse of `_join`."""
+        exchange = self._exchange
+        hosts, width = exchange.hosts_in_whole, whole.shape[-1]
+        whole = whole.reshape(-1, width)
+        if missing := shard_block.length * len(exchange.local_shards) - len(whole) // hosts:
+            whole = torch.nn.functional.pad(whole.view(hosts, -1, width), (0, 0, 0, missing)).view(-1, width)
+        return exchange.to_shard(whole.clone())  # the model may have given the original another sharding

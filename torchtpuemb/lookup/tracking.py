@@ -45,7 +45,7 @@ class _Track(torch.autograd.Function):
     def forward(context: Any, tracked: Sequence[Pooled], *_weights: Tensor) -> Any:
         # Not the blocks themselves, which would then keep their own node alive.
         context.lookups = [(one.cohort, one.lookup, list(one.weights), len(one.blocks)) for one in tracked]
-        context.is_on_host = all(one.cohort.backend.is_host for one in tracked)
+        context.is_on_host = all(one.cohort.output_backend.is_host for one in tracked)
         return tuple(block for one in tracked for block in one.blocks)
 
     @staticmethod

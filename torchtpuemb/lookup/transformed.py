@@ -22,7 +22,7 @@ def look_up_plainly(
     batch = read_batch(batch, {bound.feature.name: bound for bound in features})
     outputs, masks = [], {}
     for bound in (bound for bound in features if bound.feature.name in batch):
-        table, weight, _, half = member = tables[bound.table]
+        table, weight, _, half, device, _ = member = tables[bound.table]
         check_table(weight)
         if not weight.is_meta:
             _check_needs_no_host(member, options)
@@ -43,7 +43,7 @@ def look_up_plainly(
         vectors, masks[bound.feature.name] = plain.look_up_feature(
             weight, bound.feature, bound.combiner, parts
         )
-        outputs.append(vectors.to(half or vectors.dtype))
+        outputs.append(vectors.to(device, half or vectors.dtype))
     columns = {name: Column(number, 0, 1) for number, name in enumerate(masks)}
     return Embeddings(combined_features(features), outputs, columns, masks.__getitem__)
 

@@ -12,7 +12,8 @@ from torchtpuemb.init import Initializer
 from torchtpuemb.lookup.output import Embeddings
 from torchtpuemb.lookup.preparing import Prepared, Preparer
 from torchtpuemb.nn import configuration
-from torchtpuemb.nn.holder import Holder, empty_weights
+from torchtpuemb.nn.holder import Holder
+from torchtpuemb.nn.homes import Home, empty_weights
 from torchtpuemb.nn.module import TableModule
 from torchtpuemb.nn.stored import StoredKeyedTable, StoredTable, StoredTables
 from torchtpuemb.plan.planner import BoundFeature
@@ -46,13 +47,16 @@ class EmbeddingCollection(TableModule):
         self.features = {feature.name: feature for feature in features}
         self.config: TPUEmbeddingConfiguration | None = None  # the proto that it was made from
         dtype, half, backend = self._place(device, dtype, shard_over)
-        weights = empty_weights([(table.rows, table.dim) for table in tables], dtype, backend, self._exchange)
+        homes = [Home.of(table, dtype, backend, self._exchange) for table in tables]
+        weights = empty_weights([(table.rows, table.dim) for table in tables], homes)
         common = self._exchange, half, Lock()
         stored = [
             (StoredKeyedTable if isinstance(table, KeyedTable) else StoredTable)(table, weight, *common)
             for table, weight in zip(tables, weights, strict=True)
         ]
         self.tables = StoredTables(stored)
+        for holder in stored:
+            holder._arrive(backend)
         self.reset_parameters()
 
     def reset_parameters(self) -> None:
@@ -77,6 +81,8 @@ class EmbeddingCollection(TableModule):
         features: Sequence[Feature] | None = None,
         initializers: Initializer | Mapping[str, Initializer] | None = None,
         initial_slots: Mapping[str, Mapping[str, float]] | None = None,
+        storage_dtype: torch.dtype | Mapping[str, torch.dtype] | None = None,
+        on_host: bool | Mapping[str, bool] = False,
         **placement: Any,
     ) -> Self:
         """The tables and features of a TensorFlow config. The other arguments are what it leaves open.
@@ -88,9 +94,11 @@ class EmbeddingCollection(TableModule):
             features: In place of the config's. An old config lists none, and gets one for each table.
             initializers: One for all tables, or some by name.
             initial_slots: Starting values of slots, by table and slot.
+            storage_dtype, on_host: As for `Table`: one for all tables, or some by name.
             placement: `device=`, `dtype=` or `shard_over=`.
         """
         tables = configuration.tables_of(config, combiners, initializers, initial_slots or {})
+        tables = configuration.stored_as(tables, storage_dtype=storage_dtype, on_host=on_host)
         features = configuration.features_of(config, sequences or {}) if features is None else features
         collection = cls(tables, features, **placement)
         collection.config = TPUEmbeddingConfiguration()

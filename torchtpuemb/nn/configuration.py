@@ -1,6 +1,7 @@
 """Between `TPUEmbeddingConfiguration` and tables and features."""
 
 from collections.abc import Collection, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 from torchtpuemb.config import Feature, KeyedTable, Table
@@ -44,6 +45,14 @@ def tables_of(
         )
         for name, table in zip(names, config.table_descriptor, strict=True)
     ]
+
+
+def stored_as(tables: list[Table], **options: Any) -> list[Table]:
+    """The tables with these fields, each of which has one value for all, or some by name."""
+    for option, given in options.items():
+        values = _by_name(option, given, [table.name for table in tables])
+        tables = [replace(one, **{option: values[one.name]}) if one.name in values else one for one in tables]
+    return tables
 
 
 def features_of(config: TPUEmbeddingConfiguration, sequences: Any) -> list[Feature]:

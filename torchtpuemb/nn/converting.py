@@ -3,15 +3,24 @@
 import warnings
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
+from torchtpuemb.config import Table
 from torchtpuemb.nn.embedding import Embedding, EmbeddingBag
-from torchtpuemb.nn.holder import HALF_DTYPES
+from torchtpuemb.storage.rounding import HALF_DTYPES
 
 _OURS: dict[type, type] = {nn.EmbeddingBag: EmbeddingBag, nn.Embedding: Embedding}
 
 
-def convert[Model: nn.Module](model: Model, *, device: Any = None, shard_over: Any = None) -> Model:
+def convert[Model: nn.Module](
+    model: Model,
+    *,
+    device: Any = None,
+    shard_over: Any = None,
+    storage_dtype: torch.dtype | None = None,
+    on_host: bool = False,
+) -> Model:
     """Turn each `nn.EmbeddingBag` and `nn.Embedding` in `model` into ours, in place, and return `model`.
 
     Weights, ties and hooks are kept. A subclass, or one whose weight is computed, is left alone with a
@@ -20,6 +29,7 @@ def convert[Model: nn.Module](model: Model, *, device: Any = None, shard_over: A
     Args:
         device: Where to move the tables. By default they stay where they are.
         shard_over: A torch_xla `Mesh` or a `ProcessGroup` to deal their rows over.
+        storage_dtype, on_host: As for `Table`. With `on_host`, `device` is that of the outputs.
     """
     chosen: dict[str, Any] = {}
     for path, module in model.named_modules():
@@ -32,12 +42,16 @@ def convert[Model: nn.Module](model: Model, *, device: Any = None, shard_over: A
                 "te.Embedding or te.EmbeddingBag",
                 stacklevel=2,
             )
-    _check_ties(model, chosen)
+    _check_ties(model, chosen, on_host)
+    storage: dict[str, Any] = {"storage_dtype": storage_dtype, "on_host": on_host}
+    configs = {
+        path: Table(path or type(one).__name__, *one.weight.shape, **storage) for path, one in chosen.items()
+    }
 
     converted: dict[Tensor, Tensor] = {}
     for path, module in chosen.items():
         module.__class__, original = _OURS[type(module)], module.weight
-        module._adopt(converted.get(original, original), device, None, shard_over, name=path)
+        module._adopt(converted.get(original, original), configs[path], device, None, shard_over)
         converted[original] = module.weight
     for module in model.modules():
         for name, parameter in list(module.named_parameters(recurse=False)):
@@ -45,10 +59,16 @@ def convert[Model: nn.Module](model: Model, *, device: Any = None, shard_over: A
     return model
 
 
-def _check_ties(model: nn.Module, chosen: dict[str, Any]) -> None:
+def _check_ties(model: nn.Module, chosen: dict[str, Any], on_host: bool) -> None:
     halves = {module.weight: path for path, module in chosen.items() if module.weight.dtype in HALF_DTYPES}
+    tables = {module.weight: path for path, module in chosen.items()}
     for path, module in model.named_modules():
         for parameter in module.parameters(recurse=False) if path not in chosen else ():
+            if on_host and parameter in tables:
+                raise ValueError(
+                    f"{tables[parameter]!r} is tied to {path!r}, which needs all of its rows on the "
+                    "device, so it cannot be on_host; convert the other embeddings one by one"
+                )
             if parameter in halves:
                 raise TypeError(
                     f"{halves[parameter]!r} is tied to {path!r} in {parameter.dtype}, but a table is "

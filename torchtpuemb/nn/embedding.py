@@ -13,7 +13,8 @@ from torchtpuemb.backends import backend_of, exchange_over
 from torchtpuemb.bags import Bags
 from torchtpuemb.config import MAX_DIM, MAX_ROWS, Feature, Table, check_choice, check_size
 from torchtpuemb.lookup.cohort import BagOptions
-from torchtpuemb.nn.holder import Holder, empty_weights, restack
+from torchtpuemb.nn.holder import Holder, restack
+from torchtpuemb.nn.homes import Home, empty_weights
 from torchtpuemb.nn.module import TableModule
 from torchtpuemb.plan.inputs import as_bags
 from torchtpuemb.plan.planner import BoundFeature
@@ -35,7 +36,7 @@ class _OneTable(TableModule, Holder):
 
     def _build(
         self, shape: tuple[int, int], padding_idx: int | None, options: BagOptions, weight: Tensor | None,
-        device: Any, dtype: torch.dtype | None, shard_over: Any,
+        device: Any, dtype: torch.dtype | None, shard_over: Any, **storage: Any,
     ) -> None:  # fmt: skip
         nn.Module.__init__(self)  # not that of torch's class, which would make a dense table
         owner = type(self).__name__
@@ -48,24 +49,26 @@ class _OneTable(TableModule, Holder):
         self.num_embeddings, self.embedding_dim = shape
         self.padding_idx = None if padding_idx is None else padding_idx % shape[0]
         self.max_norm, self.norm_type, self.scale_grad_by_freq, self.sparse = options
+        config = Table(owner, *shape, **storage)
         if weight is not None:
-            return self._adopt(nn.Parameter(weight), device, dtype, shard_over)
+            return self._adopt(nn.Parameter(weight), config, device, dtype, shard_over)
         dtype, self._half, backend = self._place(device, dtype, shard_over)
-        self._hold(nn.Parameter(empty_weights([shape], dtype, backend, self._exchange)[0]))
+        (weight,) = empty_weights([shape], [Home.of(config, dtype, backend, self._exchange)])
+        self._hold(nn.Parameter(weight), config)
+        self._arrive(backend)
         self.reset_parameters()
 
     def _adopt(
-        self, weight: Tensor, device: Any, dtype: torch.dtype | None, shard_over: Any, name: str = ""
+        self, weight: Tensor, config: Table, device: Any, dtype: torch.dtype | None, shard_over: Any
     ) -> None:
         """Take an existing parameter as the table, and move it only if it has to be stored otherwise."""
         if device is None:
             device = exchange_over(shard_over).device_type or weight.device
         dtype, self._half, backend = self._place(device, dtype or weight.dtype, shard_over)
-        self._hold(weight, name)
+        self._hold(weight, config)
         restack([self], dtype, backend)
 
-    def _hold(self, weight: Tensor, name: str = "") -> None:
-        config = Table(name or type(self).__name__, self.num_embeddings, self.embedding_dim)
+    def _hold(self, weight: Tensor, config: Table) -> None:
         self._table = table_of(weight) or EmbeddingTable(config, weight, Lock(), keys=None)
         self.weight = weight
 
@@ -98,6 +101,7 @@ class EmbeddingBag(_OneTable, nn.EmbeddingBag):
 
     Args:
         shard_over: A torch_xla `Mesh` or a `ProcessGroup` to deal the rows over.
+        storage_dtype, on_host: As for `Table`.
     """
 
     def __init__(
@@ -116,11 +120,14 @@ class EmbeddingBag(_OneTable, nn.EmbeddingBag):
         dtype: torch.dtype | None = None,
         *,
         shard_over: Any = None,
+        storage_dtype: torch.dtype | None = None,
+        on_host: bool = False,
     ) -> None:
         check_choice(type(self).__name__, "mode", mode, ("sum", "mean", "sqrtn", "max"))
         self.mode, self.include_last_offset = mode, include_last_offset
         options = BagOptions(max_norm, norm_type, scale_grad_by_freq, sparse)
-        self._build((num_embeddings, embedding_dim), padding_idx, options, _weight, device, dtype, shard_over)
+        shape, storage = (num_embeddings, embedding_dim), {"storage_dtype": storage_dtype, "on_host": on_host}
+        self._build(shape, padding_idx, options, _weight, device, dtype, shard_over, **storage)
 
     @classmethod
     def from_pretrained(
@@ -136,7 +143,7 @@ class EmbeddingBag(_OneTable, nn.EmbeddingBag):
         padding_idx: int | None = None,
         **placement: Any,
     ) -> "EmbeddingBag":
-        """As torch's. `placement` is `device=`, `dtype=` or `shard_over=`."""
+        """As torch's. `placement` is `device=`, `dtype=`, or any of the arguments that we add."""
         options = BagOptions(max_norm, norm_type, scale_grad_by_freq, sparse)._asdict()
         own = {"mode": mode, "include_last_offset": include_last_offset, "padding_idx": padding_idx}
         return cls._pretrained(embeddings, freeze, **options, **own, **placement)
@@ -183,6 +190,7 @@ class Embedding(_OneTable, nn.Embedding):
 
     Args:
         shard_over: A torch_xla `Mesh` or a `ProcessGroup` to deal the rows over.
+        storage_dtype, on_host: As for `Table`.
     """
 
     def __init__(
@@ -200,9 +208,12 @@ class Embedding(_OneTable, nn.Embedding):
         dtype: torch.dtype | None = None,
         *,
         shard_over: Any = None,
+        storage_dtype: torch.dtype | None = None,
+        on_host: bool = False,
     ) -> None:
         options = BagOptions(max_norm, norm_type, scale_grad_by_freq, sparse)
-        self._build((num_embeddings, embedding_dim), padding_idx, options, _weight, device, dtype, shard_over)
+        shape, storage = (num_embeddings, embedding_dim), {"storage_dtype": storage_dtype, "on_host": on_host}
+        self._build(shape, padding_idx, options, _weight, device, dtype, shard_over, **storage)
         self.weight.requires_grad_(not _freeze)
 
     @classmethod
@@ -217,7 +228,7 @@ class Embedding(_OneTable, nn.Embedding):
         sparse: bool = False,
         **placement: Any,
     ) -> "Embedding":
-        """As torch's. `placement` is `device=`, `dtype=` or `shard_over=`."""
+        """As torch's. `placement` is `device=`, `dtype=`, or any of the arguments that we add."""
         options = BagOptions(max_norm, norm_type, scale_grad_by_freq, sparse)._asdict()
         return cls._pretrained(embeddings, freeze, padding_idx=padding_idx, **options, **placement)
 

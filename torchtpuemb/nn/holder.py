@@ -1,5 +1,6 @@
 """The module that has a table as its `weight`, and how such weights are made and moved."""
 
+import zlib
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import Any, Self
@@ -14,13 +15,15 @@ from torchtpuemb.distributed.exchange import Exchange
 from torchtpuemb.init import Initializer
 from torchtpuemb.keys.tensors import keys_of, with_keys
 from torchtpuemb.lookup.cohort import TableInUse
+from torchtpuemb.nn.homes import Home, OutputDevice, empty_weights, table_dtype
 from torchtpuemb.stock_optimizers import watch_stock_optimizers
-from torchtpuemb.storage.stack import TABLE_DTYPES
-from torchtpuemb.storage.view import TableView, empty_tables, exchange_of, span_of
+from torchtpuemb.storage.rounding import HALF_DTYPES, check_range
+from torchtpuemb.storage.span import Span
+from torchtpuemb.storage.view import TableView, exchange_of, span_of
 from torchtpuemb.table import EmbeddingTable, Quantization, mark_moved, table_of
 
-HALF_DTYPES = (torch.float16, torch.bfloat16)
-QUANTIZATION = "simulated_quantization"  # its key in a `state_dict`, which has one only if there is any
+# The keys in a `state_dict` of what only some tables have.
+QUANTIZATION, ROUNDING = "simulated_quantization", "rounding_state"
 
 
 class Holder(nn.Module):
@@ -30,9 +33,28 @@ class Holder(nn.Module):
     _table: EmbeddingTable
     _exchange: Exchange  # how it was asked to be sharded, which a weight on the meta device does not show
     _half: torch.dtype | None = None  # the type of its outputs, in a half-precision model
+    _outputs: OutputDevice | None = None  # if its rows are on the host
 
     def in_use(self, weight: Tensor) -> TableInUse:
-        return TableInUse(self._table, weight, None, self._half)
+        return TableInUse(self._table, weight, None, self._half, self._output_device(weight), self._exchange)
+
+    def _output_device(self, weight: Tensor) -> torch.device:
+        return self._outputs.device if self._outputs and not weight.is_meta else weight.device
+
+    def _home(self, dtype: torch.dtype, backend: Backend) -> Home:
+        """Where the table is to be kept if the module goes to this back end."""
+        return Home.of(self._table.config, dtype, backend, self._exchange)
+
+    def _arrive(self, backend: Backend) -> None:
+        """The module has gone to this back end, and the weight to its `_home`."""
+        self._outputs = (
+            OutputDevice(backend.device) if self._table.config.on_host and backend.holds_values else None
+        )
+        if self._outputs:
+            backend.expect_host_tables()
+        if (span := span_of(self.weight)).stack.is_half and not span.rounding_state:
+            # Not a drawn seed, since the replicas of a table must round alike without being told.
+            span.set_rounding_state(zlib.crc32(self._table.name.encode()) << 30)
 
     def register_parameter(self, name: str, param: nn.Parameter | None) -> None:
         if name == "weight" and param is not None:
@@ -61,12 +83,29 @@ class Holder(nn.Module):
         super()._save_to_state_dict(destination, prefix, keep_vars)
         if quantization := self._table.settings.quantization:
             destination[prefix + QUANTIZATION] = torch.tensor(quantization, dtype=torch.float64, device="cpu")
+        if (span := self._half_span()) is not None:
+            destination[prefix + ROUNDING] = torch.tensor(span.rounding_state, device="cpu")
 
     def _load_from_state_dict(self, state_dict: Any, prefix: str, *args: Any) -> None:
-        saved = state_dict.pop(prefix + QUANTIZATION, None)  # torch has made a copy of the dict
+        # Torch has made a copy of the dict.
+        quantization, rounding = (state_dict.pop(prefix + key, None) for key in (QUANTIZATION, ROUNDING))
+        given, span = state_dict.get(f"{prefix}weight"), self._half_span()
+        if span is not None and type(given) is Tensor and given.dim() == 2 and not given.is_meta:
+            check_range(f"{prefix}weight", given, span.stack.storage_dtype)
+            state_dict[f"{prefix}weight"] = given.to(span.stack.storage_dtype)  # the nearest values
         super()._load_from_state_dict(state_dict, prefix, *args)
-        if f"{prefix}weight" in state_dict:
-            self._table.note_load(read_quantization(saved))
+        if given is not None:
+            self._note_load(read_quantization(quantization), rounding)
+
+    def _note_load(self, quantization: Quantization | None, rounding: Tensor | None) -> None:
+        self._table.note_load(quantization)
+        if rounding is not None and (span := self._half_span()) is not None:
+            span.set_rounding_state(int(rounding))
+
+    def _half_span(self) -> Span | None:
+        """The table's rows, if they are in half precision."""
+        weight = self._table.weight
+        return weight.span if isinstance(weight, TableView) and weight.span.stack.is_half else None
 
 
 def read_quantization(saved: Tensor | None) -> Quantization | None:
@@ -76,75 +115,54 @@ def read_quantization(saved: Tensor | None) -> Quantization | None:
     return lower, upper, round(buckets)
 
 
-def table_dtype(dtype: torch.dtype) -> torch.dtype:
-    """The type of a model's tables. A half-precision one has float32 tables, to keep small updates."""
-    if dtype not in (*TABLE_DTYPES, *HALF_DTYPES):
-        raise TypeError(f"a table's dtype must be a floating-point type, not {dtype}")
-    return torch.float32 if dtype in HALF_DTYPES else dtype
-
-
-def empty_weights(
-    shapes: Sequence[Sequence[int]], dtype: torch.dtype, backend: Backend, exchange: Exchange
-) -> list[Tensor]:
-    """Tables whose values are not set, with those of one width stacked if the back end prefers that."""
-    size = sum(length * dim for length, dim in shapes) * dtype.itemsize
-    backend.check_room(size * len(exchange.local_shards) // exchange.shards)
-    by_width = defaultdict(list)
-    for number, (_, dim) in enumerate(shapes):
-        by_width[dim].append(number)
-    weights: dict[int, Tensor] = {}
-    for dim, members in by_width.items():
-        lengths, stacked = (
-            [shapes[number][0] for number in members],
-            len(members) > 1 and backend.stacks_tables,
-        )
-        weights.update(
-            zip(members, empty_tables(lengths, dim, dtype, backend, exchange, stacked=stacked), strict=True)
-        )
-    return [weights[number] for number in range(len(shapes))]
-
-
 def convert_weights(holders: Sequence[Holder], convert: Callable[[Tensor], Tensor]) -> None:
     """Do to the weights what `to()` and its relatives do to a parameter by `convert`."""
-    moving = defaultdict(list)
+    going = defaultdict(list)
     for holder in holders:
         if (weight := _torch.own_parameters(holder).get("weight")) is None:  # it is parametrized
             continue
-        probe = convert(torch.empty(0, dtype=holder._half or weight.dtype, device=weight.device))
+        device = holder._output_device(weight)
+        probe = convert(torch.empty(0, dtype=holder._half or weight.dtype, device=device))
         holder._half = probe.dtype if probe.dtype in HALF_DTYPES else None
         dtype = weight.dtype if holder._half else table_dtype(probe.dtype)
-        if (weight.dtype, weight.device) != (dtype, probe.device):
-            moving[dtype, choose_backend(probe.device, holder._exchange)].append(holder)
+        if (weight.dtype, device) != (dtype, probe.device):
+            going[dtype, choose_backend(probe.device, holder._exchange)].append(holder)
         elif backend_of(probe.device).is_shared(probe):
             span_of(weight).stack.share_memory()
-    for (dtype, backend), alike in moving.items():
-        move(alike, dtype, backend)
+    for (dtype, backend), alike in going.items():
+        _move([one for one in alike if not one._home(dtype, backend).holds(one.weight)], dtype, backend)
+        for holder in alike:
+            holder._arrive(backend)
 
 
 def restack(holders: Sequence[Holder], dtype: torch.dtype, backend: Backend) -> None:
     """Store the weights as new ones of that type and back end would be, unless they are already."""
-    weights = list({id(holder.weight): holder.weight for holder in holders}.values())
-    widths = [weight.shape[1] for weight in weights if not isinstance(weight, TableView)]
-    is_in_place = not (backend.stacks_tables and len(set(widths)) < len(widths)) and all(
-        exchange_of(holder.weight) is holder._exchange
-        and keys_of(holder.weight) is holder._table.keys
-        and span_of(holder.weight).stack.layout == backend.layout(holder.weight.shape[1])
-        for holder in holders
-    )
-    if any((weight.dtype, weight.device) != (dtype, backend.device) for weight in weights) or not (
-        is_in_place or weights[0].is_meta
-    ):
-        move(holders, dtype, backend)
+    by_home = defaultdict(list)
+    for holder in holders:
+        by_home[holder._home(dtype, backend)].append(holder)
+    for home, alike in by_home.items():
+        weights = list({id(holder.weight): holder.weight for holder in alike}.values())
+        widths = [weight.shape[1] for weight in weights if not isinstance(weight, TableView)]
+        is_in_place = not (home.backend.stacks_tables and len(set(widths)) < len(widths)) and all(
+            keys_of(holder.weight) is holder._table.keys
+            and span_of(holder.weight).stack.layout
+            == home.backend.layout(holder.weight.shape[1], home.storage_dtype.itemsize)
+            for holder in alike
+        )
+        if not (all(map(home.holds, weights)) and (is_in_place or weights[0].is_meta)):
+            _move(alike, dtype, backend)
+    for holder in holders:
+        holder._arrive(backend)
 
 
-def move(holders: Sequence[Holder], dtype: torch.dtype, backend: Backend) -> None:
+def _move(holders: Sequence[Holder], dtype: torch.dtype, backend: Backend) -> None:
     """Store the weights anew."""
-    tables = list({id(holder.weight): holder._table for holder in holders}.values())
-    weights = list({id(holder.weight): holder.weight for holder in holders}.values())
-    empty = empty_weights([weight.shape for weight in weights], dtype, backend, holders[0]._exchange)
+    distinct = list({id(holder.weight): holder for holder in holders}.values())
+    empty = empty_weights(
+        [one.weight.shape for one in distinct], [one._home(dtype, backend) for one in distinct]
+    )
     moved = {
-        id(weight): _moved(table, weight, new)
-        for table, weight, new in zip(tables, weights, empty, strict=True)
+        id(one.weight): _moved(one._table, one.weight, new) for one, new in zip(distinct, empty, strict=True)
     }
     for holder in holders:
         holder.weight = moved[id(holder.weight)]
@@ -158,6 +176,7 @@ def _moved(table: EmbeddingTable, weight: Tensor, new: Tensor) -> Tensor:
                 "a sharded table cannot be moved while it has a gradient; call zero_grad() first"
             )
         span_of(new).copy_from(span_of(weight))
+        span_of(new).set_rounding_state(span_of(weight).rounding_state * span_of(weight).stack.is_half)
         gradient = None if weight.grad is None else weight.grad.to(new.device, new.dtype)
     knows_keys = keys_of(weight) is table.keys
     if knows_keys and all(

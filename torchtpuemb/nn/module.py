@@ -18,14 +18,16 @@ from torchtpuemb.lookup import pipeline
 from torchtpuemb.lookup.cohort import BagOptions, Cohorts
 from torchtpuemb.lookup.output import Embeddings
 from torchtpuemb.lookup.transformed import look_up_plainly
-from torchtpuemb.nn.holder import HALF_DTYPES, Holder, convert_weights, restack, table_dtype
+from torchtpuemb.nn.holder import Holder, convert_weights, restack
+from torchtpuemb.nn.homes import table_dtype
 from torchtpuemb.nn.report import Report, describe
 from torchtpuemb.plan.planner import BoundFeature
 from torchtpuemb.stock_optimizers import watch_stock_optimizers
+from torchtpuemb.storage.rounding import HALF_DTYPES
 from torchtpuemb.storage.stack import signature_of
 from torchtpuemb.storage.view import exchange_of
 
-_SETTINGS = operator.attrgetter("_table.settings", "_half")
+_SETTINGS = operator.attrgetter("_table.settings", "_half", "_outputs")
 
 
 class TableModule(nn.Module, ABC):
@@ -76,10 +78,12 @@ class TableModule(nn.Module, ABC):
             ]
         key += map(getattr, weights, itertools.repeat("row_keys"), itertools.repeat(None))
         if (cohorts := self._sorted) is None or cohorts.made_from != key:
-            if any(exchange_of(weight) is not self._exchange and not weight.is_meta for weight in weights):
-                raise RuntimeError(
-                    "a parameter that is sharded differently was assigned to a table; use weight.copy_()"
-                )
+            for holder, weight in zip(holders, weights, strict=True):
+                wanted = self._exchange.for_host_tables() if holder._outputs else self._exchange
+                if exchange_of(weight) is not wanted and not weight.is_meta:
+                    raise RuntimeError(
+                        "a parameter that is sharded differently was assigned to a table; use weight.copy_()"
+                    )
             tables = [holder.in_use(weight) for holder, weight in zip(holders, weights, strict=True)]
             self._sorted = cohorts = Cohorts(tables, self._features(), self._options())
             cohorts.made_from = None if cohorts.has_stand_ins else key
@@ -125,7 +129,9 @@ def _restack_assigned(module: TableModule, _keys: Any) -> None:
     alike = defaultdict(list)
     for holder in module._holders():
         if (weight := _torch.own_parameters(holder).get("weight")) is not None and not weight.is_meta:
-            alike[table_dtype(weight.dtype), module._exchange.device_type or weight.device].append(holder)
+            alike[
+                table_dtype(weight.dtype), module._exchange.device_type or holder._output_device(weight)
+            ].append(holder)
     for (dtype, device), holders in alike.items():
         restack(holders, dtype, choose_backend(device, module._exchange))
         backend_of(holders[0].weight.device).launch()  # until then, a copy may share its source's buffer

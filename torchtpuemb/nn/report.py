@@ -6,8 +6,10 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
+import torch
 
 from torchtpuemb.backends import backend_of
+from torchtpuemb.distributed.exchange import GroupExchange
 from torchtpuemb.keys.keys import Keys
 from torchtpuemb.lookup.cohort import Cohort
 from torchtpuemb.nn.holder import Holder
@@ -29,6 +31,8 @@ class TableReport(NamedTuple):
     shard_bytes: int
     ids: int  # that this process looked up last
     distinct_ids: int
+    storage_dtype: torch.dtype
+    on_host: bool
 
 
 class KeyReport(NamedTuple):
@@ -50,7 +54,7 @@ class KeyReport(NamedTuple):
 
 
 class ShardReport(NamedTuple):
-    """One shard's part of all the tables."""
+    """One shard's part of all the tables that are not `on_host`."""
 
     shard: int
     rows: int
@@ -74,14 +78,29 @@ class Report:
         counts = [shard.rows_read for shard in self.shards if shard.rows_read is not None]
         return max(counts) * len(counts) / sum(counts) if sum(counts) else 1.0
 
+    @property
+    def host_bytes(self) -> int:
+        """Of the tables that are `on_host`, with their slots."""
+        return sum(table.bytes for table in self.tables if table.on_host)
+
+    @property
+    def device_bytes(self) -> int:
+        """Of all the others, over all shards."""
+        return sum(table.bytes for table in self.tables) - self.host_bytes
+
     def _grids(self) -> list[list[list[str]]]:
         return [
             _table_grid(self.tables),
             *([_key_grid(self.keyed)] if self.keyed else []),
             _shard_grid(self.shards),
             [
-                ["padding waste", "shard balance", "compiles"],
-                [f"{self.padding_waste:.0%}", f"{self.shard_balance:.2f}", str(self.compiles)],
+                ["on the devices", "on the host", "padding waste", "shard balance", "compiles"],
+                [
+                    *map(readable_size, (self.device_bytes, self.host_bytes)),
+                    f"{self.padding_waste:.0%}",
+                    f"{self.shard_balance:.2f}",
+                    str(self.compiles),
+                ],
             ],
         ]
 
@@ -93,9 +112,23 @@ class Report:
 
 
 def _table_grid(tables: list[TableReport]) -> list[list[str]]:
-    grid = [["table", "rows", "dim", "slots", "bytes", "rows a shard", "bytes a shard", "ids", "distinct"]]
+    grid = [
+        [
+            "table",
+            "rows",
+            "dim",
+            "stored",
+            "slots",
+            "bytes",
+            "rows a shard",
+            "bytes a shard",
+            "ids",
+            "distinct",
+        ]
+    ]
     for t in tables:
-        whole = f"{t.rows:,}", str(t.dim), ", ".join(t.slots) or "-", readable_size(t.bytes)
+        stored = str(t.storage_dtype).removeprefix("torch.") + " on host" * t.on_host
+        whole = f"{t.rows:,}", str(t.dim), stored, ", ".join(t.slots) or "-", readable_size(t.bytes)
         shard = f"{t.shard_rows:,}", readable_size(t.shard_bytes)
         grid.append([t.name, *whole, *shard, f"{t.ids:,}", f"{t.distinct_ids:,}"])
     return grid
@@ -168,17 +201,20 @@ def _describe_keys(keys: Keys) -> KeyReport:
 
 def _sizes(holder: Holder, shards: int, tpu_layout: bool) -> tuple[int, int, int]:
     """The bytes of a table and its slots, and the rows and the bytes of each shard."""
-    weight, made = holder.weight, holder._table.slot_tensors()
+    weight, made, config = holder.weight, holder._table.slot_tensors(), holder._table.config
+    if config.on_host:  # only ranks divide it
+        shards, tpu_layout = shards if isinstance(holder._exchange, GroupExchange) else 1, False
     (length, dim), shard_length = weight.shape, Partition([len(weight)], shards).shard_length
+    slots = holder._table.slots.items()
     parts = [
-        (weight, dim),
-        *((made.get(name), 1 if s.per_row else dim) for name, s in holder._table.slots.items()),
+        (weight, dim, (config.storage_dtype or weight.dtype).itemsize),
+        *((made.get(name), 1 if slot.per_row else dim, weight.element_size()) for name, slot in slots),
     ]
     if not (tpu_layout or span_of(weight).stack.layout.is_tiled):
-        row_bytes = weight.element_size() * sum(width for _, width in parts)
+        row_bytes = sum(width * itemsize for _, width, itemsize in parts)
         return length * row_bytes, shard_length, shard_length * row_bytes
     shard_bytes = 0
-    for tensor, width in parts:
+    for tensor, width, itemsize in parts:
         if (
             tensor is not None
             and (span := span_of(tensor)).stack.layout.is_tiled
@@ -186,8 +222,8 @@ def _sizes(holder: Holder, shards: int, tpu_layout: bool) -> tuple[int, int, int
         ):
             shard_bytes += span.shard_bytes
         else:  # what it would have in a stack of its own
-            layout = Layout.tiled(width)
-            shard_bytes += layout.lines_for(shard_length) * layout.width * weight.element_size()
+            layout = Layout.tiled(width, itemsize)
+            shard_bytes += layout.lines_for(shard_length) * layout.width * itemsize
     return shard_bytes * shards, shard_length, shard_bytes
 
 
@@ -215,15 +251,17 @@ def describe(holders: Sequence[Holder], cohorts: Sequence[Cohort], shards: int, 
     for holder, count, distinct_count in zip(holders, ids.tolist(), distinct_ids.tolist(), strict=True):
         (length, dim), sizes = holder.weight.shape, _sizes(holder, shards, tpu_layout)
         name, slots = holder._table.name, tuple(holder._table.slots)
-        tables.append(TableReport(name, length, dim, slots, *sizes, count, distinct_count))
+        config = holder._table.config
+        stored = config.storage_dtype or holder.weight.dtype, config.on_host
+        tables.append(TableReport(name, length, dim, slots, *sizes, count, distinct_count, *stored))
     shard_rows, shard_bytes = (
-        sum(table.shard_rows for table in tables),
-        sum(table.shard_bytes for table in tables),
+        sum(table.shard_rows for table in tables if not table.on_host),
+        sum(table.shard_bytes for table in tables if not table.on_host),
     )
     return Report(
         tables,
         [ShardReport(shard, shard_rows, shard_bytes, rows_read.get(shard)) for shard in range(shards)],
         padding / max(handled + padding, 1),
-        backend_of(holders[0].weight.device).compiles(),
+        backend_of(holders[0]._output_device(holders[0].weight)).compiles(),
         [_describe_keys(h._table.keys) for h in holders if h._table.keys and not h.weight.is_meta],
     )

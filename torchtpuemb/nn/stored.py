@@ -83,7 +83,7 @@ class StoredKeyedTable(StoredTable):
         keys, given = keys_of(weight) or self._keys, vars(self).get(_torch.EXTRA_STATE)
         if given is not None and not keys_of(weight):
             keys = Keys(self.config, keys.lock, SavedMap(self.config, given.numpy(force=True)))
-        return TableInUse(self._table, weight, keys, self._half)
+        return Holder.in_use(self, weight)._replace(keys=keys)
 
     def get_extra_state(self) -> Tensor:
         return MapTensor(self._keys)

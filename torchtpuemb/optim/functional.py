@@ -13,6 +13,7 @@ from torchtpuemb.optim.updates import Updates, gradient_of_ids
 from torchtpuemb.rules.rule import Rule, sums_repeats
 from torchtpuemb.rules.update import make_update
 from torchtpuemb.storage.stack import TABLE_DTYPES
+from torchtpuemb.storage.view import count_write
 
 
 @torch.no_grad()
@@ -66,4 +67,5 @@ def apply(
             gradient_of_ids(matrices[0], *gradient, keep_repeats=not sums_repeats(settings)), matrices
         )
     updates.run()
+    count_write(states[0])
     return states[0], dict(zip(rule.slots, states[1:], strict=True))

@@ -11,7 +11,7 @@ from torchtpuemb.backends.backend import slot_dtype
 from torchtpuemb.keys.keys import SlotStart
 from torchtpuemb.rules.rule import Rule, Settings, Slot, start_setting
 from torchtpuemb.storage.stack import signature_of
-from torchtpuemb.storage.view import TableView, empty_tables, exchange_of, span_of
+from torchtpuemb.storage.view import HostSlot, TableView, empty_tables, exchange_of, span_of
 from torchtpuemb.table import table_of
 
 
@@ -84,7 +84,9 @@ def _empty(parameters: Sequence[Tensor], slot: Slot) -> list[Tensor]:
         return [torch.empty_like(first, dtype=slot_dtype(first))]
     stacked = len(parameters) > 1 or backend.fixed_shapes  # a stack has a size of its own
     lengths, dim = list(map(len, parameters)), slot_shape(first, slot)[1]
-    return empty_tables(lengths, dim, first.dtype, backend, exchange_of(first), stacked=stacked)
+    stays = bool((table := table_of(first)) and table.config.on_host) and backend.holds_values
+    slots = empty_tables(lengths, dim, first.dtype, backend, exchange_of(first), stacked=stacked or stays)
+    return [HostSlot(span_of(one)) for one in slots] if stays else slots
 
 
 @torch.no_grad()

@@ -25,8 +25,9 @@ from torchtpuemb.plan.partition import lone_partition
 from torchtpuemb.plan.planner import BoundFeature, make_plan
 from torchtpuemb.rules.rule import Rule, Settings, is_lazy, sums_repeats
 from torchtpuemb.rules.update import Update
+from torchtpuemb.storage.span import Span
 from torchtpuemb.storage.stack import TABLE_DTYPES, signature_of
-from torchtpuemb.storage.view import exchange_of, local_values
+from torchtpuemb.storage.view import TableView, exchange_of, local_values
 from torchtpuemb.table import EmbeddingTable, table_of
 
 
@@ -39,6 +40,9 @@ class Updates:
         self._sparse: dict[SparseGradient, dict[int, Sequence[Tensor]]] = defaultdict(dict)
         self._dense: dict[torch.device, list[Sequence[Tensor]]] = defaultdict(list)
         self._masked: list[tuple[Tensor, Sequence[Tensor]]] = []
+        self._widened: list[
+            tuple[Span, Tensor]
+        ] = []  # tables in half precision, and the copies that are updated
 
     def add(
         self, gradient: Tensor, states: Sequence[Tensor], table: EmbeddingTable | None, checked: list[Any]
@@ -81,9 +85,7 @@ class Updates:
         elif self._is_lazy and gradient.space.runtime.is_host:
             sparse = gradient.touched_rows()
         elif self._is_lazy:  # the host would have to wait to learn which rows to update
-            return self._masked.append(
-                (gradient.touched(), [gradient.densified(), *map(local_values, states)])
-            )
+            return self._masked.append((gradient.touched(), [gradient.densified(), *self._values(states)]))
         elif gradient.space.exchange.is_sharded:
             sparse = _with_every_row(gradient)
         else:
@@ -96,7 +98,14 @@ class Updates:
             self._sparse[sparse][gradient.table] = states
 
     def _add_dense(self, gradient: Tensor, states: Sequence[Tensor]) -> None:
-        self._dense[gradient.device].append([gradient, *map(local_values, states)])
+        self._dense[gradient.device].append([gradient, *self._values(states)])
+
+    def _values(self, states: Sequence[Tensor]) -> list[Tensor]:
+        """The states as plain tensors that can be updated whole."""
+        values = list(map(local_values, states))
+        if isinstance(weight := states[0], TableView) and weight.span.stack.is_half:
+            self._widened.append((weight.span, values[0]))
+        return values
 
     def _check_fit(self, gradient: Tensor, states: Sequence[Tensor]) -> None:
         """Raise unless all is as the kernels assume, since they work by address."""
@@ -125,6 +134,8 @@ class Updates:
             backend_of(device).update_dense(self._update, operands)
         for mask, tensors in self._masked:
             backend_of(mask.device).update_masked(self._update, tensors, mask)
+        for span, values in self._widened:
+            span.stack.assign(span.number, values)
 
 
 def name_of(parameter: Tensor) -> str:

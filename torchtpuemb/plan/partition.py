@@ -45,6 +45,11 @@ class Partition:
         ids = _ids(start, size if stop is None else min(stop, size), self.lengths[table], shard, self.shards)
         return ids[: np.searchsorted(ids, self.lengths[table])]
 
+    def ids_at(self, rows: np.ndarray, shard: int) -> tuple[np.ndarray, np.ndarray]:
+        """The table and the id that each of a shard's `rows` has."""
+        tables = self.tables_of(rows)
+        return tables, _ids_at(rows, self.starts, self.length_array, tables, shard, self.shards)
+
     def tables_of(self, rows: np.ndarray) -> np.ndarray:
         """The table that each of a shard's `rows` is in."""
         return np.searchsorted(self.starts, rows, side="right") - 1
@@ -86,10 +91,26 @@ def _locate(ids: np.ndarray, lengths: np.ndarray, counts: np.ndarray, shards: in
     return owners, rows
 
 
+@inline
+def id_at(row: int, length: int, shard: int, shards: int) -> Any:
+    """The inverse of `place_of`."""
+    offset = shard - _first_shard(row, length, shards)
+    return row * shards + offset + shards * (offset < 0)
+
+
 @kernel
-def _ids(start: int, stop: int, salt: int, shard: int, shards: int) -> np.ndarray:
+def _ids(start: int, stop: int, length: int, shard: int, shards: int) -> np.ndarray:
     ids = np.empty(max(stop - start, 0), np.int64)
-    for run in range(start, stop):
-        offset = shard - _first_shard(run, salt, shards)
-        ids[run - start] = run * shards + offset + shards * (offset < 0)
+    for row in range(start, stop):
+        ids[row - start] = id_at(row, length, shard, shards)
+    return ids
+
+
+@kernel
+def _ids_at(
+    rows: np.ndarray, starts: np.ndarray, lengths: np.ndarray, tables: np.ndarray, shard: int, shards: int
+) -> Any:
+    ids = np.empty(len(rows), np.int64)
+    for k, table in enumerate(tables):
+        ids[k] = id_at(rows[k] - starts[table], lengths[table], shard, shards)
     return ids

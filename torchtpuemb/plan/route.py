@@ -34,16 +34,18 @@ class Route(NamedTuple):
     combine: Plan  # its ids number the replies of all owners, end to end
 
 
-def routes_of(plan: Plan, sizing: Sizing, keep_repeats: bool) -> list[Route]:
+def routes_of(plan: Plan, sizing: Sizing, keep_repeats: bool, partial_sums: bool = True) -> list[Route]:
     """The route of each local shard's part of a plan.
 
-    It asks for each distinct row once, or, where that moves less, for each owner's part of each bag.
+    It asks for each distinct row once, or, where that moves less and `partial_sums` allows, for each
+    owner's part of each bag.
     """
     partition, pieces = sizing.partition, Pieces(plan, sizing.local_shards)
     if keep_repeats:
         return [_ask_for_each_id(pieces.plan_of(k, plan.ids), partition) for k in range(pieces.sources)]
     # Partial sums suit only some batches, and a compiled program must be the same for all.
-    if not sizing.fixed_shapes and len(plan.ids) > _IDS_PER_PARTIAL_SUM * partition.shards * plan.bags:
+    is_open = partial_sums and not sizing.fixed_shapes
+    if is_open and len(plan.ids) > _IDS_PER_PARTIAL_SUM * partition.shards * plan.bags:
         owners, rows = _located(plan, partition)
         if np.bincount(owners).max() * partition.shards <= _MOST_IMBALANCE * len(owners):
             return [_ask_for_partial_sums(plan.with_ids(rows), owners, partition.shards)]

@@ -124,7 +124,7 @@ class Job(_message.Message):
         scales: _containers.RepeatedScalarFieldContainer[float]
         def __init__(self, columns: _Optional[_Iterable[str]] = ..., log: _Optional[bool] = ..., center: _Optional[float] = ..., scale: _Optional[float] = ..., limit: _Optional[float] = ..., weight_of: _Optional[str] = ..., width: _Optional[int] = ..., centers: _Optional[_Iterable[float]] = ..., scales: _Optional[_Iterable[float]] = ...) -> None: ...
     class Embedding(_message.Message):
-        __slots__ = ("columns", "crosses", "ids", "boundaries", "bags", "combiner", "weights", "rows", "dim", "initializer", "optimizer", "shared_table", "wide", "admit_after", "evict")
+        __slots__ = ("columns", "crosses", "ids", "boundaries", "bags", "combiner", "weights", "rows", "dim", "initializer", "optimizer", "shared_table", "wide", "admit_after", "evict", "storage_dtype", "on_host")
         class Ids(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
             __slots__ = ()
             HASHED: _ClassVar[Job.Embedding.Ids]
@@ -171,6 +171,8 @@ class Job(_message.Message):
         WIDE_FIELD_NUMBER: _ClassVar[int]
         ADMIT_AFTER_FIELD_NUMBER: _ClassVar[int]
         EVICT_FIELD_NUMBER: _ClassVar[int]
+        STORAGE_DTYPE_FIELD_NUMBER: _ClassVar[int]
+        ON_HOST_FIELD_NUMBER: _ClassVar[int]
         columns: _containers.RepeatedScalarFieldContainer[str]
         crosses: _containers.RepeatedCompositeFieldContainer[Job.Embedding.Cross]
         ids: Job.Embedding.Ids
@@ -186,7 +188,9 @@ class Job(_message.Message):
         wide: bool
         admit_after: int
         evict: str
-        def __init__(self, columns: _Optional[_Iterable[str]] = ..., crosses: _Optional[_Iterable[_Union[Job.Embedding.Cross, _Mapping]]] = ..., ids: _Optional[_Union[Job.Embedding.Ids, str]] = ..., boundaries: _Optional[_Iterable[float]] = ..., bags: _Optional[bool] = ..., combiner: _Optional[str] = ..., weights: _Optional[_Union[Job.Embedding.Weights, str]] = ..., rows: _Optional[int] = ..., dim: _Optional[int] = ..., initializer: _Optional[_Union[_initializer_pb2.Initializer, _Mapping]] = ..., optimizer: _Optional[_Union[_optimization_parameters_pb2.OptimizationParameters, _Mapping]] = ..., shared_table: _Optional[str] = ..., wide: _Optional[bool] = ..., admit_after: _Optional[int] = ..., evict: _Optional[str] = ...) -> None: ...
+        storage_dtype: str
+        on_host: bool
+        def __init__(self, columns: _Optional[_Iterable[str]] = ..., crosses: _Optional[_Iterable[_Union[Job.Embedding.Cross, _Mapping]]] = ..., ids: _Optional[_Union[Job.Embedding.Ids, str]] = ..., boundaries: _Optional[_Iterable[float]] = ..., bags: _Optional[bool] = ..., combiner: _Optional[str] = ..., weights: _Optional[_Union[Job.Embedding.Weights, str]] = ..., rows: _Optional[int] = ..., dim: _Optional[int] = ..., initializer: _Optional[_Union[_initializer_pb2.Initializer, _Mapping]] = ..., optimizer: _Optional[_Union[_optimization_parameters_pb2.OptimizationParameters, _Mapping]] = ..., shared_table: _Optional[str] = ..., wide: _Optional[bool] = ..., admit_after: _Optional[int] = ..., evict: _Optional[str] = ..., storage_dtype: _Optional[str] = ..., on_host: _Optional[bool] = ...) -> None: ...
     class Layer(_message.Message):
         __slots__ = ("size", "activation", "dropout")
         class Activation(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):

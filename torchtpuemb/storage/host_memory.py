@@ -13,7 +13,7 @@ from torch import Tensor
 from torchtpuemb._recycling import aligned_bytes
 
 _PROCESS, _CGROUPS = Path("/proc/self"), Path("/sys/fs/cgroup")
-NUMPY_TYPES = {torch.float32: np.float32, torch.float64: np.float64}
+NUMPY_TYPES = {torch.float32: np.float32, torch.float64: np.float64, torch.int16: np.int16}
 
 
 def _cgroup_limits() -> Iterator[int]:

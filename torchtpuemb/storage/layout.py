@@ -21,15 +21,20 @@ class Layout(NamedTuple):
     dim: int
     per_line: int
     width: int
-    is_tiled: bool
+    tile_lines: int  # 0 unless it is tiled
 
     @classmethod
     def plain(cls, dim: int) -> Self:
-        return cls(dim, 1, dim, is_tiled=False)
+        return cls(dim, 1, dim, tile_lines=0)
 
     @classmethod
-    def tiled(cls, dim: int) -> Self:
-        return cls(dim, max(_TILE_WIDTH // dim, 1), _round_up(dim, _TILE_WIDTH), is_tiled=True)
+    def tiled(cls, dim: int, itemsize: int = 4) -> Self:
+        tile_lines = _TILE_LINES * max(4 // itemsize, 1)  # two lines of 16-bit values are packed as one
+        return cls(dim, max(_TILE_WIDTH // dim, 1), _round_up(dim, _TILE_WIDTH), tile_lines)
+
+    @property
+    def is_tiled(self) -> bool:
+        return self.tile_lines > 0
 
     def lines_for(self, length: int) -> int:
         """The fewest lines that a buffer of `length` rows can have."""
@@ -39,7 +44,7 @@ class Layout(NamedTuple):
         """The fewest lines, of at least `lines`, that a buffer can have."""
         if not self.is_tiled:
             return lines
-        return _round_up(lines, _TILE_LINES if lines < _LARGEST_TILE_LINES else _LARGEST_TILE_LINES)
+        return _round_up(lines, self.tile_lines if lines < _LARGEST_TILE_LINES else _LARGEST_TILE_LINES)
 
     def leaders(self, rows: np.ndarray) -> np.ndarray:
         """For each of `rows`, the position of the first of them that is in its line."""

@@ -136,6 +136,9 @@ def _call_on_values(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) 
     result = function(*plain_args, **plain_kwargs)
     # On some devices the in-place operations on lists leave the versions as they were.
     listed = args[0] if is_for_lists(function) and is_in_place(function) else ()
+    if _is_collective(function) and (copies := [entry for entry in values.values() if entry[0].is_copy]):
+        _torch.wait_for_collectives(result)  # which leave the versions too, and may not have finished
+        listed = [proxy for proxy, value, _ in copies if not torch.equal(value, proxy.read())]
     for proxy, value, version in values.values():
         if _torch.version(value) != version or any(proxy is member for member in listed):
             if proxy.requires_grad and torch.is_grad_enabled():
@@ -146,13 +149,47 @@ def _call_on_values(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) 
                 proxy.write(value)
             result = proxy if result is value else result
         elif proxy.is_copy:
-            result = _torch.tree_map_only(Tensor, functools.partial(_guard, copy=value), result)
+            result = _torch.tree_map_only(Tensor, functools.partial(_guard, proxy=proxy, copy=value), result)
     return result
 
 
-def _guard(result: Tensor, copy: Tensor) -> Tensor:
-    is_view = not isinstance(result, Proxy) and _torch.is_view_of(result, copy)
-    return ReadOnly(result) if is_view and not result.requires_grad else result
+def _is_collective(function: Any) -> bool:
+    is_operation = getattr(function, "namespace", None) == "c10d"
+    return is_operation or (getattr(function, "__module__", None) or "").startswith("torch.distributed")
+
+
+def _guard(result: Tensor, proxy: Proxy, copy: Tensor) -> Tensor:
+    """`result`, unless it is a view of the `copy` of `proxy`, to which a change would be lost."""
+    if isinstance(result, Proxy) or not _torch.is_view_of(result, copy) or result.requires_grad:
+        return result
+    is_whole = result.numel() == copy.numel() and result.is_contiguous() and result.dtype is copy.dtype
+    return Reshaped(proxy, result.shape) if is_whole else ReadOnly(result)
+
+
+class Reshaped(Proxy):
+    """All of a proxy that reads as a copy, in another shape. DDP broadcasts a parameter as one."""
+
+    whole: Proxy
+
+    @staticmethod
+    def __new__(cls: Any, whole: Proxy, shape: torch.Size) -> Any:
+        self = _torch.wrapper(cls, shape, dtype=whole.dtype, device=whole.device)
+        self.whole = whole.detach()
+        return self
+
+    def read(self) -> Tensor:
+        return self.whole.read().view(self.shape)
+
+    @property
+    def is_copy(self) -> bool:
+        return True
+
+    def write(self, value: Tensor) -> None:
+        self.whole.write(value.view(self.whole.shape))
+
+    shortcuts: ClassVar[Shortcuts] = dict.fromkeys(
+        [GET_DATA, *functions("detach")], lambda self: Reshaped(self.whole, self.shape)
+    )
 
 
 class ReadOnly(Proxy):
@@ -177,7 +214,7 @@ class ReadOnly(Proxy):
 
     def write(self, value: Tensor) -> NoReturn:
         raise RuntimeError(
-            "a slice of a sharded table is a copy, so changing it would change nothing; "
+            "a slice of a sharded or half-precision table is a copy, so changing it would change nothing; "
             "write `table[index] = value`, or use te.load"
         )
 

@@ -68,8 +68,9 @@ class Runtime:
             if used + size > limit:
                 raise MemoryError(
                     f"the new tables or slots need {size:,} bytes, but at most {max(limit - used, 0):,} of "
-                    f"the {limit:,} on {self.device} are left; shard the tables with shard_over=, "
-                    "or build them on device='meta' and call describe() to plan"
+                    f"the {limit:,} on {self.device} are left; store the tables in half precision with "
+                    "storage_dtype=, keep some in the host's memory with on_host=True, or shard them with "
+                    "shard_over=. To plan, build them on device='meta' and call describe()"
                 )
 
     def materialize(self, size: int) -> None:
@@ -77,7 +78,7 @@ class Runtime:
         if size >= _WORTH_A_CHECK:
             self.wait()
 
-    def layout(self, dim: int) -> Layout:
+    def layout(self, dim: int, itemsize: int = 4) -> Layout:
         """How new stacks of this width are laid out. Any but the plain one needs `gather` and `scatter`."""
         return Layout.plain(dim)
 
@@ -113,6 +114,10 @@ class Runtime:
     ) -> None:
         """Set the rows `index`, which are distinct, in each shard of a whole buffer."""
         buffer.index_copy_(0, index.long(), values)
+
+    def reinterpret(self, values: Tensor, dtype: torch.dtype) -> Tensor:
+        """The same bits as another type of the same size."""
+        return values.view(dtype)
 
     def sum_runs(self, length: int, index: Tensor, values: Tensor) -> Tensor:
         """`[length, dim]` sums of the `values` that have each `index`, which ascends."""

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from torchtpuemb.plan.capacity import OUTSIDE
+from torchtpuemb.storage.rounding import check_range, column_factors, salts_of
 from torchtpuemb.storage.stack import Stack
 
 _CHUNK_BYTES = 1 << 24  # how much of a table passes through the host at a time
@@ -30,6 +31,14 @@ class Span(NamedTuple):
         return self.stack.partition.lengths[self.number]
 
     @property
+    def rounding_state(self) -> int:
+        """What the random bits of the next write in half precision follow from."""
+        return int(self.stack.rounding_states[self.number])
+
+    def set_rounding_state(self, state: int) -> None:
+        self.stack.rounding_states[self.number] = state
+
+    @property
     def chunk_length(self) -> int:
         """How many rows pass through the host at a time."""
         return max(1, _CHUNK_BYTES // (self.stack.layout.width * self.stack.dtype.itemsize))
@@ -45,16 +54,21 @@ class Span(NamedTuple):
         return stop - start
 
     def view(self) -> Tensor | None:
-        """The table as a plain tensor, if all of it is in the host's memory."""
-        is_at_hand = self.stack.runtime.is_host and not self.stack.exchange.is_sharded
+        """The table as a plain tensor, if all of it is in the host's memory as one."""
+        is_at_hand = self.stack.runtime.is_host and not (self.stack.exchange.is_sharded or self.stack.is_half)
         return self.stack.slice(self.number).detach() if is_at_hand else None
 
     def local_chunks(self) -> Iterator[Tensor]:
-        """The values of `local_ids` on the host, in order. They may be views."""
-        if self.stack.runtime.is_host:
-            yield self.stack.slice(self.number).detach()[: sum(map(len, self.local_ids()))]
+        """The values of `local_ids` on the host, in order and as they are stored. They may be views."""
+        stack = self.stack
+        if stack.runtime.is_host:
+            yield (
+                stack.stored(self.number)
+                .detach()[: sum(map(len, self.local_ids()))]
+                .view(stack.storage_dtype)
+            )
         else:
-            yield from map(self.read, self.local_ids())
+            yield from (self.read(ids).to(stack.storage_dtype) for ids in self.local_ids())
 
     def local_ids(self) -> Iterator[np.ndarray]:
         """The ids that this process holds, in ascending chunks."""
@@ -78,6 +92,7 @@ class Span(NamedTuple):
     def write(self, ids: np.ndarray, values: Tensor) -> None:
         """Set those of the distinct rows `ids` that this process holds, from a CPU tensor."""
         exchange, runtime, layout = self.stack.exchange, self.stack.runtime, self.stack.layout
+        check_range("a table's new rows", values, self.stack.storage_dtype)
         for held, rows, size in self._chunks(ids):
             parts = [self._on_host(size).zero_() for _ in held]
             for part, positions in zip(parts, held, strict=True):
@@ -100,15 +115,32 @@ class Span(NamedTuple):
                 fill(ids, values := self._on_host(len(ids)))
                 self.write(ids, values)
 
-    def copy_from(self, other: "Span") -> None:
-        """Copy a table of the same shape, however either is stored."""
-        theirs, ours = other.stack.exchange, self.stack.exchange
+    def copy_from(self, other: "Span", *, is_update: bool = False) -> None:
+        """Copy a table of the same shape, however either is stored.
+
+        Args:
+            is_update: Whether half precision rounds stochastically. Otherwise it takes the nearest values.
+        """
+        stack, theirs, ours = self.stack, other.stack.exchange, self.stack.exchange
         if theirs.spans_processes and (theirs.shards, theirs.local_shards) != (
             ours.shards,
             ours.local_shards,
         ):
             raise RuntimeError(SPREAD_OVER_PROCESSES)
-        self.fill(lambda ids, out: out.copy_(other.read(ids)))
+
+        has_rounded = False
+
+        def copy(ids: np.ndarray, out: Tensor) -> None:
+            nonlocal has_rounded
+            out.copy_(other.read(ids))
+            if is_update and stack.is_half and not torch.equal(out.to(stack.storage_dtype).float(), out):
+                tables, has_rounded = np.full(len(ids), self.number), True
+                salts = salts_of(stack.rounding_states, stack.partition.length_array, tables, ids)
+                out.copy_(stack.rounded(out, *map(torch.from_numpy, (salts, column_factors(stack.dim)))))
+
+        self.fill(copy)
+        # An exact copy does not count, since DDP makes one in all replicas but the first.
+        self.set_rounding_state(self.rounding_state + has_rounded)
 
     def _on_host(self, length: int) -> Tensor:
         return torch.empty(length, self.stack.dim, dtype=self.stack.dtype, device="cpu")

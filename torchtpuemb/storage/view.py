@@ -13,6 +13,7 @@ from torchtpuemb import _torch
 from torchtpuemb.distributed.exchange import UNSHARDED, Exchange
 from torchtpuemb.distributed.team import Team
 from torchtpuemb.storage.proxy import GET_DATA, SET_DATA, Proxy, Shortcuts, by_function
+from torchtpuemb.storage.rounding import HALF_DTYPES
 from torchtpuemb.storage.runtime import Runtime, runtime_of
 from torchtpuemb.storage.span import SPREAD_OVER_PROCESSES, Span
 from torchtpuemb.storage.stack import Stack, check_length
@@ -36,17 +37,21 @@ class TableView(Proxy):
 
     @property
     def is_copy(self) -> bool:
-        return self.span.stack.exchange.is_sharded
+        return self.span.stack.exchange.is_sharded or self.span.stack.is_half
 
     def read(self) -> Tensor:
         if self.requires_grad and torch.is_grad_enabled():
             with _torch.without_subclasses():  # or a transform would come back here for the call itself
                 return _DenseUse.apply(self)
         with torch.inference_mode(False), torch.no_grad():  # a change is noticed by its version
-            return self.to_host().to(self.device) if self.is_copy else local_values(self).detach()
+            return (
+                self.to_host().to(self.device)
+                if exchange_of(self).is_sharded
+                else local_values(self).detach()
+            )
 
     def write(self, value: Tensor) -> None:
-        self.span.copy_from(span_of(value.cpu()))
+        self.span.copy_from(span_of(value.cpu()), is_update=True)
 
     def to_host(self) -> Tensor:
         if self.span.stack.exchange.spans_processes:
@@ -57,7 +62,9 @@ class TableView(Proxy):
         if not self.is_copy or (self.requires_grad and torch.is_grad_enabled()):
             return NotImplemented
         source = source if isinstance(source, TableView) else torch.as_tensor(source).detach().cpu()
-        self.span.copy_from(span_of(source if source.shape == self.shape else source.expand(self.shape)))
+        # It may be an average of the rows that are here, which the nearest values would keep from moving.
+        source = source if source.shape == self.shape else source.expand(self.shape)
+        self.span.copy_from(span_of(source), is_update=True)
         return self
 
     def _to(self, *args: Any, **kwargs: Any) -> Any:
@@ -66,6 +73,12 @@ class TableView(Proxy):
         wanted = torch.empty(0, dtype=self.dtype, device=self.device).to(*args, **kwargs)
         to_host = self.is_copy and runtime_of(wanted.device).is_host
         return self.to_host().to(wanted.dtype) if to_host else NotImplemented
+
+    def _numpy(self, **options: Any) -> Any:
+        if not self.is_copy:
+            return NotImplemented
+        (array := self.read().numpy(**options)).setflags(write=False)  # a change to it would be lost
+        return array
 
     def _view_as(self, other: Tensor) -> Any:
         if other is not self or not (self.requires_grad and torch.is_grad_enabled()):
@@ -111,6 +124,7 @@ class TableView(Proxy):
         stack, number = self.span
         if id(stack) not in memo:
             memo[id(stack)] = twin = _empty_like(stack, stack.partition.lengths)
+            twin.rounding_states[:] = stack.rounding_states
             memo.setdefault(id(memo), []).append(stack)  # so that no other object takes its id
             for each in range(len(stack.partition.lengths)):
                 Span(twin, each).copy_from(Span(stack, each))
@@ -123,10 +137,11 @@ class TableView(Proxy):
             return _parameter, (type(self), *self.span, self.requires_grad, *self._companions())
         is_alone = len(self.span.stack.partition.lengths) == 1  # else its neighbours would be saved with it
         view = self.span.view() if is_alone else None
-        return (self.to_host() if view is None else view).__reduce_ex__(protocol)
+        plain = self.to_host().to(self.span.stack.storage_dtype) if view is None else view
+        return plain.__reduce_ex__(protocol)
 
     def __repr__(self) -> str:  # type: ignore[override]
-        if not self.is_copy:
+        if not exchange_of(self).is_sharded:
             return repr(local_values(self))
         shards = self.span.stack.exchange.shards
         return f"TableView(shape={list(self.shape)}, shards={shards}, device='{self.device}')"
@@ -138,11 +153,26 @@ class TableView(Proxy):
         zero_=lambda self: self._copy(0.0),
         to=_to,
         view_as=_view_as,
+        numpy=_numpy,
         contiguous=lambda self, **_options: self,
         float=lambda self: self._to(torch.float32),
         double=lambda self: self._to(torch.float64),
         cpu=lambda self: self._to("cpu"),
     )
+
+
+class HostSlot(TableView):
+    """A slot of a table that stays on the host. Lightning moves all of an optimizer's state by `to`."""
+
+    __slots__ = ()
+
+    def _to(self, *args: Any, **kwargs: Any) -> Any:
+        keeps_type = (
+            torch.empty(0, dtype=self.dtype, device=self.device).to(*args, **kwargs).dtype is self.dtype
+        )
+        return self if keeps_type and not kwargs.get("copy") else NotImplemented
+
+    shortcuts: ClassVar[Shortcuts] = TableView.shortcuts | by_function(to=_to)
 
 
 def span_of(table: Tensor) -> Span:
@@ -157,6 +187,16 @@ def stack_id(table: Tensor) -> int:
 
 def exchange_of(tensor: Tensor) -> Exchange:
     return tensor.span.stack.exchange if isinstance(tensor, TableView) else UNSHARDED
+
+
+def storage_dtype_of(table: Tensor) -> torch.dtype:
+    return table.span.stack.storage_dtype if isinstance(table, TableView) else table.dtype
+
+
+def count_write(table: Tensor) -> None:
+    """Give a table in half precision other random bits for its next write."""
+    if isinstance(table, TableView):
+        table.span.set_rounding_state(table.span.rounding_state + 1)
 
 
 def team_of(tables: Iterable[Tensor]) -> Team:
@@ -175,23 +215,25 @@ def local_values(tensor: Tensor) -> Tensor:
 def empty_tables(
     lengths: Sequence[int],
     dim: int,
-    dtype: torch.dtype,
+    storage_dtype: torch.dtype,
     runtime: Runtime,
     exchange: Exchange = UNSHARDED,
     *,
     stacked: bool = False,
 ) -> list[Tensor]:
-    """Tables whose values are not set: views of one stack if `stacked`, sharded or tiled, else plain."""
-    if not runtime.holds_values or not (stacked or exchange.is_sharded or runtime.layout(dim).is_tiled):
-        check_length(max(lengths), dim, runtime)
-        runtime.check_room(sum(lengths) * dim * dtype.itemsize)
-        return [runtime.allocate(length, dim, dtype, UNSHARDED) for length in lengths]
-    stack = Stack.empty(lengths, dim, dtype, runtime, exchange)
-    return [TableView(Span(stack, number)) for number in range(len(lengths))]
+    """Tables whose values are not set: views of one stack if `stacked` or if a plain tensor will not do."""
+    is_half = storage_dtype in HALF_DTYPES
+    if runtime.holds_values and (stacked or is_half or exchange.is_sharded or runtime.layout(dim).is_tiled):
+        stack = Stack.empty(lengths, dim, storage_dtype, runtime, exchange)
+        return [TableView(Span(stack, number)) for number in range(len(lengths))]
+    check_length(max(lengths), dim, runtime)
+    runtime.check_room(sum(lengths) * dim * storage_dtype.itemsize)
+    dtype = torch.float32 if is_half else storage_dtype  # on the meta device
+    return [runtime.allocate(length, dim, dtype, UNSHARDED) for length in lengths]
 
 
 def _empty_like(stack: Stack, lengths: Sequence[int]) -> Stack:
-    return Stack.empty(lengths, stack.dim, stack.dtype, stack.runtime, stack.exchange)
+    return Stack.empty(lengths, stack.dim, stack.storage_dtype, stack.runtime, stack.exchange)
 
 
 def _parameter(

@@ -14,7 +14,8 @@ from torchtpuemb.backends import HOST
 from torchtpuemb.keys.loading import KEYS, as_keys, check_fit
 from torchtpuemb.proto import TPUEmbeddingConfiguration
 from torchtpuemb.proto.checks import table_names
-from torchtpuemb.storage.view import empty_tables, exchange_of, span_of, team_of
+from torchtpuemb.storage.rounding import check_range
+from torchtpuemb.storage.view import empty_tables, exchange_of, span_of, storage_dtype_of, team_of
 from torchtpuemb.transfer import catalog
 from torchtpuemb.transfer.catalog import NamedTable, TableState
 from torchtpuemb.transfer.shards import Shard, Strategy, strategy_of
@@ -50,6 +51,8 @@ class Part(NamedTuple):
             )
         if isinstance(given, Tensor):
             catalog.check_has_values(f"{table}: {name}", given)
+        if name == catalog.WEIGHTS:
+            check_range(f"{table}: {name}", given, storage_dtype_of(self.state.weight))
 
     def checked(self, values: Mapping[str, Array] | None) -> Values | None:
         """`values` on the host, if they fit. None stays None."""

@@ -40,6 +40,10 @@ from torchtpuemb.jobs.errors import JobError
         ('embedding { columns: "a" rows: 5 dim: 2 evict: "lru" }', "need ids: KEYED"),
         ("dynamic_rate { points { rate: 1 } }", r"tags \[\], but dynamic_rate has \[0\]"),
         ("table_optimizer { adam {} learning_rate { dynamic {} } } dynamic_rate {}", "needs points"),
+        (
+            'embedding { columns: "z" rows: 3 dim: 2 storage_dtype: "half" }',
+            'must be "bfloat16" or "float16"',
+        ),
         ('device: "tpu"', "one of auto, cpu, cuda, xla"),
         ("holdout: 20", "share of the rows"),
     ],

@@ -50,6 +50,15 @@ def test_dlrm_learns_the_criteo_sample_in_one_epoch(train, criteo):
     assert metrics["auc"] >= 0.74
 
 
+def test_dlrm_learns_the_same_in_half_precision_on_the_host(train, criteo, tmp_path):
+    recipe = RECIPES / "criteo_dlrm.pbtxt"
+    stored = 'embedding { storage_dtype: "bfloat16" on_host: true'
+    (job := tmp_path / "half.pbtxt").write_text(recipe.read_text().replace("embedding {", stored))
+    tables = building.build_model(checks.read_job(job), torch.device("cpu")).embeddings.describe().tables
+    assert {(table.storage_dtype, table.on_host) for table in tables} == {(torch.bfloat16, True)}
+    assert train(job, *criteo)["auc"] == pytest.approx(train(recipe, *criteo)["auc"], abs=0.002)
+
+
 @pytest.mark.xla
 def test_dlrm_learns_the_same_on_xla(train, criteo):
     cpu, xla = (train(RECIPES / "criteo_dlrm.pbtxt", *criteo, device=device) for device in ("cpu", "xla"))

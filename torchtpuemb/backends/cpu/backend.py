@@ -25,10 +25,11 @@ from torchtpuemb.plan.plan import NO_GAINS, Plan, concatenate
 from torchtpuemb.rules.update import Formula, Update
 from torchtpuemb.storage import host_memory
 from torchtpuemb.storage.stack import TABLE_DTYPES
-from torchtpuemb.storage.view import TableView, exchange_of, local_values, stack_id
+from torchtpuemb.storage.view import TableView, exchange_of, span_of, stack_id, storage_dtype_of
 
 _MOST_PENDING = 8  # lookups whose gradients wait as they are; more are summed, to bound the memory
 _MOST_KEPT = 8  # buffers of outputs, and as many of gradients
+_NO_ROUNDING = np.empty((0, 4), np.int64)
 _PLAIN_TYPES = {Tensor, torch.nn.Parameter}
 
 
@@ -40,7 +41,7 @@ class CpuSpace(RowSpace):
         self.row_bytes = self.dim * self.dtype.itemsize
         # If outputs and gradients took turns in one memory, each would push the other out of the cache.
         self.output_memory, self.gradient_memory = Recycler(_MOST_KEPT), Recycler(_MOST_KEPT)
-        self._latest: tuple[Formula, int, np.ndarray] | None = None
+        self._latest: tuple[Formula, torch.dtype, int, np.ndarray] | None = None
 
     def empty(self, memory: Recycler, shape: tuple[int, ...]) -> Tensor:
         return torch.from_numpy(memory.empty(shape, host_memory.NUMPY_TYPES[self.dtype]))
@@ -49,28 +50,47 @@ class CpuSpace(RowSpace):
     def assign(self) -> int:
         return inner_loop(self.dim, self.dtype.itemsize, ASSIGN)
 
-    def loop_and_strides(self, formula: Formula) -> tuple[int, np.ndarray]:
+    @functools.cached_property
+    def look_up(self) -> int:
+        """`assign`, of rows as the tables store them."""
+        if self.storage_dtype is self.dtype:
+            return self.assign
+        return inner_loop(self.dim, self.dtype.itemsize, ASSIGN, half_terms=self.storage_dtype)
+
+    def loop_and_strides(self, formula: Formula, storage_dtype: torch.dtype) -> tuple[int, np.ndarray]:
         """A formula's loop, and for each table the (address, stride) of its states, with addresses of 0."""
-        if self._latest is None or self._latest[0] is not formula:  # hashing a formula is slow
+        latest = self._latest
+        if latest is None or latest[0] is not formula or latest[1] is not storage_dtype:  # hashing is slow
             strides = np.zeros((len(self.signatures), 2 * len(formula.per_row)), np.int64)
             strides[:, 1::2] = np.where(formula.per_row, self.dtype.itemsize, self.row_bytes)
-            self._latest = formula, inner_loop(self.dim, self.dtype.itemsize, formula), strides
-        return self._latest[1], self._latest[2].copy()
+            strides[:, 1] = self.dim * storage_dtype.itemsize
+            half = None if storage_dtype is self.dtype else storage_dtype
+            loop = inner_loop(self.dim, self.dtype.itemsize, formula, half_weight=half)
+            self._latest = latest = formula, storage_dtype, loop, strides
+        return latest[2], latest[3].copy()
 
-    def run(self, loop: int, plan: Plan, blocks: list[Tensor], states: np.ndarray, scalars: int) -> None:
+    def run(
+        self,
+        loop: int,
+        plan: Plan,
+        blocks: list[Tensor],
+        states: np.ndarray,
+        scalars: int = 0,
+        roundings: np.ndarray = _NO_ROUNDING,
+    ) -> None:
         """Sum the blocks' gradient for each row that `plan` reads, and hand each sum to `loop`."""
         addresses: list[int] = []
         for block in blocks:
             addresses += block.data_ptr(), block.stride(0) * self.dtype.itemsize
         kernels.update(
             threads_for(len(plan.ids) * self.dim * states.shape[1] // 2),
-            (loop, *plan.arrays, np.array(addresses), self.row_bytes, states, scalars),
+            (loop, *plan.arrays, np.array(addresses), self.row_bytes, states, scalars, roundings),
         )
 
     def summed(self, plan: Plan, blocks: list[Tensor], length: int) -> Tensor:
         """The gradient of a table of `length` rows, all of which `plan` reads."""
         values = self.empty(self.gradient_memory, (length, self.dim))
-        self.run(self.assign, plan, blocks, np.array([[values.data_ptr(), self.row_bytes]]), 0)
+        self.run(self.assign, plan, blocks, np.array([[values.data_ptr(), self.row_bytes]]))
         return values
 
 
@@ -139,12 +159,12 @@ class CpuPooling(Pooling):
         held = _contiguous(weights.values())
         addresses = np.zeros(len(self._space.signatures), np.int64)
         addresses.put(list(weights), list(map(Tensor.data_ptr, held)))
-        return self._pool(addresses)
+        return self._pool(addresses, self._space.look_up, self._space.storage_dtype)
 
     def combine(self, replies: Tensor) -> list[Tensor]:
-        return self._pool(np.array([replies.data_ptr()]))
+        return self._pool(np.array([replies.data_ptr()]), self._space.assign, self._space.dtype)
 
-    def _pool(self, tables: np.ndarray) -> list[Tensor]:
+    def _pool(self, tables: np.ndarray, loop: int, storage_dtype: torch.dtype) -> list[Tensor]:
         space, plan = self._space, self._plan
         blocks: list[Tensor] = []
         addresses: list[int] = []
@@ -153,7 +173,14 @@ class CpuPooling(Pooling):
             addresses += blocks[-1].data_ptr(), columns * space.row_bytes
         kernels.pool(
             threads_for((len(plan.ids) + plan.bags) * space.dim),
-            (space.assign, *plan.arrays, np.array(addresses), space.row_bytes, tables),
+            (
+                loop,
+                *plan.arrays,
+                np.array(addresses),
+                space.row_bytes,
+                tables,
+                space.dim * storage_dtype.itemsize,
+            ),
         )
         return blocks
 
@@ -188,7 +215,20 @@ def _contiguous(tables: Collection[Tensor]) -> Collection[Tensor]:
     """This process's rows of each table: `tables` itself if they are plain and contiguous."""
     if _PLAIN_TYPES.issuperset(map(type, tables)) and all(map(Tensor.is_contiguous, tables)):
         return tables
-    return [local_values(table).contiguous() for table in tables]
+    return [_stored(table).contiguous() for table in tables]
+
+
+def _stored(table: Tensor) -> Tensor:
+    return table.span.stack.stored(table.span.number) if isinstance(table, TableView) else table
+
+
+def _roundings(states: States, tables: int) -> np.ndarray:
+    """What the kernel needs to round these tables, which are in half precision."""
+    roundings = np.zeros((tables, 4), np.int64)
+    for table, tensors in states.items():
+        span, exchange = span_of(tensors[0]), exchange_of(tensors[0])
+        roundings[table] = span.rounding_state, span.length, exchange.local_shards[0], exchange.shards
+    return roundings
 
 
 def _is_addressable(tensor: Tensor) -> bool:
@@ -236,12 +276,17 @@ class CpuBackend(Backend, device_type="cpu"):
             )
 
     def cohort_key(self, weight: Tensor) -> Hashable:
-        return stack_id(weight) if exchange_of(weight).is_sharded else (weight.shape[1], weight.dtype)
+        return (
+            stack_id(weight)
+            if exchange_of(weight).is_sharded
+            else (weight.shape[1], storage_dtype_of(weight))
+        )
 
     def row_space(self, weights: Sequence[Tensor]) -> tuple[RowSpace, list[int]]:
         if exchange_of(first := weights[0]).is_sharded:
             return super().row_space(weights)
-        space = CpuSpace(Partition(list(map(len, weights))), first.shape[1], first.dtype, self, UNSHARDED)
+        partition = Partition(list(map(len, weights)))
+        space = CpuSpace(partition, first.shape[1], first.dtype, self, UNSHARDED, storage_dtype_of(first))
         return space, list(range(len(weights)))
 
     @staticmethod
@@ -253,15 +298,22 @@ class CpuBackend(Backend, device_type="cpu"):
 
     def update_distinct(self, gradient: SparseGradient, states: States, update: Update) -> None:
         bags = BagGradients.of(gradient)
-        loop, targets = bags.space.loop_and_strides(update.formula)
-        scalars = update.scalars_as(bags.space.dtype, self.send)
         tensors, width = list(itertools.chain(*states.values())), len(update.formula.per_row)
-        held = _contiguous(tensors)
+        held, storage_dtype = _contiguous(tensors), bags.space.dtype
+        if held is not tensors:
+            storage_dtype, *others = dict.fromkeys(map(storage_dtype_of, tensors[::width]))
+            if others:  # one table's gradient was assigned to another
+                for table, own in states.items():
+                    self.update_distinct(bags, {table: own}, update)
+                return
+        loop, targets = bags.space.loop_and_strides(update.formula, storage_dtype)
+        scalars = update.scalars_as(bags.space.dtype, self.send)
+        roundings = _NO_ROUNDING if storage_dtype is bags.space.dtype else _roundings(states, len(targets))
         addresses = list(map(Tensor.data_ptr, held))
         targets.put(_places(tuple(states), width), addresses)
-        bags.space.run(loop, *bags.joined(), targets, scalars.data_ptr())
+        bags.space.run(loop, *bags.joined(), targets, scalars.data_ptr(), roundings)
         for tensor, written in zip(tensors, held, strict=True) if held is not tensors else ():
-            if not (original := local_values(tensor)).is_contiguous():
+            if not (original := _stored(tensor)).is_contiguous():
                 original.copy_(written)
         torch.autograd.graph.increment_version(tensors[::width])
 

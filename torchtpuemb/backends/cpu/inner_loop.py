@@ -10,6 +10,7 @@ import hashlib
 from pathlib import Path
 from typing import Any
 
+import torch
 from llvmlite import ir
 from numba import types
 from numba.extending import intrinsic
@@ -19,31 +20,34 @@ from torchtpuemb.backends.cpu import vector
 from torchtpuemb.backends.cpu.vector import add_row, apply_formula, prefetch_row, prefetch_targets, zero_row
 from torchtpuemb.rules.program import Program
 from torchtpuemb.rules.update import Formula
+from torchtpuemb.storage import rounding
 
 ASSIGN = Formula(Program(inputs=2, instructions=(), outputs=(0,)), per_row=(False,))
 
 _INTEGERS, _FLOATS = types.CPointer(types.int64), types.CPointer(types.float64)
 _SIGNATURE = types.void(
     types.int64, _INTEGERS, _INTEGERS, types.int64, types.int64, types.int64,
-    _FLOATS, types.int64, _INTEGERS, _INTEGERS, types.int64,
+    _FLOATS, types.int64, _INTEGERS, _INTEGERS, types.int64, _INTEGERS,
 )  # fmt: skip
 _BYTES_AHEAD = 8192  # how far prefetching runs ahead of the sums
 _compiled: list[Any] = []  # their addresses are good for as long as they live
 
 
 @functools.cache
-def inner_loop(width: int, itemsize: int, formula: Formula) -> int:
-    """The address of the compiled loop, for `call`."""
-    shape = vector.RowShape(width, itemsize, formula)
+def inner_loop(width: int, itemsize: int, formula: Formula, **halves: torch.dtype | None) -> int:
+    """The address of the compiled loop, for `call`. `halves` are those of `RowShape`."""
+    shape = vector.RowShape(width, itemsize, formula, **halves)
     # Numba checks only this file for staleness, so the key covers all else that the code depends on.
-    key = int(hashlib.sha256(repr(shape).encode() + Path(vector.__file__).read_bytes()).hexdigest()[:15], 16)
+    sources = b"".join(Path(module.__file__ or "").read_bytes() for module in (vector, rounding))
+    key = int(hashlib.sha256(repr(shape).encode() + sources).hexdigest()[:15], 16)
     vector.SHAPES[key] = shape
+    rounds = shape.half_weight is not None
     terms_ahead = min(max(_BYTES_AHEAD // (width * itemsize), 2), 32)
     targets_ahead = max(terms_ahead // len(formula.per_row), 2)
 
     def loop(
         runs: int, starts: Any, terms: Any, last_term: int, base: int, stride: int,
-        gains: Any, weighted: int, rows: Any, targets: Any, scalars: int,
+        gains: Any, weighted: int, rows: Any, targets: Any, scalars: int, salts: Any,
     ) -> None:  # fmt: skip
         for run in range(runs):
             prefetch_targets(key, (targets, rows[min(run + targets_ahead, runs - 1)]))
@@ -51,7 +55,7 @@ def inner_loop(width: int, itemsize: int, formula: Formula) -> int:
             for k in range(starts[run], starts[run + 1]):
                 prefetch_row(key, (base + stride * terms[min(k + terms_ahead, last_term)],))
                 add_row(key, (total, base + stride * terms[k], gains[k] if weighted else 1.0))
-            apply_formula(key, (total, targets, rows[run], scalars))
+            apply_formula(key, (total, targets, rows[run], scalars, salts[run] if rounds else 0))
 
     # Loops that other processes compiled must not share a symbol.
     loop.__qualname__ = f"loop_{key:x}"

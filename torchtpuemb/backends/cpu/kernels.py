@@ -16,7 +16,9 @@ from torchtpuemb._jit import inline, kernel
 from torchtpuemb._parallel import claim, threaded
 from torchtpuemb.backends.cpu.inner_loop import call
 from torchtpuemb.plan.distinct import distinct, part_of
+from torchtpuemb.plan.partition import id_at
 from torchtpuemb.plan.plan import BAGS, BLOCK, COLUMN, FIRST_BAG, START, TABLE
+from torchtpuemb.storage.rounding import salt_of
 
 DENSE_WIDTH = 64  # a dense tensor is updated as rows of this width, and then one element at a time
 
@@ -27,7 +29,7 @@ _COUNTING = np.arange(_CHUNK + 1)
 @kernel
 def _pool_tasks(thread: int, queues: np.ndarray, job: Any) -> None:
     """Sum each bag of a plan into its place in the blocks."""
-    loop, ids, offsets, gains, segments, blocks, row_bytes, tables = job
+    loop, ids, offsets, gains, segments, blocks, row_bytes, tables, stored_bytes = job
     # Threads share the work even if it is a few long bags.
     chunk = _CHUNK if len(queues) == 1 else min(_CHUNK, len(offsets) // (4 * len(queues)) + 1)
     first_tasks = np.zeros(len(segments) + 1, np.int64)
@@ -41,8 +43,8 @@ def _pool_tasks(thread: int, queues: np.ndarray, job: Any) -> None:
         target[0] += done * target[1]
         bags = min(chunk, segment[BAGS] - done), offsets[segment[FIRST_BAG] + done :]
         last_id = offsets[segment[FIRST_BAG] + segment[BAGS]] - 1
-        terms = ids, last_id, tables[segment[TABLE]], row_bytes, gains, len(gains)
-        call(loop, (*bags, *terms, _COUNTING, target, 0))
+        terms = ids, last_id, tables[segment[TABLE]], stored_bytes, gains, len(gains)
+        call(loop, (*bags, *terms, _COUNTING, target, 0, _COUNTING))
         number, part = claim(queues, thread, first_tasks)
 
 
@@ -61,8 +63,11 @@ def _first_bag(segment: np.ndarray, blocks: np.ndarray, row_bytes: int) -> tuple
 
 @kernel
 def _update_tasks(thread: int, queues: np.ndarray, job: Any) -> None:
-    """Update the rows that a plan reads, from the gradient in the blocks. Skip tables whose address is 0."""
-    loop, ids, offsets, gains, segments, _, _, states, scalars = job
+    """Update the rows that a plan reads, from the gradient in the blocks. Skip tables whose address is 0.
+
+    In half precision `roundings` has each table's rounding state, length, shard and shards. Else it is empty.
+    """
+    loop, ids, offsets, gains, segments, _, _, states, scalars, roundings = job
     counts = np.zeros(len(states), np.int64)
     for number in range(len(segments)):
         table, first = segments[number, TABLE], segments[number, FIRST_BAG]
@@ -80,7 +85,8 @@ def _update_tasks(thread: int, queues: np.ndarray, job: Any) -> None:
         rows, positions = distinct(own_ids)
         starts, addresses, own_gains = _sort_by_row(positions, len(rows), addresses, own_gains)
         terms = addresses, len(addresses) - 1, 0, 1, own_gains, len(gains)
-        call(loop, (len(rows), starts, *terms, rows, states[table], scalars))
+        salts = _salts(rows, roundings[table]) if len(roundings) else rows
+        call(loop, (len(rows), starts, *terms, rows, states[table], scalars, salts))
         item, part = claim(queues, thread, first_tasks)
 
 
@@ -93,7 +99,7 @@ def update(queues: np.ndarray, job: Any) -> None:
 @inline
 def _collect(job: Any, table: int, most: int, part: int, parts: int) -> Any:
     """One part of a table's ids, each with the address of its bag's gradient and its gain."""
-    _, ids, offsets, gains, segments, blocks, row_bytes, _, _ = job
+    _, ids, offsets, gains, segments, blocks, row_bytes, _, _, _ = job
     own_ids, addresses = np.empty(most, np.int64), np.empty(most, np.int64)
     own_gains = np.empty(most if len(gains) else 0, np.float64)
     count = np.uint64(0)
@@ -110,6 +116,15 @@ def _collect(job: Any, table: int, most: int, part: int, parts: int) -> Any:
                 count += np.uint64(parts == 1 or part_of(ids[k], parts) == np.uint64(part))
             address += stride
     return own_ids[:count], addresses[:count], own_gains[:count]
+
+
+@inline
+def _salts(rows: np.ndarray, rounding: np.ndarray) -> np.ndarray:
+    state, length, shard, shards = rounding[0], rounding[1], rounding[2], rounding[3]
+    salts = np.empty_like(rows)
+    for k in range(len(rows)):
+        salts[k] = salt_of(state, length, id_at(rows[k], length, shard, shards))
+    return salts
 
 
 @inline
@@ -147,7 +162,7 @@ def _dense_tasks(thread: int, queues: np.ndarray, job: Any) -> None:
             for state in range(len(targets)):
                 targets[state, 0], targets[state, 1] = tensors[number, state + 2] + start, stride
             terms = _COUNTING, count - 1, tensors[number, 1] + start, stride, no_gains, 0
-            call(loop, (count, _COUNTING, *terms, _COUNTING, targets, scalars))
+            call(loop, (count, _COUNTING, *terms, _COUNTING, targets, scalars, _COUNTING))
             done += count * width
         number, part = claim(queues, thread, first_tasks)
 

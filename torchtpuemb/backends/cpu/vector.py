@@ -8,6 +8,7 @@ import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import torch
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
@@ -16,10 +17,12 @@ from numba.extending import intrinsic
 from torchtpuemb._jit import emit_prefetch
 from torchtpuemb.rules.program import ROW_REDUCTIONS
 from torchtpuemb.rules.update import Formula
+from torchtpuemb.storage.rounding import DROPPED_BITS, column_factors
 
 _LINE = 64  # bytes in a cache line, and in the widest vector register
 _UNROLLED_LINES = 8
-_I8, _I32, _I64 = ir.IntType(8), ir.IntType(32), ir.IntType(64)
+_WEIGHT = 1  # among the inputs of a formula
+_I8, _I16, _I32, _I64 = map(ir.IntType, (8, 16, 32, 64))
 
 
 class RowShape(NamedTuple):
@@ -28,6 +31,8 @@ class RowShape(NamedTuple):
     width: int
     itemsize: int
     formula: Formula
+    half_terms: torch.dtype | None = None  # how the rows that are summed are stored, if in half precision
+    half_weight: torch.dtype | None = None  # and how the formula's weight is
 
 
 SHAPES: dict[int, RowShape] = {}
@@ -65,6 +70,60 @@ class _Emitter:
 
     def store(self, value: Any, row: Any, column: Any) -> None:
         self.builder.store(value, self._at(row, column, value.type), align=self.shape.itemsize)
+
+    def load_half(self, row: Any, column: Any, kind: Any, dtype: torch.dtype | None) -> Any:
+        """`load` from a row that is stored as `dtype`, if that is not None."""
+        if dtype is None:
+            return self.load(row, column, kind)
+        builder, words = self.builder, ir.VectorType(_I32, kind.count)
+        bits = builder.load(self._half_at(row, column, kind.count), align=2)
+        if dtype is torch.float16:
+            return builder.fpext(builder.bitcast(bits, ir.VectorType(ir.HalfType(), kind.count)), kind)
+        return builder.bitcast(builder.shl(builder.zext(bits, words), words([16] * kind.count)), kind)
+
+    def store_rounded(self, value: Any, row: Any, column: Any, dtype: torch.dtype, salt: Any) -> None:
+        """Store `storage.rounding.rounded` of `value` in a row of `dtype`."""
+        builder, kind, limits = self.builder, value.type, torch.finfo(dtype)
+        words, spacing = ir.VectorType(_I32, kind.count), 1 << DROPPED_BITS[dtype]
+
+        def each(vector: Any, number: float) -> Any:
+            return vector([number] * kind.count)
+
+        factors = builder.bitcast(builder.gep(self._factors(), [_I64(0), column]), words.as_pointer())
+        noise = builder.mul(self.splat(builder.trunc(salt, _I32), words), builder.load(factors, align=4))
+        size = self.call("fabs", kind, value)
+        is_finite = builder.fcmp_ordered("<", size, each(kind, math.inf))
+        size = builder.select(
+            builder.fcmp_ordered("<", size, each(kind, limits.max)), size, each(kind, limits.max)
+        )
+        if dtype is torch.float16:
+            is_tiny = builder.fcmp_ordered("<", size, each(kind, limits.tiny))
+            lift = builder.select(is_tiny, each(kind, limits.tiny), kind(None))
+            size = builder.fadd(size, lift)
+        bits = builder.add(builder.bitcast(size, words), builder.and_(noise, each(words, spacing - 1)))
+        size = builder.bitcast(builder.and_(bits, each(words, -spacing)), kind)
+        size = builder.fsub(size, lift) if dtype is torch.float16 else size
+        exact, halves = (
+            builder.select(is_finite, self.call("copysign", kind, size, value), value),
+            ir.VectorType(_I16, kind.count),
+        )
+        if dtype is torch.float16:
+            stored = builder.bitcast(builder.fptrunc(exact, ir.VectorType(ir.HalfType(), kind.count)), halves)
+        else:  # arithmetic gives only quiet NaNs, which stay NaNs when their low bits are cut off
+            stored = builder.trunc(builder.lshr(builder.bitcast(exact, words), each(words, 16)), halves)
+        builder.store(stored, self._half_at(row, column, kind.count), align=2)
+
+    def _half_at(self, row: Any, column: Any, count: int) -> Any:
+        first = self.builder.gep(self.builder.inttoptr(row, _I16.as_pointer()), [column])
+        return self.builder.bitcast(first, ir.VectorType(_I16, count).as_pointer())
+
+    def _factors(self) -> Any:
+        """The columns' factors, as a constant of the compiled module."""
+        module, factors = self.builder.module, column_factors(self.shape.width).tolist()
+        name = f"column_factors_{len(factors)}"
+        return module.globals.get(name) or cgutils.global_constant(
+            module, name, ir.ArrayType(_I32, len(factors))(factors)
+        )
 
     def splat(self, value: Any, vector: Any) -> Any:
         """`value`, a number or a vector of one, in every lane."""
@@ -141,8 +200,8 @@ _BUILDER_METHODS = {
 }
 
 
-def _emit_formula(emitter: _Emitter, gradient: Any, states: list[Any], scalars: Any) -> None:
-    program, per_row = emitter.shape.formula
+def _emit_formula(emitter: _Emitter, gradient: Any, states: list[Any], scalars: Any, salt: Any) -> None:
+    (program, per_row), half = emitter.shape.formula, emitter.shape.half_weight
     builder, one = emitter.builder, ir.VectorType(emitter.number, 1)
     rows = [gradient, *states]
     # Values that are the same across a row are computed once, as vectors of one.
@@ -151,7 +210,9 @@ def _emit_formula(emitter: _Emitter, gradient: Any, states: list[Any], scalars: 
 
     def evaluate(wanted: list[int], column: Any, vector: Any) -> list[Any]:
         values = {k: emitter.splat(value, vector) for k, value in narrow.items()}
-        values |= {k: emitter.load(row, column, vector) for k, row in enumerate(rows) if k not in narrow}
+        for k, row in enumerate(rows):
+            if k not in narrow:
+                values[k] = emitter.load_half(row, column, vector, half if k == _WEIGHT else None)
         for k, (operation, operands) in enumerate(
             program.instructions[: max(wanted) + 1 - program.inputs], program.inputs
         ):
@@ -188,7 +249,10 @@ def _emit_formula(emitter: _Emitter, gradient: Any, states: list[Any], scalars: 
 
     def write(column: Any, vector: Any) -> None:
         for k, value in zip(wide, evaluate([program.outputs[k] for k in wide], column, vector), strict=True):
-            emitter.store(value, states[k], column)
+            if half and k == 0:
+                emitter.store_rounded(value, states[k], column, half, salt)
+            else:
+                emitter.store(value, states[k], column)
 
     emitter.each_chunk(write)
     for k in sorted(set(range(len(states))) - set(wide)):
@@ -226,7 +290,8 @@ def add_row(emitter: _Emitter, total: Any, address: Any, gain: Any) -> None:
     gain = emitter.builder.fptrunc(gain, emitter.number)
 
     def add(column: Any, vector: Any) -> None:
-        scaled = emitter.operate("mul", emitter.load(address, column, vector), emitter.splat(gain, vector))
+        term = emitter.load_half(address, column, vector, emitter.shape.half_terms)
+        scaled = emitter.operate("mul", term, emitter.splat(gain, vector))
         emitter.store(emitter.operate("add", emitter.load(total, column, vector), scaled), total, column)
 
     emitter.each_chunk(add)
@@ -234,16 +299,19 @@ def add_row(emitter: _Emitter, total: Any, address: Any, gain: Any) -> None:
 
 @_row_operation()
 def prefetch_row(emitter: _Emitter, address: Any) -> None:
-    emitter.prefetch(address, emitter.shape.width * emitter.shape.itemsize)
+    emitter.prefetch(
+        address, emitter.shape.width * (2 if emitter.shape.half_terms else emitter.shape.itemsize)
+    )
 
 
 @_row_operation()
 def prefetch_targets(emitter: _Emitter, targets: Any, row: Any) -> None:
-    width, itemsize, formula = emitter.shape
-    for address, per_row in zip(emitter.target_rows(targets, row), formula.per_row, strict=True):
-        emitter.prefetch(address, itemsize * (1 if per_row else width))
+    width, itemsize, formula, _, half = emitter.shape
+    for state, address in enumerate(emitter.target_rows(targets, row)):
+        size = 2 if half and state == 0 else itemsize
+        emitter.prefetch(address, size * (1 if formula.per_row[state] else width))
 
 
 @_row_operation()
-def apply_formula(emitter: _Emitter, gradient: Any, targets: Any, row: Any, scalars: Any) -> None:
-    _emit_formula(emitter, gradient, emitter.target_rows(targets, row), scalars)
+def apply_formula(emitter: _Emitter, gradient: Any, targets: Any, row: Any, scalars: Any, salt: Any) -> None:
+    _emit_formula(emitter, gradient, emitter.target_rows(targets, row), scalars, salt)

@@ -15,6 +15,7 @@ from torchtpuemb.gradient.sparse import RowValues, SparseGradient
 from torchtpuemb.plan.capacity import OUTSIDE
 from torchtpuemb.plan.lineup import Lineup, line_up
 from torchtpuemb.rules.update import Update
+from torchtpuemb.storage.rounding import column_factors
 from torchtpuemb.storage.runtime import OTHER_DEVICES
 from torchtpuemb.storage.stack import Stack
 from torchtpuemb.storage.view import span_of, stack_id
@@ -46,20 +47,43 @@ def _update_stacks(gradient: RowValues, states: States, update: Update, scalars:
     indices = _indices(gradient, states, stacks)
     old = [stack.gather(index) for stack, (index, _) in zip(stacks, indices, strict=True)]
     new = update.run(gradient.space.exchange.to_shard(gradient.values), old, scalars)
+    if stacks[0].is_half:
+        new[0] = _rounded(new[0], gradient, states, stacks[0])
     for stack, (index, leaders), values in zip(stacks, indices, new, strict=True):
         stack.scatter(index, leaders, values)
+
+
+def _rounded(values: Tensor, gradient: RowValues, states: States, stack: Stack) -> Tensor:
+    """The new weights of the gradient's rows, as half precision holds them."""
+    space, shards = gradient.space, gradient.space.exchange.local_shards
+    rows = _shifted(gradient, _shifts(gradient, states)[0])
+    salts = [stack.salts(own, shard) for own, shard in zip(rows, shards, strict=True)]
+    factors = [column_factors(space.dim)] * len(shards)
+    return stack.rounded(
+        values, *space.send_indices([salts, factors], [gradient.capacity, space.dim], [0, 0])
+    )
+
+
+def _shifts(gradient: RowValues, states: States) -> np.ndarray:
+    """`[weight or slot, table]`: how much later the table begins in that stack than in the gradient."""
+    starts = gradient.space.partition.starts
+    shifts = np.zeros((len(next(iter(states.values()))), len(starts) - 1), np.int64)
+    for table, tensors in states.items():
+        for state, (stack, number) in enumerate(map(span_of, tensors)):
+            shifts[state, table] = stack.partition.starts[number] - starts[table]
+    return shifts
+
+
+def _shifted(gradient: RowValues, shift: np.ndarray) -> list[np.ndarray]:
+    tables_of = gradient.space.partition.tables_of
+    return [own + shift[tables_of(own)] if shift.any() else own for own in gradient.rows]
 
 
 def _indices(
     gradient: RowValues, states: States, stacks: Sequence[Stack]
 ) -> list[tuple[Tensor, Tensor | None]]:
     """The gradient's rows as each stack numbers them, and their leaders if they share lines there."""
-    partition = gradient.space.partition
-    shifts = np.zeros((len(stacks), len(partition.lengths)), np.int64)
-    for table, tensors in states.items():
-        for state, (stack, number) in enumerate(map(span_of, tensors)):
-            shifts[state, table] = stack.partition.starts[number] - partition.starts[table]
-
+    shifts = _shifts(gradient, states)
     # Stacks usually agree, and then what they need is sent once. The lookup has usually sent it already.
     unshifted = bytes(shifts[0].nbytes)
     names = [(shift.tobytes(), stack.layout.per_line) for shift, stack in zip(shifts, stacks, strict=True)]
@@ -73,7 +97,7 @@ def _indices(
             if key == unshifted and per_line in gradient.sent:
                 sent[key, per_line] = gradient.sent[per_line]()
                 continue
-            rows = [own + shift[partition.tables_of(own)] if shift.any() else own for own in gradient.rows]
+            rows = _shifted(gradient, shift)
             unsent[key, per_line] = rows if per_line == 1 else list(map(stack.layout.leaders, rows))
     if count := len(unsent):
         indices = gradient.space.send_indices(

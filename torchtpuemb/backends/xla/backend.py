@@ -15,6 +15,7 @@ from torchtpuemb import _torch
 from torchtpuemb.backends.backend import Pooling
 from torchtpuemb.backends.tensor.backend import TensorBackend
 from torchtpuemb.backends.xla import row_ops, xla
+from torchtpuemb.backends.xla.clipping import extend_clipping
 from torchtpuemb.backends.xla.mesh import MeshExchange
 from torchtpuemb.backends.xla.programs import XlaInspection
 from torchtpuemb.distributed.exchange import UNSHARDED, Exchange
@@ -74,13 +75,16 @@ class XlaBackend(TensorBackend, device_type="xla"):
                 "run one SPMD process and pass shard_over=<Mesh>"
             )
 
+    def expect_host_tables(self) -> None:
+        extend_clipping()
+
     # Memory
 
     def memory(self) -> tuple[int, int] | None:
         return xla.tpu_memory() if xla.is_tpu() else host_memory.usage()
 
-    def layout(self, dim: int) -> Layout:
-        return Layout.tiled(dim) if xla.has_tpu_layout() else Layout.plain(dim)
+    def layout(self, dim: int, itemsize: int = 4) -> Layout:
+        return Layout.tiled(dim, itemsize) if xla.has_tpu_layout() else Layout.plain(dim)
 
     def allocate_stack(self, length: int, layout: Layout, dtype: torch.dtype, exchange: Exchange) -> Tensor:
         # XLA pairs a step's inputs and outputs by size, and copies the buffers that it pairs wrongly. So each
@@ -117,6 +121,9 @@ class XlaBackend(TensorBackend, device_type="xla"):
         else:
             written = row_ops.write_sharing(exchange.to_shard(buffer), index, leaders, values, layout=layout)
         buffer.copy_(exchange.to_whole(written))
+
+    def reinterpret(self, values: Tensor, dtype: torch.dtype) -> Tensor:
+        return row_ops.reinterpret(values, dtype=dtype)
 
     def sum_runs(self, length: int, index: Tensor, values: Tensor) -> Tensor:
         return row_ops.sum_runs(index, values, length=length)

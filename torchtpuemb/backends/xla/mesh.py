@@ -9,7 +9,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from torchtpuemb.backends.xla import xla
-from torchtpuemb.distributed.exchange import Exchange
+from torchtpuemb.distributed.exchange import UNSHARDED, Exchange
 from torchtpuemb.distributed.team import Team
 
 
@@ -42,6 +42,13 @@ class MeshExchange(Exchange):
         team = Team(dist.group.WORLD)
         self._shards_of_ranks = team.gather(list(self.local_shards))
         return team
+
+    def for_host_tables(self) -> Exchange:
+        if self.spans_processes:
+            raise NotImplementedError(
+                "on_host=True needs a mesh of one host, since each host would train its own copy of the table"
+            )
+        return UNSHARDED
 
     def all_to_all(self, values: Tensor, sent: Sequence[int], received: Sequence[int]) -> Tensor:
         # Moving the split from one axis to the other compiles to an all-to-all. torch_xla's own

@@ -60,6 +60,12 @@ def sum_runs(index: Op, values: Op, *, length: int) -> Op:
     return _scatter(zeros, index, values, lambda first, second: first + second, indices_are_sorted=True)
 
 
+@xla.operation
+def reinterpret(values: Op, *, dtype: Any) -> Op:
+    """The same bits as another of torch's types."""
+    return values.bitcast(xla.builder().Op.from_torch_type(dtype))
+
+
 def _write_lines(buffer: Op, line: Op, is_written: Op, values: Op) -> Op:
     # Each of the others gets an index of its own past the end, so that all are unique.
     index = is_written.select(line, line.scalar_like(_sizes(buffer)[0]) + _counting(line, 0))

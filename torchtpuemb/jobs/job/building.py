@@ -116,6 +116,8 @@ def _table(job: Job, feature: spec.FeatureSpec) -> te.Table | te.KeyedTable:
         "combiner": block.combiner or "mean",
         "initializer": te.init.from_proto(block.initializer) if block.HasField("initializer") else default,
         "optimizer": spec.table_optimizer(job, feature),
+        "storage_dtype": getattr(torch, block.storage_dtype) if block.storage_dtype else None,
+        "on_host": block.on_host,
     }
     if not feature.is_keyed:
         return te.Table(feature.table, feature.rows, **settings)

@@ -16,7 +16,16 @@ from torchtpuemb.proto.job_pb2 import Job
 DEVICES = ("auto", "cpu", "cuda", "xla")
 
 _DEFAULTS = 'batch_size: 256 epochs: 1 shuffle_rows: 500000 device: "auto" shards: 1 checkpoint_minutes: 30'
-_TABLE_FIELDS = ("rows", "dim", "initializer", "optimizer", "admit_after", "evict")
+_TABLE_FIELDS = (
+    "rows",
+    "dim",
+    "initializer",
+    "optimizer",
+    "admit_after",
+    "evict",
+    "storage_dtype",
+    "on_host",
+)
 
 
 def read_job(path: Path, overrides: Job | None = None) -> Job:
@@ -137,6 +146,10 @@ def _check_ids(feature: FeatureSpec) -> None:
     _require(
         feature.is_keyed or not (block.HasField("admit_after") or block.evict),
         "admit_after and evict need ids: KEYED",
+    )
+    _require(
+        block.storage_dtype in ("", "bfloat16", "float16"),
+        f'storage_dtype must be "bfloat16" or "float16", not {block.storage_dtype!r}',
     )
     _require(all(len(cross.columns) > 1 for cross in block.crosses), "a cross needs two or more columns")
 
