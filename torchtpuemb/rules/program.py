@@ -30,13 +30,18 @@ class Program(NamedTuple):
             values.append(function(*[values[operand] for operand in operands]))
         return [values[output] for output in self.outputs]
 
-    def run_on_numbers(self, inputs: Sequence[float]) -> list[Any]:
+    def on_numbers(self) -> Callable[[Sequence[float]], np.ndarray]:
         """`run` in float64 on the host, where a tensor for each number would cost a hundred times as much."""
-        values: list[Any] = list(map(np.float64, inputs))
-        with np.errstate(all="ignore"):
-            for operation, operands in self.instructions:
-                values.append(_ON_NUMBERS[operation](*[values[operand] for operand in operands]))
-        return [values[output] for output in self.outputs]
+        steps = [(_ON_NUMBERS[name], first, others) for name, (first, *others) in self.instructions]
+
+        @np.errstate(all="ignore")
+        def run(inputs: Sequence[float]) -> np.ndarray:
+            values = list(np.array(inputs, np.float64))
+            for function, first, others in steps:
+                values.append(function(values[first], *map(values.__getitem__, others)))
+            return np.array([values[output] for output in self.outputs], np.float64)
+
+        return run
 
 
 # All that a back end has to provide. "remainder" is only ever between settings, which the host computes.

@@ -89,8 +89,7 @@ class Series:
         return value if value is None else _VARIES
 
     def _computed(self) -> Update:
-        scalars = np.array(self._prologue.run_on_numbers(self._numbers), np.float64)
-        return Update(self._formula, torch.from_numpy(scalars))
+        return Update(self._formula, torch.from_numpy(self._prologue(self._numbers)))
 
     def follow(self, values: tuple[Any, ...]) -> bool:
         """Move on to other values of the rule's settings and the step count. Return whether it could."""
@@ -136,8 +135,8 @@ def _step(
 @functools.lru_cache(maxsize=256)
 def _trace(
     rule: Rule, patterns: tuple[tuple[str, Any], ...], decays: bool
-) -> tuple[Formula, Program, list[float]]:
-    """The formula, the program that computes its scalars, and the constants that this one needs."""
+) -> tuple[Formula, Callable[[Sequence[float]], np.ndarray], list[float]]:
+    """The formula, the function that computes its scalars, and the constants that this one needs."""
     numbers: list[Symbol] = []
 
     def symbolic(pattern: Any) -> Any:
@@ -158,4 +157,8 @@ def _trace(
     known = set(numbers)
     constants = [symbol for symbol in ancestry(scalars) if not symbol.operation and symbol not in known]
     formula = Formula(to_program([gradient, *states, *scalars], results), per_row)
-    return formula, to_program([*numbers, *constants], scalars), [symbol.value for symbol in constants]
+    return (
+        formula,
+        to_program([*numbers, *constants], scalars).on_numbers(),
+        [symbol.value for symbol in constants],
+    )

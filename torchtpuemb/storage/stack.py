@@ -112,11 +112,16 @@ class Stack:
     def rounded(self, values: Tensor, salts: Tensor, factors: Tensor) -> Tensor:
         return rounded(values, salts, factors, self.storage_dtype, runtime_of(values.device).reinterpret)
 
-    # These three are for a process that has just one shard, and are about the rows of one table in it.
+    # These four are for a process that has just one shard, and are about the rows of one table in it.
 
     def stored(self, number: int) -> Tensor:
         """A view of the buffer."""
         return self._rows(*self.partition.starts[number : number + 2].tolist())
+
+    def address(self, number: int) -> int:
+        """That of `stored`, which takes several times as long."""
+        start = self.partition.starts.item(number)
+        return self._buffer.data_ptr() + start * self.layout.width * self.storage_dtype.itemsize
 
     def slice(self, number: int) -> Tensor:
         """The values: a view, but in half precision a copy."""

@@ -196,7 +196,7 @@ def storage_dtype_of(table: Tensor) -> torch.dtype:
 def count_write(table: Tensor) -> None:
     """Give a table in half precision other random bits for its next write."""
     if isinstance(table, TableView):
-        table.span.set_rounding_state(table.span.rounding_state + 1)
+        table.span.stack.rounding_states[table.span.number] += 1
 
 
 def team_of(tables: Iterable[Tensor]) -> Team:

@@ -156,9 +156,9 @@ class CpuPooling(Pooling):
         self.rows_read = lambda: [plan.distinct_rows(space.partition.starts)[0]]
 
     def pool(self, weights: Mapping[int, Tensor]) -> list[Tensor]:
-        held = _contiguous(weights.values())
+        found, _copies = _addresses(weights.values())
         addresses = np.zeros(len(self._space.signatures), np.int64)
-        addresses.put(list(weights), list(map(Tensor.data_ptr, held)))
+        addresses.put(list(weights), found)
         return self._pool(addresses, self._space.look_up, self._space.storage_dtype)
 
     def combine(self, replies: Tensor) -> list[Tensor]:
@@ -211,23 +211,33 @@ class CpuPooling(Pooling):
         return copy.expand(matrix.shape) if is_one_row else copy
 
 
-def _contiguous(tables: Collection[Tensor]) -> Collection[Tensor]:
-    """This process's rows of each table: `tables` itself if they are plain and contiguous."""
+def _addresses(tables: Collection[Tensor]) -> tuple[list[int], list[tuple[Tensor, Tensor]]]:
+    """Where this process's rows of each table are. One that is not contiguous comes with a copy that is."""
     if _PLAIN_TYPES.issuperset(map(type, tables)) and all(map(Tensor.is_contiguous, tables)):
-        return tables
-    return [_stored(table).contiguous() for table in tables]
-
-
-def _stored(table: Tensor) -> Tensor:
-    return table.span.stack.stored(table.span.number) if isinstance(table, TableView) else table
+        return list(map(Tensor.data_ptr, tables)), []
+    addresses, copies = [], []
+    for table in tables:
+        if isinstance(table, TableView):
+            addresses.append(table.span.stack.address(table.span.number))
+            continue
+        if not table.is_contiguous():
+            copies.append((table, table := table.contiguous()))
+        addresses.append(table.data_ptr())
+    return addresses, copies
 
 
 def _roundings(states: States, tables: int) -> np.ndarray:
     """What the kernel needs to round these tables, which are in half precision."""
     roundings = np.zeros((tables, 4), np.int64)
-    for table, tensors in states.items():
-        span, exchange = span_of(tensors[0]), exchange_of(tensors[0])
-        roundings[table] = span.rounding_state, span.length, exchange.local_shards[0], exchange.shards
+    roundings[list(states)] = [
+        (
+            stack.rounding_states.item(number),
+            stack.partition.lengths[number],
+            stack.exchange.local_shards[0],
+            stack.exchange.shards,
+        )
+        for stack, number in (span_of(tensors[0]) for tensors in states.values())
+    ]
     return roundings
 
 
@@ -299,9 +309,9 @@ class CpuBackend(Backend, device_type="cpu"):
     def update_distinct(self, gradient: SparseGradient, states: States, update: Update) -> None:
         bags = BagGradients.of(gradient)
         tensors, width = list(itertools.chain(*states.values())), len(update.formula.per_row)
-        held, storage_dtype = _contiguous(tensors), bags.space.dtype
-        if held is not tensors:
-            storage_dtype, *others = dict.fromkeys(map(storage_dtype_of, tensors[::width]))
+        storage_dtype = bags.space.dtype
+        if not _PLAIN_TYPES.issuperset(map(type, weights := tensors[::width])):
+            storage_dtype, *others = dict.fromkeys(map(storage_dtype_of, weights))
             if others:  # one table's gradient was assigned to another
                 for table, own in states.items():
                     self.update_distinct(bags, {table: own}, update)
@@ -309,13 +319,12 @@ class CpuBackend(Backend, device_type="cpu"):
         loop, targets = bags.space.loop_and_strides(update.formula, storage_dtype)
         scalars = update.scalars_as(bags.space.dtype, self.send)
         roundings = _NO_ROUNDING if storage_dtype is bags.space.dtype else _roundings(states, len(targets))
-        addresses = list(map(Tensor.data_ptr, held))
+        addresses, copies = _addresses(tensors)
         targets.put(_places(tuple(states), width), addresses)
         bags.space.run(loop, *bags.joined(), targets, scalars.data_ptr(), roundings)
-        for tensor, written in zip(tensors, held, strict=True) if held is not tensors else ():
-            if not (original := _stored(tensor)).is_contiguous():
-                original.copy_(written)
-        torch.autograd.graph.increment_version(tensors[::width])
+        for original, copy in copies:
+            original.copy_(copy)
+        torch.autograd.graph.increment_version(weights)
 
     def update_dense(self, update: Update, operands: Sequence[Sequence[Tensor]]) -> None:
         by_dtype = defaultdict(list)  # None for those that the kernel cannot take

@@ -123,7 +123,7 @@ def _salts(rows: np.ndarray, rounding: np.ndarray) -> np.ndarray:
     state, length, shard, shards = rounding[0], rounding[1], rounding[2], rounding[3]
     salts = np.empty_like(rows)
     for k in range(len(rows)):
-        salts[k] = salt_of(state, length, id_at(rows[k], length, shard, shards))
+        salts[k] = salt_of(state, length, id_at(rows[k], length, shard, shards) if shards > 1 else rows[k])
     return salts
 
 

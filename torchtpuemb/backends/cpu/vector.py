@@ -84,33 +84,30 @@ class _Emitter:
     def store_rounded(self, value: Any, row: Any, column: Any, dtype: torch.dtype, salt: Any) -> None:
         """Store `storage.rounding.rounded` of `value` in a row of `dtype`."""
         builder, kind, limits = self.builder, value.type, torch.finfo(dtype)
-        words, spacing = ir.VectorType(_I32, kind.count), 1 << DROPPED_BITS[dtype]
+        words, halves = ir.VectorType(_I32, kind.count), ir.VectorType(_I16, kind.count)
+        spacing = 1 << DROPPED_BITS[dtype]
 
         def each(vector: Any, number: float) -> Any:
             return vector([number] * kind.count)
 
         factors = builder.bitcast(builder.gep(self._factors(), [_I64(0), column]), words.as_pointer())
         noise = builder.mul(self.splat(builder.trunc(salt, _I32), words), builder.load(factors, align=4))
-        size = self.call("fabs", kind, value)
-        is_finite = builder.fcmp_ordered("<", size, each(kind, math.inf))
-        size = builder.select(
-            builder.fcmp_ordered("<", size, each(kind, limits.max)), size, each(kind, limits.max)
-        )
-        if dtype is torch.float16:
+        noise, size = builder.and_(noise, each(words, spacing - 1)), self.call("fabs", kind, value)
+        is_in_range = builder.fcmp_ordered("<", size, each(kind, limits.max))
+        if dtype is torch.bfloat16:  # cutting off the low bits leaves the largest value, an infinity or a NaN
+            bits = builder.add(builder.bitcast(value, words), builder.select(is_in_range, noise, words(None)))
+            stored = builder.trunc(builder.lshr(bits, each(words, 16)), halves)
+        else:
             is_tiny = builder.fcmp_ordered("<", size, each(kind, limits.tiny))
             lift = builder.select(is_tiny, each(kind, limits.tiny), kind(None))
-            size = builder.fadd(size, lift)
-        bits = builder.add(builder.bitcast(size, words), builder.and_(noise, each(words, spacing - 1)))
-        size = builder.bitcast(builder.and_(bits, each(words, -spacing)), kind)
-        size = builder.fsub(size, lift) if dtype is torch.float16 else size
-        exact, halves = (
-            builder.select(is_finite, self.call("copysign", kind, size, value), value),
-            ir.VectorType(_I16, kind.count),
-        )
-        if dtype is torch.float16:
+            bits = builder.add(builder.bitcast(builder.fadd(size, lift), words), noise)
+            within = builder.fsub(builder.bitcast(builder.and_(bits, each(words, -spacing)), kind), lift)
+            is_finite = builder.fcmp_ordered("<", size, each(kind, math.inf))
+            size = builder.select(
+                is_in_range, within, builder.select(is_finite, each(kind, limits.max), size)
+            )
+            exact = self.call("copysign", kind, size, value)
             stored = builder.bitcast(builder.fptrunc(exact, ir.VectorType(ir.HalfType(), kind.count)), halves)
-        else:  # arithmetic gives only quiet NaNs, which stay NaNs when their low bits are cut off
-            stored = builder.trunc(builder.lshr(builder.bitcast(exact, words), each(words, 16)), halves)
         builder.store(stored, self._half_at(row, column, kind.count), align=2)
 
     def _half_at(self, row: Any, column: Any, count: int) -> Any:
