@@ -52,6 +52,9 @@ bench: .venv/ready .venv-bench/ready
 	.venv-bench/bin/python benchmarks/storage.py --device cpu
 	.venv/bin/python benchmarks/sharded_step.py --kinds mesh
 	.venv-bench/bin/python benchmarks/sharded_step.py --kinds ranks
+	# This earlier FBGEMM has the faster row-wise Adagrad and lookup.
+	.venv/bin/pip install --quiet fbgemm-gpu-cpu==1.4.2
+	.venv/bin/python benchmarks/cpu_step.py
 	for name in cpu_step shapes cpu_survey interfaces keyed checkpoint readers train_command; do \
 		.venv-bench/bin/python benchmarks/$$name.py || exit; \
 	done

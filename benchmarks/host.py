@@ -26,7 +26,7 @@ ROWS = [
 ]  # fmt: skip
 BAG_SIZES = (3, 2, 1, 2, 6, 1, 1, 1, 1, 7, 3, 8, 1, 6, 9, 5, 1, 1, 1, 12, 100, 27, 10, 3, 1, 1)
 KINDS = ("multi-hot", "one-hot", "ragged", "weighted")
-BATCH_SIZE, BATCHES, TURNS = 16_384, 4, 7
+BATCH_SIZE, BATCHES, TURNS = 16_384, 4, 6
 DIM = 2  # the host's work does not depend on it, and the tables have to fit this machine
 
 
@@ -74,47 +74,53 @@ def google(python, batches, shards):
             yield milliseconds
 
 
-def our_step(shards, tpu_layout, keyed):
-    """A function from a batch to the milliseconds of the preparer, and then of the main thread."""
+def our_stages(shards, tpu_layout, keyed):
+    """Functions that time the preparer on a batch, and all that is then left for the main thread."""
     tables = [
         te.KeyedTable(str(number), min(rows, 2_000_000), DIM, "sum", **keyed)
         if keyed is not None
-        else te.Table(str(number), rows, DIM, "sum", initializer=te.init.Constant(0))
+        else te.Table(str(number), rows, DIM, "sum")
         for number, rows in enumerate(ROWS)
     ]
     mesh = te.xla_mesh(shards, tpu_layout=tpu_layout) if shards > 1 else None
-    model = te.EmbeddingCollection(tables, device=te.xla_device(tpu_layout=tpu_layout), shard_over=mesh)
+    device = te.xla_device(tpu_layout=tpu_layout)
+    model = te.EmbeddingCollection(tables, device="meta", shard_over=mesh).to_empty(device=device)
     optimizer = te.optim.Adagrad(model.parameters())
     prepare = model.preparer()
 
-    def step(batch):
+    def preparer(batch):
         start = time.perf_counter()
-        prepared = prepare(batch)
+        prepare(batch)
+        return {"preparer": 1000 * (time.perf_counter() - start)}
+
+    def rest(batch):
         # The virtual devices run on the same cores, so the clock would count the waits for a core.
-        middle, thread_start = time.perf_counter(), time.thread_time()
+        prepared, start = prepare(batch), time.thread_time()
         model(prepared).concat().square().sum().backward()
         optimizer.step()
         optimizer.zero_grad()
-        main = time.thread_time() - thread_start
+        milliseconds = 1000 * (time.thread_time() - start)
         xla.wait()
-        return {"preparer": 1000 * (middle - start), "main": 1000 * main}
+        return milliseconds
 
-    return step
+    return preparer, rest
 
 
 def measure(python, kind, shards, tpu_layout, keyed=None):
-    """Median milliseconds. The first two turns, which compile and admit keys, are not counted."""
-    batches, step = batches_of(kind), our_step(shards, tpu_layout, keyed)
+    """The median milliseconds of Google's preprocessor, of our preparer, and of our main thread."""
+    batches, (preparer, rest) = batches_of(kind), our_stages(shards, tpu_layout, keyed)
     ours, times = [as_ours(batch, kind) for batch in batches], {}
+    # The first steps compile, and admit the keys.
+    main = statistics.median([*map(rest, ours * 2)][BATCHES:]) if kind == "multi-hot" and shards > 1 else None
     with google(python, batches, shards) as peer:
         contenders = [functools.partial(peer, way) for way in ("stacked", "unstacked")]
         for turn in range(TURNS):
-            for contender in [*contenders, lambda batch: step(ours[batch])]:
+            for contender in [*contenders, lambda batch: preparer(ours[batch])]:
                 for batch in range(BATCHES):
                     for name, milliseconds in contender(batch).items():
-                        times.setdefault(name, []).extend([milliseconds] * (turn >= 2))
+                        times.setdefault(name, []).extend([milliseconds] * (turn > 0))
     medians = {name: statistics.median(measured) for name, measured in times.items()}
-    return min(medians["stacked"], medians["unstacked"]), medians["preparer"], medians["main"]
+    return min(medians["stacked"], medians["unstacked"]), medians["preparer"], main
 
 
 def in_a_new_process(*arguments):
@@ -137,7 +143,15 @@ def main():
             for layout in ("TPU", "plain"):
                 times = in_a_new_process(arguments.peer_python, kind, shards, layout == "TPU")
                 peer, preparer, rest = results[kind, shards, layout] = times
-                show(kind, shards, layout, peer, preparer, peer / preparer, rest, rest / peer)
+                show(
+                    kind,
+                    shards,
+                    layout,
+                    peer,
+                    preparer,
+                    peer / preparer,
+                    *((rest, rest / peer) if rest else "--"),
+                )
     for (kind, shards, layout), (peer, preparer, rest) in results.items():
         is_headline, name = kind == "multi-hot" and shards > 1, f"{kind}, {shards} shards, {layout} layout"
         verdict(f"preparer, {name}", peer / preparer, at_least=2.5 if is_headline else 2)
