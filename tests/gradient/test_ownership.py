@@ -32,6 +32,11 @@ HOLDERS = {
 BETWEEN = {"nothing": lambda out: out, "a view": lambda out: out.view(2, 4).view(4, 2)}
 
 
+@pytest.fixture(autouse=True)
+def _however_small(monkeypatch):
+    monkeypatch.setattr("torchtpuemb.lookup.tracking._WORTH_KEEPING", 0)
+
+
 def overwrite(held):
     held = held() if isinstance(held, weakref.ref) else held
     if isinstance(held, np.ndarray):

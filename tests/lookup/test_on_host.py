@@ -158,6 +158,8 @@ def test_what_crosses_is_the_distinct_rows_or_the_sums_whichever_are_fewer(bag_s
     )
     with sending as send, fetching as fetch:
         bag(torch.randint(rows, (512, bag_size))).sum().backward()
+        assert not fetch.called  # so the backward pass has not waited for the device
+        te.optim.SGD(bag.parameters()).step()
     crossed = [call.args[0] for call in (*send.call_args_list, *fetch.call_args_list)]
     lengths = [len(tensor) for tensor in crossed if tensor.is_floating_point()]
     assert len(lengths) == 2

@@ -100,7 +100,9 @@ kinds = pytest.mark.parametrize(("weighted", "gaps"), [(False, False), (True, Fa
 
 
 @kinds
-def test_one_devices_lineup(weighted, gaps):
+@pytest.mark.parametrize("few_ids", [0, 2**30], ids=["by threads", "in one pass"])
+def test_one_devices_lineup(weighted, gaps, few_ids, monkeypatch):
+    monkeypatch.setattr("torchtpuemb.plan.lineup._FEW_IDS", few_ids)
     (plan, expected), sizing = random_plan(1, weighted, gaps), sizing_for(1, (42, 128))
     lineup = line_up([plan], sizing, of_replies=False, training=True)
     assert np.array_equal(pooled(lineup, 0, shard_values(sizing.partition, 0)), expected_sums(expected))

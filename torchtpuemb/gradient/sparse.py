@@ -25,6 +25,7 @@ class SparseGradient(ABC):
     """
 
     repeats = False  # whether a row has an entry for each time that it was looked up, in order
+    is_elsewhere = False  # whether `at_hand` may have to wait for a device
 
     def __init__(self, space: RowSpace) -> None:
         self.space = space
@@ -33,6 +34,10 @@ class SparseGradient(ABC):
     @abstractmethod
     def listed(self) -> "RowValues":
         """The same gradient as a list of rows, which may have `repeats`."""
+
+    def at_hand(self) -> "SparseGradient":
+        """The same gradient, fetched if it was left on another device."""
+        return self
 
     def summed(self) -> "RowValues":
         """The same gradient with each row once."""

@@ -4,18 +4,20 @@ The host does an ordinary lookup. What crosses is the sum of each bag, or each d
 fewer. The device then combines the rows, as it does the replies of shards.
 """
 
-from collections.abc import Mapping, Sequence
+import weakref
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from torchtpuemb import _torch
 from torchtpuemb.backends.backend import Backend
 from torchtpuemb.distributed.exchange import Exchange
 from torchtpuemb.distributed.team import Tag
 from torchtpuemb.gradient.space import RowSpace
-from torchtpuemb.gradient.sparse import SparseGradient
+from torchtpuemb.gradient.sparse import RowValues, SparseGradient
 from torchtpuemb.lookup.routing import Combining, Lookup, Routed, Router, start_lookup
 from torchtpuemb.plan import route
 from torchtpuemb.plan.capacity import Sizing
@@ -68,25 +70,35 @@ class Crossing:
         partition = Partition(space.partition.lengths)
         self.device_space = backend.space_class(partition, space.dim, space.dtype, backend, exchange)
         self.router = CrossingRouter(Router.of(space, keep_repeats), type(backend), self.device_space.sizing)
+        self._coming: ComingList = []
 
     def start_lookup(
         self, space: RowSpace, plan: Plan, crossed: Crossed, tag: Tag | None, **options: bool
     ) -> "CrossingLookup":
+        while self._coming and not _torch.is_in_backward():  # or an accumulation would fill the device
+            if gradient := self._coming.pop(0)():
+                gradient.at_hand()
         on_host = start_lookup(space, crossed.plan, crossed.routed, tag, **options)
-        return CrossingLookup(on_host, self.device_space, plan, crossed.combining)
+        # Ranks must send each other their gradients in one order, and a gradient must know if it has repeats.
+        must_fetch_now = space.exchange.spans_processes or options["keep_repeats"]
+        return CrossingLookup(
+            on_host, self.device_space, plan, crossed.combining, None if must_fetch_now else self._coming
+        )
 
 
 class CrossingLookup(Lookup):
-    """The host's lookup, with its results on a device."""
+    """The host's lookup, with its results on a device. Without `coming`, its gradient is fetched at once."""
 
-    def __init__(self, on_host: Lookup, device_space: RowSpace, plan: Plan, combining: Any) -> None:
+    def __init__(
+        self, on_host: Lookup, device_space: RowSpace, plan: Plan, combining: Any, coming: "ComingList | None"
+    ) -> None:
         self.space, self.answering, self.needs_gradient = (
             on_host.space,
             on_host.answering,
             on_host.needs_gradient,
         )
         self.ids, self.padding = on_host.ids, on_host.padding
-        self._on_host, self._device_space = on_host, device_space
+        self._on_host, self._device_space, self._coming = on_host, device_space, coming
         self._combining = combining and Combining(device_space, plan, combining, self.needs_gradient)
 
     def pool(self, weights: Mapping[int, Tensor]) -> list[Tensor]:
@@ -105,9 +117,51 @@ class CrossingLookup(Lookup):
         return space.send(values.chunk(shards) if shards > 1 else [values])
 
     def gradient(self, blocks: Sequence[Tensor], are_own: bool) -> SparseGradient:
-        space = self._device_space
+        space, on_host = self._device_space, self._on_host
         if self._combining:
             blocks = [space.exchange.to_whole(self._combining.reply_gradient(blocks, self._rows))]
-        space.runtime.launch()  # or the backward pass would be run for each fetch, and then again
-        with torch.no_grad():
-            return self._on_host.gradient(list(map(space.runtime.fetch, blocks)), are_own=True)
+        else:
+            blocks = [block.clone() for block in blocks]  # their owner may change them
+
+        @torch.no_grad()
+        def fetch() -> SparseGradient:
+            # Or the backward pass would be run for each fetch, and then again. But a hook that reads the
+            # gradient runs in the host's thread of that pass, while the device's is still recording.
+            if self._coming is None or not _torch.is_in_backward():
+                space.runtime.launch()
+            return on_host.gradient(list(map(space.runtime.fetch, blocks)), are_own=True)
+
+        return fetch() if self._coming is None else _Coming(self.space, fetch, self._coming)
+
+
+class _Coming(SparseGradient):
+    """A gradient that stays on the device until it is needed, so that `backward()` does not wait.
+
+    Args:
+        coming: Where all such gradients of a cohort are listed, oldest first.
+    """
+
+    is_elsewhere = True
+
+    def __init__(self, space: RowSpace, fetch: Callable[[], SparseGradient], coming: "ComingList") -> None:
+        super().__init__(space)
+        self._source: SparseGradient | Callable[[], SparseGradient] = fetch
+        self._coming = coming
+        coming.append(weakref.ref(self))
+
+    def at_hand(self) -> SparseGradient:
+        if not isinstance(self._source, SparseGradient):
+            self._source = self._source()
+        return self._source
+
+    def listed(self) -> RowValues:
+        return self.at_hand().listed()
+
+    def _plus(self, other: SparseGradient) -> SparseGradient:
+        return _Coming(self.space, lambda: self.at_hand().plus(other.at_hand()), self._coming)
+
+    def added_to(self, earlier: SparseGradient) -> SparseGradient:
+        return _Coming(self.space, lambda: earlier.plus(self.at_hand()), self._coming)
+
+
+type ComingList = list[weakref.ref[_Coming]]

@@ -14,6 +14,8 @@ from torchtpuemb.keys.holds import Watch
 from torchtpuemb.lookup.cohort import Cohort
 from torchtpuemb.lookup.routing import Lookup
 
+_WORTH_KEEPING = 1 << 15  # elements; fewer are copied sooner than their holders are counted
+
 
 class Pooled(NamedTuple):
     """One plan's blocks, with the cohort, the lookup and the weights that they came from."""
@@ -45,13 +47,15 @@ class _Track(torch.autograd.Function):
     def forward(context: Any, tracked: Sequence[Pooled], *_weights: Tensor) -> Any:
         # Not the blocks themselves, which would then keep their own node alive.
         context.lookups = [(one.cohort, one.lookup, list(one.weights), len(one.blocks)) for one in tracked]
-        context.is_on_host = all(one.cohort.output_backend.is_host for one in tracked)
-        return tuple(block for one in tracked for block in one.blocks)
+        blocks = [block for one in tracked for block in one.blocks]
+        is_large = sum(map(Tensor.numel, blocks)) >= _WORTH_KEEPING
+        context.may_keep = is_large and all(one.cohort.output_backend.is_host for one in tracked)
+        return tuple(blocks)
 
     @staticmethod
     @_torch.never_compiled
     def backward(context: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
-        are_own = context.is_on_host and are_unshared(gradients)
+        are_own = context.may_keep and are_unshared(gradients)
         if torch.is_grad_enabled() and any(gradient.requires_grad for gradient in gradients):
             raise NotImplementedError(
                 "a table's gradient cannot be differentiated again (create_graph=True); "

@@ -37,6 +37,7 @@ _TORCH_KEYS = (
     "maximize",
     "lr_decay",
 )
+_AS_IT_IS = nullcontext()
 _DEVICE = operator.attrgetter("device")
 _MAY_CHANGE_IN_PLACE = {list, tuple, Tensor}
 
@@ -82,8 +83,8 @@ class RowOptimizer(torch.optim.Optimizer):
                 backend.launch_before_update(p.nbytes for p in parameters if table_of(p))
         # Slots that were made in inference mode could not be trained outside it.
         with (
-            torch.inference_mode(False) if torch.is_inference_mode_enabled() else nullcontext(),
-            torch.no_grad(),
+            torch.inference_mode(False) if torch.is_inference_mode_enabled() else _AS_IT_IS,
+            torch.set_grad_enabled(False),
         ):
             self._update()
         for backend in backends:

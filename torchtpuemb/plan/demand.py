@@ -23,7 +23,7 @@ from torchtpuemb.plan.plan import TABLE
 
 _IDS_PER_BIN, _MOST_BINS = 1 << 13, 128
 _PIECES_AHEAD = 4
-_ELEMENTS_PER_ID = 4  # what an id costs, in the terms of `threads_for`
+_ELEMENTS_PER_ID = 1  # what an id costs, in the terms of `threads_for`
 
 
 class _Work(NamedTuple):

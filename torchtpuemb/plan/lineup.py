@@ -1,7 +1,7 @@
 """A lookup as the arrays that a device is sent: every id in its place, padded to sizes that rarely change."""
 
 import itertools
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,7 +12,9 @@ from torchtpuemb._parallel import claim_one, threaded, threads_for
 from torchtpuemb._recycling import FOR_PLANS
 from torchtpuemb.plan.capacity import OUTSIDE, Sizing
 from torchtpuemb.plan.demand import Demand
+from torchtpuemb.plan.distinct import write_leaders
 from torchtpuemb.plan.lanes import RAGGED, Lanes, lanes_of
+from torchtpuemb.plan.partition import Partition
 from torchtpuemb.plan.pieces import FIRST_ID, IDS, PIECE_START, PIECE_STOP, RUN, SEGMENT, SOURCE, Pieces
 from torchtpuemb.plan.plan import BAGS, FIRST_BAG, START, TABLE, Block, Plan
 
@@ -22,6 +24,7 @@ BAG_OF = "bag of"  # for each id of a ragged lane, its vector among those lanes'
 ADDS = "adds"  # for each id, its position among `ROWS`
 ROWS = "rows"  # the distinct rows
 
+_FEW_IDS = 1 << 16  # so many are de-duplicated quicker in one pass than a `Demand` is set up
 _NO_STARTS = np.empty((0, 0), np.int64)
 _ELEMENTS_PER_ID = 1  # what placing an id costs, in the terms of `threads_for`
 
@@ -53,8 +56,9 @@ class Lineup:
         if RAGGED in lanes.stretches:
             sizes[BAG_OF] = ragged_ids
         self.forward_length = sum(sizes.values())  # the rest is for the gradient and the update
+        self._row_names: list[Hashable] = [] if distinct_rows is None else [ROWS, *per_lines]
         if distinct_rows is not None:
-            sizes |= {ADDS: self.size} | dict.fromkeys([ROWS, *per_lines], distinct_rows)
+            sizes |= {ADDS: self.size} | dict.fromkeys(self._row_names, distinct_rows)
         starts = itertools.accumulate(sizes.values(), initial=0)
         # The start and the size of each index. Those that reorder a block are named (what they give, block).
         self.extents: Mapping[Hashable, tuple[int, int]] = dict(zip(sizes, zip(starts, sizes.values())))  # noqa: B905
@@ -83,17 +87,19 @@ class Lineup:
         """`[shard, name]`: where those begin in the flat `indices`."""
         return np.add.outer(np.multiply(shards, self.indices.shape[1]), [self.extents[n][0] for n in names])
 
-    def note_rows(self, demand: Demand, first_shard: int, request_starts: np.ndarray = _NO_STARTS) -> None:
+    def write_rows(self, demand: Demand, first_shard: int, request_starts: np.ndarray = _NO_STARTS) -> None:
         """Write the distinct rows of the demand's owners, and what they read and add to for each request."""
         shards = range(first_shard, first_shard + len(demand.rows))
-        names = [ROWS, *demand.per_lines] if ROWS in self.extents else []
+        names = self._row_names
         to_positions = self.extents[ADDS][0] - self.extents[READS][0] if names else 0
         row_starts = self.starts(names, shards).astype(np.int64)
         demand.write_rows(self.indices.reshape(-1), row_starts, request_starts, to_positions)
-        for shard, count in zip(shards, demand.rows, strict=True):
-            self.row_counts[shard] = count
-            for name in names:
-                self[name][shard, count:] = OUTSIDE
+
+    def end_rows(self, shard: int, count: int) -> None:
+        """Pad a shard's `count` distinct rows, and their leaders."""
+        self.row_counts[shard] = count
+        for name in self._row_names:
+            self[name][shard, count:] = OUTSIDE
 
 
 class _Seating:
@@ -101,9 +107,10 @@ class _Seating:
 
     def __init__(self, pieces: Pieces, lanes: Lanes, first_shard: int) -> None:
         self.pieces, self._first_shard = pieces, first_shard
-        self._seats, self.ragged_ids, self._is_full = _seats(
+        self._seats, ragged_ids, self._is_full = _seats(
             pieces.runs, lanes.sizes, lanes.firsts, lanes.fixed_ids, pieces.sources
         )
+        self.ragged_ids: list[int] = ragged_ids.tolist()  # of each source
         self._threads = threads_for(len(pieces.plan.ids) * _ELEMENTS_PER_ID)
 
     def put_bags(self, lineup: Lineup) -> None:
@@ -136,7 +143,7 @@ class _Seating:
             demand.write_places(lineup.indices.reshape(-1), starts, reply_starts)
 
     def _pad(self, by_shard: np.ndarray, fixed_ids: int, filler: int) -> None:
-        for source, ragged_ids in enumerate(self.ragged_ids.tolist()):
+        for source, ragged_ids in enumerate(self.ragged_ids):
             by_shard[self._first_shard + source, (fixed_ids + ragged_ids) :] = filler
             if not self._is_full[source]:
                 by_shard[self._first_shard + source, :fixed_ids] = filler
@@ -161,15 +168,15 @@ def line_up(plans: Sequence[Plan], sizing: Sizing, *, of_replies: bool, training
     for shard, plan in enumerate(plans):
         lanes = lanes_of(plan.segments, plan.blocks, all_ragged)
         seatings.append(_Seating(Pieces(plan), lanes, shard))
-    demands, per_lines = [], sizing.per_lines
+    per_lines, found = sizing.per_lines, []
     if training and not of_replies:
-        demands = [Demand(one.pieces, sizing.shard_partition, per_lines) for one in seatings]
+        found = [_distinct_rows(one.pieces, sizing.shard_partition, per_lines) for one in seatings]
 
     is_ragged = RAGGED in lanes.stretches
-    needs = [max(int(one.ragged_ids[0]) for one in seatings), max((d.rows[0] for d in demands), default=0)]
+    needs = [max(one.ragged_ids[0] for one in seatings), max((count for count, _ in found), default=0)]
     ragged_ids, distinct_rows = sizing.fit(purpose := (of_replies, training, is_ragged), needs)
     lineup = Lineup(
-        lanes, plans[0], sizing, ragged_ids * is_ragged, distinct_rows if demands else None, per_lines
+        lanes, plans[0], sizing, ragged_ids * is_ragged, distinct_rows if found else None, per_lines
     )
     lineup.fitted.append((purpose, needs))
     for seating in seatings:
@@ -177,11 +184,34 @@ def line_up(plans: Sequence[Plan], sizing: Sizing, *, of_replies: bool, training
         seating.put_ids(
             lineup, READS, seating.pieces.plan.ids, None if of_replies else sizing.partition.starts
         )
-    for shard, demand in enumerate(demands):
-        # One source asks for each distinct row once, so a reply's place is that row's position.
-        seatings[shard].put_places(lineup, ADDS, demand, np.zeros((1, 1), np.int64))
-        lineup.note_rows(demand, shard)
+    for shard, (count, write) in enumerate(found):
+        write(lineup, seatings[shard], shard)
+        lineup.end_rows(shard, count)
     return lineup
+
+
+def _distinct_rows(
+    pieces: Pieces, partition: Partition, per_lines: Sequence[int]
+) -> tuple[int, Callable[[Lineup, _Seating, int], None]]:
+    """How many rows one shard's plan reads, and what writes them, their leaders and `ADDS` into a lineup."""
+    if len(pieces.plan.ids) > _FEW_IDS:
+        demand = Demand(pieces, partition, per_lines)
+
+        def write_demand(lineup: Lineup, seating: _Seating, shard: int) -> None:
+            # One source asks for each distinct row once, so a reply's place is that row's position.
+            seating.put_places(lineup, ADDS, demand, np.zeros((1, 1), np.int64))
+            lineup.write_rows(demand, shard)
+
+        return demand.rows[0], write_demand
+    rows, positions = pieces.plan.distinct_rows(partition.starts)
+
+    def write(lineup: Lineup, seating: _Seating, shard: int) -> None:
+        seating.put_ids(lineup, ADDS, positions)
+        lineup[ROWS][shard, : len(rows)] = rows
+        for per_line in per_lines:
+            write_leaders(rows, per_line, 0, lineup[per_line][shard])
+
+    return len(rows), write
 
 
 def line_up_exchange(plan: Plan, sizing: Sizing, *, training: bool) -> tuple[Lineup, Lineup]:
@@ -191,7 +221,7 @@ def line_up_exchange(plan: Plan, sizing: Sizing, *, training: bool) -> tuple[Lin
     demand = Demand(pieces, sizing.partition, sizing.per_lines if training else ())
     lanes = lanes_of(plan.segments, pieces.blocks, all_ragged=False)
     seating, is_ragged = _Seating(pieces, lanes, 0), RAGGED in lanes.stretches
-    needs = [int(demand.asked.max()), max(demand.rows), int(seating.ragged_ids.max()) * is_ragged]
+    needs = [int(demand.asked.max()), max(demand.rows), max(seating.ragged_ids) * is_ragged]
     room, distinct_rows, ragged_ids = sizing.fit(purpose := ("exchange", is_ragged), needs)
     slots = room * np.arange(shards)  # each shard has the same room for each other
 
@@ -200,7 +230,9 @@ def line_up_exchange(plan: Plan, sizing: Sizing, *, training: bool) -> tuple[Lin
     answering = Lineup(replies, requests, sizing, 0, distinct_rows if training else None, demand.per_lines)
     answering.ids = int(demand.asked.sum())
     answering.fitted.append((purpose, needs))
-    answering.note_rows(demand, 0, answering.starts([READS], range(shards)) + slots)
+    answering.write_rows(demand, 0, answering.starts([READS], range(shards)) + slots)
+    for shard, count in enumerate(demand.rows):
+        answering.end_rows(shard, count)
     for name in answering.extents.keys() & {READS, ADDS}:
         _pad_requests(answering.indices, answering.extents[name][0], room, demand.asked)
 

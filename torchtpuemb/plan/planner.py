@@ -19,6 +19,7 @@ from torchtpuemb.plan.inputs import MAX_IDS, Input, bags_in, is_ready
 from torchtpuemb.plan.plan import SEGMENT_FIELDS, Block, Plan
 
 _KIND, _IS_NESTED = operator.attrgetter("shape", "dtype", "device"), operator.attrgetter("is_nested")
+_NO_GAINS: dict[type, np.ndarray] = {kind: np.empty(0, kind) for kind in (np.float32, np.float64)}
 _KEEP = {None: packing.KEEP_ALL, "first": packing.KEEP_FIRST, "last": packing.KEEP_LAST}
 
 
@@ -109,7 +110,7 @@ def _packed(
             f"the limit is {MAX_IDS:,} of each"
         )
     ids, bounds = FOR_PLANS.empty((count,), types.ids), FOR_PLANS.empty((bags + 1,), np.int64)
-    gains = _weights(inputs, count, types.gains) if weighted else np.empty(0, types.gains)
+    gains = _weights(inputs, count, types.gains) if weighted else _NO_GAINS[types.gains]
     tasks = np.zeros((count // packing.IDS_PER_TASK + len(segments) + 1, packing.TASK_FIELDS), np.int64)
     threads = threads_for(count // 2)
     packing.pack(threads, (described, declared, ids, bounds, gains, tasks))

@@ -112,7 +112,7 @@ class BagGradients(SparseGradient):
     @staticmethod
     def of(gradient: SparseGradient) -> "BagGradients":
         """Any gradient without repeats, as one bag for each row if it has been summed."""
-        if isinstance(gradient, BagGradients) and gradient._listed is None:
+        if isinstance(gradient := gradient.at_hand(), BagGradients) and gradient._listed is None:
             return gradient
         summed, partition = gradient.summed(), gradient.space.partition
         rows, tables = summed.rows[0], partition.tables_of(summed.rows[0])
@@ -137,7 +137,7 @@ class BagGradients(SparseGradient):
         return self._listed
 
     def _plus(self, other: SparseGradient) -> SparseGradient:
-        return _sum(self, other)
+        return other.added_to(self) if other.is_elsewhere else _sum(self, other)
 
     def added_to(self, earlier: SparseGradient) -> SparseGradient:
         return _sum(earlier, self)
@@ -157,9 +157,10 @@ class CpuPooling(Pooling):
 
     def pool(self, weights: Mapping[int, Tensor]) -> list[Tensor]:
         found, _copies = _addresses(weights.values())
-        addresses = np.zeros(len(self._space.signatures), np.int64)
-        addresses.put(list(weights), found)
-        return self._pool(addresses, self._space.look_up, self._space.storage_dtype)
+        addresses = [0] * len(self._space.signatures)
+        for number, address in zip(weights, found, strict=True):
+            addresses[number] = address
+        return self._pool(np.array(addresses), self._space.look_up, self._space.storage_dtype)
 
     def combine(self, replies: Tensor) -> list[Tensor]:
         return self._pool(np.array([replies.data_ptr()]), self._space.assign, self._space.dtype)
@@ -320,7 +321,7 @@ class CpuBackend(Backend, device_type="cpu"):
         scalars = update.scalars_as(bags.space.dtype, self.send)
         roundings = _NO_ROUNDING if storage_dtype is bags.space.dtype else _roundings(states, len(targets))
         addresses, copies = _addresses(tensors)
-        targets.put(_places(tuple(states), width), addresses)
+        targets.ravel()[_places(tuple(states), width)] = addresses
         bags.space.run(loop, *bags.joined(), targets, scalars.data_ptr(), roundings)
         for original, copy in copies:
             original.copy_(copy)
