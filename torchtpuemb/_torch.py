@@ -66,6 +66,16 @@ def watched_only_if_needed[Function: Callable[..., Any]](step: Function) -> Func
     return choose  # type: ignore[return-value]
 
 
+def call_without_grad(function: Callable[[], None]) -> None:
+    """`torch.no_grad()` around a call, without the objects that cost a small step a hundredth of its time."""
+    was_enabled = torch.is_grad_enabled()
+    try:
+        torch._C._set_grad_enabled(False)
+        function()
+    finally:
+        torch._C._set_grad_enabled(was_enabled)
+
+
 def version(tensor: Tensor) -> int:
     """Goes up when the tensor, or a view of it, is changed in place."""
     return 0 if tensor.is_inference() else tensor._version

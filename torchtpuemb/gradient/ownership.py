@@ -18,13 +18,9 @@ Gradients = tuple[Tensor, ...]
 _counts_when_alone: set[Any] = set()
 
 
+@_torch.never_compiled
 def are_unshared(gradients: Gradients) -> bool:
-    """Whether nothing else holds any of them.
-
-    Args:
-        gradients: The very tuple of a `backward(context, *gradients)` on the host that is `never_compiled`,
-            before any of them gets a name.
-    """
+    """For the very tuple of a `backward(context, *gradients)` on the host, before any of them gets a name."""
     if _torch.is_transforming():
         return False
     if not _counts_when_alone and not _torch.is_observed():
@@ -53,7 +49,6 @@ class _Probe(torch.autograd.Function):
         return leaf.clone()
 
     @staticmethod
-    @_torch.never_compiled
     def backward(context: Any, *gradients: Tensor) -> tuple[None, None]:
         context.found += _holder_counts(gradients)
         return None, None

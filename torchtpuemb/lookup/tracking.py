@@ -6,7 +6,6 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from torchtpuemb import _torch
 from torchtpuemb.gradient.ownership import are_unshared
 from torchtpuemb.gradient.row_gradient import RowGradient
 from torchtpuemb.gradient.table_gradient import TableGradient
@@ -53,7 +52,6 @@ class _Track(torch.autograd.Function):
         return tuple(blocks)
 
     @staticmethod
-    @_torch.never_compiled
     def backward(context: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
         are_own = context.may_keep and are_unshared(gradients)
         if torch.is_grad_enabled() and any(gradient.requires_grad for gradient in gradients):

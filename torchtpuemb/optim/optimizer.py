@@ -2,7 +2,6 @@
 
 import operator
 from collections.abc import Callable, Iterable
-from contextlib import nullcontext
 from typing import Any, NamedTuple
 
 import torch
@@ -37,7 +36,6 @@ _TORCH_KEYS = (
     "maximize",
     "lr_decay",
 )
-_AS_IT_IS = nullcontext()
 _DEVICE = operator.attrgetter("device")
 _MAY_CHANGE_IN_PLACE = {list, tuple, Tensor}
 
@@ -81,12 +79,11 @@ class RowOptimizer(torch.optim.Optimizer):
             backends = [*map(backend_of, set(map(_DEVICE, parameters)))]
             for backend in backends:
                 backend.launch_before_update(p.nbytes for p in parameters if table_of(p))
-        # Slots that were made in inference mode could not be trained outside it.
-        with (
-            torch.inference_mode(False) if torch.is_inference_mode_enabled() else _AS_IT_IS,
-            torch.set_grad_enabled(False),
-        ):
-            self._update()
+        if torch.is_inference_mode_enabled():  # slots that were made in it could not be trained outside it
+            with torch.inference_mode(False):
+                _torch.call_without_grad(self._update)
+        else:
+            _torch.call_without_grad(self._update)
         for backend in backends:
             backend.end_step()
 
