@@ -221,4 +221,4 @@ def wait_for_collectives(result: Any) -> None:
     """Wait for the work that a function of `torch.distributed`, or the operation under it, has returned."""
     for part in tree_leaves(result):
         if isinstance(part, torch.ScriptObject | torch.distributed.Work):
-            part.wait()
+            part.wait()  # type: ignore[union-attr]

@@ -8,7 +8,8 @@ import torchtpuemb as te
 from torchtpuemb.plan import inputs
 from torchtpuemb.plan.capacity import OUTSIDE, Sizing
 from torchtpuemb.plan.lanes import RAGGED
-from torchtpuemb.plan.lineup import ADDS, BAG_OF, READS, ROWS, line_up, line_up_exchange
+from torchtpuemb.plan.lineup import ADDS, BAG_OF, READS, ROWS
+from torchtpuemb.plan.lining_up import line_up, line_up_exchange
 from torchtpuemb.plan.partition import Partition
 from torchtpuemb.plan.planner import BoundFeature, NumberTypes, make_plan
 from torchtpuemb.plan.route import routes_of
@@ -102,7 +103,7 @@ kinds = pytest.mark.parametrize(("weighted", "gaps"), [(False, False), (True, Fa
 @kinds
 @pytest.mark.parametrize("few_ids", [0, 2**30], ids=["by threads", "in one pass"])
 def test_one_devices_lineup(weighted, gaps, few_ids, monkeypatch):
-    monkeypatch.setattr("torchtpuemb.plan.lineup._FEW_IDS", few_ids)
+    monkeypatch.setattr("torchtpuemb.plan.lining_up._FEW_IDS", few_ids)
     (plan, expected), sizing = random_plan(1, weighted, gaps), sizing_for(1, (42, 128))
     lineup = line_up([plan], sizing, of_replies=False, training=True)
     assert np.array_equal(pooled(lineup, 0, shard_values(sizing.partition, 0)), expected_sums(expected))

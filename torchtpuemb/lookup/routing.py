@@ -15,17 +15,21 @@ from torchtpuemb.gradient.space import RowSpace
 from torchtpuemb.gradient.sparse import RowValues, SparseGradient
 from torchtpuemb.plan import route
 from torchtpuemb.plan.capacity import Sizing
-from torchtpuemb.plan.lineup import line_up_exchange
+from torchtpuemb.plan.lining_up import line_up_exchange
 from torchtpuemb.plan.pieces import parts_of
 from torchtpuemb.plan.plan import Block, Plan
 
 
 class Routed(NamedTuple):
-    """The host's work for a lookup, as far as it needs no other process. The fields left out are None."""
+    """The host's work for a lookup, as far as it needs no other process.
+
+    An unsharded lookup has only `answering`. One whose shards are all local has `combining` too. Any other
+    has only `routes`, from which the two are made once the requests have been swapped.
+    """
 
     answering: Any = None  # a back end's lineup of the rows that each local shard reads
     combining: Any = None  # and that of the replies, if there are any
-    routes: list[route.Route] | None = None  # in place of both, if the requests have yet to be swapped
+    routes: list[route.Route] | None = None  # of each local shard
 
 
 class Router(NamedTuple):

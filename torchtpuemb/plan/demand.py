@@ -211,6 +211,11 @@ def _prefetch_entries(entries: np.ndarray, bounds: np.ndarray, piece: int, numbe
 
 @inline
 def _number_requests(work: _Work, number: int, positions: np.ndarray, asked: np.ndarray) -> None:
+    """List in `asked` the rows that each source asks of a bin, and give each entry its place in that request.
+
+    The sources come in turn, so a row is new to a source if it was last listed before that source's `first`.
+    This is arithmetic on `is_new`, since a branch would be mispredicted for a third of the entries.
+    """
     latest = np.zeros(work.row_counts[number], np.uint32)  # for each row, 1 + its latest place in `asked`
     count = first = done = np.uint64(0)
     source, entries, bounds = -1, work.entries, work.bounds

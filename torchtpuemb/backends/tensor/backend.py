@@ -13,7 +13,8 @@ from torchtpuemb.distributed.exchange import Exchange
 from torchtpuemb.gradient.space import RowSpace
 from torchtpuemb.gradient.sparse import RowValues, SparseGradient
 from torchtpuemb.plan.capacity import OUTSIDE
-from torchtpuemb.plan.lineup import Lineup, line_up
+from torchtpuemb.plan.lineup import Lineup
+from torchtpuemb.plan.lining_up import line_up
 from torchtpuemb.rules.update import Update
 from torchtpuemb.storage.rounding import column_factors
 from torchtpuemb.storage.runtime import OTHER_DEVICES
