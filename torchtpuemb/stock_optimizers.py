@@ -1,7 +1,8 @@
 """A check that stops torch's optimizers before they step a table that they cannot train.
 
-They would need a sharded table's dense gradient, would hand one key's state on to the next in its row, and
-would not notice that a table has moved to another parameter, or is given no gradient.
+They would need a sharded table's dense gradient, would hand one key's state on to the next in its row,
+would have a host table's state moved by Lightning, and would not notice that a table has moved to another
+parameter, or is given no gradient.
 """
 
 import functools
@@ -22,9 +23,10 @@ def _check(optimizer: torch.optim.Optimizer, _args: Any, _kwargs: Any) -> None:
         check_current(parameter)
         if not ((table := table_of(parameter)) and parameter.requires_grad):
             continue
-        if table.keys or exchange_of(parameter).is_sharded:
+        if table.keys or exchange_of(parameter).is_sharded or table.config.on_host:
+            kind = "keyed" if table.keys else "host" if table.config.on_host else "sharded"
             raise RuntimeError(
-                f"{name} cannot train a {'keyed' if table.keys else 'sharded'} table; use an optimizer of "
+                f"{name} cannot train a {kind} table; use an optimizer of "
                 "te.optim, or te.optim.for_model to keep this one for the dense layers"
             )
         if not table.settings.gives_gradient:

@@ -44,6 +44,8 @@ def test_shards_give_the_bits_of_one_cpu(cluster, dtype, tmp_path):
 def replica(place):
     torch.manual_seed(place.rank)
     bag = te.EmbeddingBag(30, 4, storage_dtype=torch.bfloat16)
+    if place.rank == 0:  # as if it alone had loaded a checkpoint
+        bag.load_state_dict(bag.state_dict() | {"rounding_state": torch.tensor(77)})
     model, optimizer = te.distributed_data_parallel(bag), te.optim.SGD(bag.parameters(), lr=0.01)
     start = bag.weight.detach().clone()
     for _ in range(3):

@@ -140,6 +140,21 @@ def test_compiles_end(cluster):
     assert 0 < counts[3] == counts[-1]
 
 
+def test_an_unpickled_optimizers_slots_stay_too(device):
+    table = te.Embedding(9, 2, on_host=True)
+    (optimizer := te.optim.Adagrad(table.parameters())).slots(table.weight)["accumulators"].fill_(3)
+    table, optimizer = pickle.loads(pickle.dumps((table, optimizer)))
+    _optimizer_to_device(optimizer, device)
+    slot = optimizer.slots(table.weight)["accumulators"]
+    assert (slot.is_cpu, slot.sum()) == (True, 54)
+
+
+def test_torchs_optimizers_are_refused():
+    table = te.Embedding(9, 2, on_host=True)
+    with pytest.raises(RuntimeError, match="cannot train a host table"):
+        torch.optim.Adagrad(table.parameters()).step()
+
+
 def test_a_tied_table_cannot_be_on_the_host():
     model = torch.nn.Sequential(torch.nn.Embedding(5, 2), torch.nn.Linear(2, 5))
     model[1].weight = model[0].weight

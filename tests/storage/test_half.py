@@ -1,9 +1,11 @@
 """Tables in half precision, against float32 ones that hold the same values."""
 
 import copy
+import functools
 import io
 import math
 
+import numpy as np
 import pytest
 import torch
 from support import assert_close, assert_same_bits, host, random_bags, tensor_backend_on_the_cpu
@@ -73,13 +75,19 @@ def test_rounding_is_right_on_average_over_ids_over_columns_and_over_steps(dtype
 
 
 @in_both
-@pytest.mark.parametrize("how", ["one optimizer", "a new one each time", "torch's", "an average"])
+@pytest.mark.parametrize(
+    "how", ["one optimizer", "a new one each time", "torch's", "fused", "an average", "by index"]
+)
 def test_updates_far_below_the_spacing_add_up(dtype, how):
     table, gap = table_of(torch.ones(64, 64), dtype), torch.finfo(dtype).eps
-    optimizer = (torch.optim.SGD if how == "torch's" else te.optim.SGD)(table.parameters(), lr=gap / 50)
+    kinds = {"torch's": torch.optim.SGD, "fused": functools.partial(torch.optim.SGD, fused=True)}
+    optimizer, rows = kinds.get(how, te.optim.SGD)(table.parameters(), lr=gap / 50), table.weight.detach()
     for _ in range(100):
         if how == "an average":
-            table.weight.detach().copy_(table.weight.detach() + gap / 50)
+            rows.copy_(rows + gap / 50)
+            continue
+        if how == "by index":
+            rows[:] = rows[torch.arange(64)] + gap / 50
             continue
         (-table(torch.arange(64)).sum()).backward()
         (te.optim.SGD(table.parameters(), lr=gap / 50) if how.startswith("a new") else optimizer).step()
@@ -95,7 +103,7 @@ def test_only_what_was_not_finite_is_not_finite(device, dtype):
     torch.testing.assert_close(assigned(wanted, dtype, device), expected, rtol=0, atol=0, equal_nan=True)
 
 
-@pytest.mark.parametrize("way", ["checkpoint", "te.load", "state_dict", "pretrained"])
+@pytest.mark.parametrize("way", ["checkpoint", "te.load", "state_dict", "parameters", "pretrained"])
 def test_a_value_beyond_float16_is_refused_and_nothing_changes(way, tmp_path):
     source, table = te.Embedding(3, 2), te.Embedding(3, 2, storage_dtype=F16)
     source.weight.data[2, 1], before = -70_000, host(table.weight)
@@ -105,6 +113,7 @@ def test_a_value_beyond_float16_is_refused_and_nothing_changes(way, tmp_path):
             "checkpoint": lambda: te.checkpoint.load(tmp_path, table),
             "te.load": lambda: te.load(table, None, te.retrieve(source, None, table_id=0), table_id=0),
             "state_dict": lambda: table.load_state_dict(source.state_dict()),
+            "parameters": lambda: table.load_state_dict(source.state_dict(keep_vars=True)),
             "pretrained": lambda: table_of(source.weight.detach(), F16),
         }[way]()
     assert_same_bits(table.weight, before)
@@ -189,7 +198,7 @@ def train(model, optimizer, steps):
     return {name: state["parameters"] for name, state in te.retrieve_all(model).items()}
 
 
-@pytest.mark.parametrize("way", ["checkpoint", "state_dict", "deepcopy", "pickle"])
+@pytest.mark.parametrize("way", ["checkpoint", "state_dict", "state_dict, assigned", "deepcopy", "pickle"])
 def test_a_resumed_run_repeats_exactly(device, way, tmp_path):
     unbroken = train(*keyed_model(BF16, device), range(6))
     train(*(first := keyed_model(BF16, device)), range(3))
@@ -202,6 +211,13 @@ def test_a_resumed_run_repeats_exactly(device, way, tmp_path):
             second := keyed_model(BF16, device), torch.load(tmp_path / "file"), strict=True
         ):
             part.load_state_dict(state)
+    elif way == "state_dict, assigned":
+        torch.save([part.state_dict() for part in first], tmp_path / "file")
+        weights, slots = torch.load(tmp_path / "file")
+        model, _ = keyed_model(BF16, "meta")
+        model.load_state_dict(weights, assign=True)
+        second = model.to(device), te.optim.RowWiseAdagrad(model.parameters())
+        second[1].load_state_dict(slots)
     elif way == "pickle":
         torch.save(first, tmp_path / "file")
         second = torch.load(tmp_path / "file", weights_only=False)
@@ -261,10 +277,36 @@ def test_a_change_to_a_copy_of_the_rows_is_refused_and_one_to_the_weight_is_kept
     table = table_of(torch.ones(4, 2), BF16)
     with pytest.raises(RuntimeError, match="half-precision"):
         table.weight.data[1].zero_()
-    with pytest.raises(ValueError, match="read-only"):
-        table.weight.data.numpy()[1] = 0
+    for array in (table.weight.data.numpy(), np.asarray(table.weight.data), table.weight.data[0].numpy()):
+        with pytest.raises(ValueError, match="read-only"):
+            array[1] = 0
     table.weight.data[1] = 0
     assert table.weight.sum(1).tolist() == [2, 0, 2, 2]
+
+
+@pytest.mark.parametrize("index", [-2, slice(1, 4), [3, 0], torch.tensor([5, -6]), np.array([2])], ids=str)
+def test_indexing_by_rows_reads_and_writes_only_those(device, index, monkeypatch):
+    plain = torch.arange(12.0).view(6, 2)
+    rows = table_of(plain, BF16, device).weight.detach()
+    with monkeypatch.context() as patch:
+        patch.setattr(type(rows), "read", lambda self: pytest.fail("the whole table was read"))
+        assert_same_bits(rows[index], plain[index])
+        rows[index] = plain[index] = torch.tensor([-1.0, 0.5])
+    assert_same_bits(rows, plain)
+
+
+def test_a_transposed_or_reshaped_weight_has_the_right_values(device):
+    plain = torch.arange(12.0).view(6, 2)
+    rows = table_of(plain, BF16, device).weight.detach()
+    for view in (torch.t, torch.flatten, lambda x: x.T, lambda x: x.permute(1, 0), lambda x: x.view(3, 4)):
+        assert_same_bits(view(rows) + 0, view(plain))
+
+
+def test_a_float32_parameter_cannot_be_assigned():
+    table = te.Embedding(3, 2, storage_dtype=BF16)
+    table.weight = torch.nn.Parameter(torch.ones(3, 2))
+    with pytest.raises(RuntimeError, match=r"has a storage_dtype.*weight\.copy_"):
+        table(torch.tensor([0]))
 
 
 def test_another_type_is_refused():

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from torchtpuemb import _torch
-from torchtpuemb.backends import backend_of
+from torchtpuemb.backends import backend_of, exchange_over
 from torchtpuemb.distributed.exchange import UNSHARDED, Exchange
 from torchtpuemb.distributed.team import Tag
 from torchtpuemb.gradient.table_gradient import TableGradient
@@ -29,6 +29,7 @@ from torchtpuemb.plan.plan import BAG_SIZE, Plan
 from torchtpuemb.plan.planner import WIDE, BoundFeature, NumberTypes
 from torchtpuemb.rules.renorm import renorm_update
 from torchtpuemb.storage.stack import TABLE_DTYPES
+from torchtpuemb.storage.view import span_of
 from torchtpuemb.table import EmbeddingTable
 
 _REQUIRES_GRAD = operator.attrgetter("requires_grad")
@@ -228,9 +229,21 @@ class Cohorts(list[Cohort]):
             for number, (table, weight, keys, *_) in cohort.members.items()
             if keys
         }
+        spans = [span_of(member.weight) for member in tables]
+        self.unaligned = [span for span in spans if span.stack.is_half and not span.stack.exchange.is_sharded]
         self.keyed = KeyedTables(keyed) if keyed else None
         changes_tables = keyed or any(cohort.settings.counts_hits for cohort in self)
         self.lock = tables[0].table.lock if changes_tables else contextlib.nullcontext()
+
+    def align_replicas(self) -> None:
+        """Let half-precision tables round as the first rank's do. DDP has sent only their rows."""
+        if torch.is_grad_enabled() and (ddp := _torch.enclosing_ddp()):
+            team = exchange_over(ddp.process_group).team
+            for span, state in zip(
+                self.unaligned, team.gather([one.rounding_state for one in self.unaligned])[0], strict=True
+            ):
+                span.set_rounding_state(state)
+            self.unaligned = []
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         return type(None), ()  # a copy of the module makes its own

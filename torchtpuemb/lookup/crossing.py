@@ -67,6 +67,7 @@ class Crossing:
     """The way between the host's row space `space` and the shards of a device."""
 
     def __init__(self, space: RowSpace, backend: Backend, exchange: Exchange, keep_repeats: bool) -> None:
+        backend.expect_host_tables()
         partition = Partition(space.partition.lengths)
         self.device_space = backend.space_class(partition, space.dim, space.dtype, backend, exchange)
         self.router = CrossingRouter(Router.of(space, keep_repeats), type(backend), self.device_space.sizing)

@@ -34,6 +34,9 @@ def look_up(cohorts: Cohorts, read_batch: Callable[[], Any], module: int, traini
         cohorts.exchange.team.fail(error)
         raise
 
+    if cohorts.unaligned:
+        cohorts.align_replicas()
+
     with cohorts.lock, _torch.without_subclasses():  # or stacked tables would answer from Python
         # Turn keys into rows.
         all_mapped, watch = _map_keys(cohorts, plans, module, training)

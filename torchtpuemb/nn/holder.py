@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from torchtpuemb import _torch
-from torchtpuemb.backends import backend_of, choose_backend
+from torchtpuemb.backends import HOST, backend_of, choose_backend
 from torchtpuemb.backends.backend import Backend
 from torchtpuemb.distributed.exchange import Exchange
 from torchtpuemb.init import Initializer
@@ -19,7 +19,7 @@ from torchtpuemb.nn.homes import Home, OutputDevice, empty_weights, table_dtype
 from torchtpuemb.stock_optimizers import watch_stock_optimizers
 from torchtpuemb.storage.rounding import HALF_DTYPES, check_range
 from torchtpuemb.storage.span import Span
-from torchtpuemb.storage.view import TableView, exchange_of, span_of
+from torchtpuemb.storage.view import TableView, exchange_of, span_of, storage_dtype_of
 from torchtpuemb.table import EmbeddingTable, Quantization, mark_moved, table_of
 
 # The keys in a `state_dict` of what only some tables have.
@@ -33,6 +33,7 @@ class Holder(nn.Module):
     _table: EmbeddingTable
     _exchange: Exchange  # how it was asked to be sharded, which a weight on the meta device does not show
     _half: torch.dtype | None = None  # the type of its outputs, in a half-precision model
+    _loaded_rounding: int | None = None  # until `load_state_dict(assign=True)` has stored the rows anew
     _outputs: OutputDevice | None = None  # if its rows are on the host
 
     def in_use(self, weight: Tensor) -> TableInUse:
@@ -51,10 +52,11 @@ class Holder(nn.Module):
             OutputDevice(backend.device) if self._table.config.on_host and backend.holds_values else None
         )
         if self._outputs:
-            backend.expect_host_tables()
+            watch_stock_optimizers()
         if (span := span_of(self.weight)).stack.is_half and not span.rounding_state:
-            # Not a drawn seed, since the replicas of a table must round alike without being told.
+            # Not a drawn seed, which the ranks that share a table might draw differently.
             span.set_rounding_state(zlib.crc32(self._table.name.encode()) << 30)
+        self._take_rounding()
 
     def register_parameter(self, name: str, param: nn.Parameter | None) -> None:
         if name == "weight" and param is not None:
@@ -90,17 +92,46 @@ class Holder(nn.Module):
         # Torch has made a copy of the dict.
         quantization, rounding = (state_dict.pop(prefix + key, None) for key in (QUANTIZATION, ROUNDING))
         given, span = state_dict.get(f"{prefix}weight"), self._half_span()
-        if span is not None and type(given) is Tensor and given.dim() == 2 and not given.is_meta:
-            check_range(f"{prefix}weight", given, span.stack.storage_dtype)
-            state_dict[f"{prefix}weight"] = given.to(span.stack.storage_dtype)  # the nearest values
+        if (
+            span is not None
+            and isinstance(given, Tensor)
+            and given.shape == self._table.weight.shape
+            and not given.is_meta
+        ):
+            self._load_nearest(span, given.detach(), f"{prefix}weight")
+            state_dict[f"{prefix}weight"] = self._table.weight.detach()  # which leaves torch nothing to copy
         super()._load_from_state_dict(state_dict, prefix, *args)
         if given is not None:
             self._note_load(read_quantization(quantization), rounding)
 
+    @staticmethod
+    def _load_nearest(span: Span, values: Tensor, name: str) -> None:
+        source = span_of(values)
+        if span.stack.storage_dtype is torch.float16:
+            for chunk in source.local_chunks():
+                check_range(name, chunk, torch.float16)
+        span.copy_from(source)
+
     def _note_load(self, quantization: Quantization | None, rounding: Tensor | None) -> None:
         self._table.note_load(quantization)
-        if rounding is not None and (span := self._half_span()) is not None:
-            span.set_rounding_state(int(rounding))
+        self._loaded_rounding = None if rounding is None else int(rounding)
+        self._take_rounding()
+
+    def _take_rounding(self) -> None:
+        """Give the rounding state that was loaded to the rows, once they are in half precision."""
+        if (span := self._half_span()) is not None and self._loaded_rounding is not None:
+            span.set_rounding_state(self._loaded_rounding)
+            self._loaded_rounding = None
+
+    def _check_home(self) -> None:
+        """Raise if a parameter was assigned to `weight` that is not stored as the table was declared."""
+        config, weight = self._table.config, self._table.weight
+        lacks_precision = config.storage_dtype not in (None, storage_dtype_of(weight))
+        if (lacks_precision or (config.on_host and weight.device != HOST.device)) and not weight.is_meta:
+            raise RuntimeError(
+                f"table {config.name!r} has a storage_dtype or is on_host, but a parameter that is stored "
+                "otherwise was assigned or tied to it; use weight.copy_()"
+            )
 
     def _half_span(self) -> Span | None:
         """The table's rows, if they are in half precision."""

@@ -79,6 +79,7 @@ class TableModule(nn.Module, ABC):
         key += map(getattr, weights, itertools.repeat("row_keys"), itertools.repeat(None))
         if (cohorts := self._sorted) is None or cohorts.made_from != key:
             for holder, weight in zip(holders, weights, strict=True):
+                holder._check_home()
                 wanted = self._exchange.for_host_tables() if holder._outputs else self._exchange
                 if exchange_of(weight) is not wanted and not weight.is_meta:
                     raise RuntimeError(

@@ -13,7 +13,7 @@ from torchtpuemb import _torch
 from torchtpuemb.backends import backend_of
 from torchtpuemb.backends.backend import slot_dtype
 from torchtpuemb.optim.links import RuleLink
-from torchtpuemb.optim.slots import check_room_for_slots, copy_into, make_slots, slot_shape
+from torchtpuemb.optim.slots import check_room_for_slots, copy_into, is_misplaced, make_slots, slot_shape
 from torchtpuemb.optim.updates import Updates, name_of
 from torchtpuemb.proto import OptimizationParameters, StateVariableSpecification
 from torchtpuemb.rules import protos
@@ -159,7 +159,7 @@ class RuleOptimizer(RowOptimizer):
         misplaced = [
             (parameter, self.state.pop(parameter))
             for parameter, own in list(self.state.items())
-            if any(isinstance(slot, Tensor) and slot.device != parameter.device for slot in own.values())
+            if any(isinstance(slot, Tensor) and is_misplaced(slot, parameter) for slot in own.values())
         ]
         for parameter, saved in misplaced:
             for name, slot in self.slots(parameter).items():

@@ -71,6 +71,15 @@ def slot_starts(
     ]
 
 
+def is_misplaced(slot: Tensor, parameter: Tensor) -> bool:
+    """Whether a slot is not kept as `make_slots` would keep it."""
+    return slot.device != parameter.device or (_stays_on_host(parameter) and not isinstance(slot, HostSlot))
+
+
+def _stays_on_host(parameter: Tensor) -> bool:
+    return bool((table := table_of(parameter)) and table.config.on_host) and not parameter.is_meta
+
+
 def _start(parameter: Tensor, slot: str, settings: Settings) -> float | None:
     declared = table.config.initial_slots if (table := table_of(parameter)) else {}
     return declared.get(slot, settings[start_setting(slot)])
@@ -84,7 +93,7 @@ def _empty(parameters: Sequence[Tensor], slot: Slot) -> list[Tensor]:
         return [torch.empty_like(first, dtype=slot_dtype(first))]
     stacked = len(parameters) > 1 or backend.fixed_shapes  # a stack has a size of its own
     lengths, dim = list(map(len, parameters)), slot_shape(first, slot)[1]
-    stays = bool((table := table_of(first)) and table.config.on_host) and backend.holds_values
+    stays = _stays_on_host(first)
     slots = empty_tables(lengths, dim, first.dtype, backend, exchange_of(first), stacked=stacked or stays)
     return [HostSlot(span_of(one)) for one in slots] if stays else slots
 

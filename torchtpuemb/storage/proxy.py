@@ -7,6 +7,7 @@ from contextlib import nullcontext
 from types import MethodWrapperType
 from typing import Any, ClassVar, NoReturn
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -34,6 +35,7 @@ def by_function(**shortcuts: Callable[..., Any]) -> Shortcuts:
     return {function: shortcut for name, shortcut in shortcuts.items() for function in functions(name)}
 
 
+_RESHAPES = functions("view", "reshape", "flatten")
 _DETACH = torch.ops.aten.detach.default
 # The properties that have values, and the functions that a proxy answers from its shape and autograd state.
 _VALUE_PROPERTIES = {getattr(Tensor, name) for name in ("data", "T", "mT", "H", "mH", "real", "imag")}
@@ -55,7 +57,7 @@ def is_metadata(function: Any) -> bool:
 
 def is_for_lists(function: Any) -> bool:
     """Whether `function` treats each tensor of a list, by torch's convention for names."""
-    return getattr(function, "__name__", "").startswith(("_foreach_", "_amp_foreach_"))
+    return getattr(function, "__name__", "").startswith(("_foreach_", "_amp_foreach_", "_fused_"))
 
 
 def is_in_place(function: Any) -> bool:
@@ -149,7 +151,9 @@ def _call_on_values(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) 
                 proxy.write(value)
             result = proxy if result is value else result
         elif proxy.is_copy:
-            result = _torch.tree_map_only(Tensor, functools.partial(_guard, proxy=proxy, copy=value), result)
+            result = _torch.tree_map_only(Tensor, functools.partial(_guard, function, proxy, value), result)
+            if isinstance(result, np.ndarray) and proxy.is_floating_point():
+                result.setflags(write=False)  # a change to it would be lost
     return result
 
 
@@ -158,12 +162,13 @@ def _is_collective(function: Any) -> bool:
     return is_operation or (getattr(function, "__module__", None) or "").startswith("torch.distributed")
 
 
-def _guard(result: Tensor, proxy: Proxy, copy: Tensor) -> Tensor:
+def _guard(function: Any, proxy: Proxy, copy: Tensor, result: Tensor) -> Tensor:
     """`result`, unless it is a view of the `copy` of `proxy`, to which a change would be lost."""
     if isinstance(result, Proxy) or not _torch.is_view_of(result, copy) or result.requires_grad:
         return result
-    is_whole = result.numel() == copy.numel() and result.is_contiguous() and result.dtype is copy.dtype
-    return Reshaped(proxy, result.shape) if is_whole else ReadOnly(result)
+    # By the operation, since on XLA a transposed tensor has the strides of a reshaped one.
+    is_reshaped = getattr(function, "overloadpacket", function) in _RESHAPES and result.dtype is copy.dtype
+    return Reshaped(proxy, result.shape) if is_reshaped else ReadOnly(result)
 
 
 class Reshaped(Proxy):

@@ -128,19 +128,19 @@ class Span(NamedTuple):
         ):
             raise RuntimeError(SPREAD_OVER_PROCESSES)
 
-        has_rounded = False
-
         def copy(ids: np.ndarray, out: Tensor) -> None:
-            nonlocal has_rounded
             out.copy_(other.read(ids))
-            if is_update and stack.is_half and not torch.equal(out.to(stack.storage_dtype).float(), out):
-                tables, has_rounded = np.full(len(ids), self.number), True
-                salts = salts_of(stack.rounding_states, stack.partition.length_array, tables, ids)
-                out.copy_(stack.rounded(out, *map(torch.from_numpy, (salts, column_factors(stack.dim)))))
+            if is_update and stack.is_half:
+                out.copy_(self.rounded(ids, out))
 
         self.fill(copy)
-        # An exact copy does not count, since DDP makes one in all replicas but the first.
-        self.set_rounding_state(self.rounding_state + has_rounded)
+        self.set_rounding_state(self.rounding_state + is_update)
+
+    def rounded(self, ids: np.ndarray, values: Tensor) -> Tensor:
+        """New values of the rows `ids`, on the host, rounded stochastically to half precision."""
+        stack, tables = self.stack, np.full(len(ids), self.number)
+        salts = salts_of(stack.rounding_states, stack.partition.length_array, tables, ids)
+        return stack.rounded(values, *map(torch.from_numpy, (salts, column_factors(stack.dim))))
 
     def _on_host(self, length: int) -> Tensor:
         return torch.empty(length, self.stack.dim, dtype=self.stack.dtype, device="cpu")

@@ -12,9 +12,9 @@ from torch import Tensor
 from torchtpuemb import _torch
 from torchtpuemb.distributed.exchange import UNSHARDED, Exchange
 from torchtpuemb.distributed.team import Team
-from torchtpuemb.storage.proxy import GET_DATA, SET_DATA, Proxy, Shortcuts, by_function
+from torchtpuemb.storage.proxy import GET_DATA, SET_DATA, Proxy, ReadOnly, Shortcuts, by_function
 from torchtpuemb.storage.rounding import HALF_DTYPES
-from torchtpuemb.storage.runtime import Runtime, runtime_of
+from torchtpuemb.storage.runtime import Runtime, fetch, runtime_of
 from torchtpuemb.storage.span import SPREAD_OVER_PROCESSES, Span
 from torchtpuemb.storage.stack import Stack, check_length
 
@@ -50,6 +50,7 @@ class TableView(Proxy):
                 else local_values(self).detach()
             )
 
+    @_torch.never_compiled
     def write(self, value: Tensor) -> None:
         self.span.copy_from(span_of(value.cpu()), is_update=True)
 
@@ -58,9 +59,12 @@ class TableView(Proxy):
             raise RuntimeError(SPREAD_OVER_PROCESSES)
         return self.span.read(np.arange(len(self)))
 
+    @_torch.never_compiled
     def _copy(self, source: Any, non_blocking: bool = False) -> Any:
         if not self.is_copy or (self.requires_grad and torch.is_grad_enabled()):
             return NotImplemented
+        if isinstance(source, TableView) and source.span == self.span:
+            return self
         source = source if isinstance(source, TableView) else torch.as_tensor(source).detach().cpu()
         # It may be an average of the rows that are here, which the nearest values would keep from moving.
         source = source if source.shape == self.shape else source.expand(self.shape)
@@ -74,11 +78,34 @@ class TableView(Proxy):
         to_host = self.is_copy and runtime_of(wanted.device).is_host
         return self.to_host().to(wanted.dtype) if to_host else NotImplemented
 
-    def _numpy(self, **options: Any) -> Any:
-        if not self.is_copy:
+    def _ids(self, index: Any) -> np.ndarray | None:
+        """The rows that `index` takes of a half-precision table, if they can be reached alone."""
+        stack, is_tracked = self.span.stack, self.requires_grad and torch.is_grad_enabled()
+        if not stack.is_half or stack.exchange.spans_processes or is_tracked:
+            return None
+        if isinstance(index, slice):
+            return np.arange(*index.indices(len(self))) if (index.step or 1) > 0 else None
+        if type(index) not in (int, list, np.ndarray, Tensor):
+            return None
+        ids = np.asarray(fetch(index) if isinstance(index, Tensor) else index)
+        is_rows = ids.dtype == np.int64 and ids.ndim < 2 and ((-len(self) <= ids) & (ids < len(self))).all()
+        return np.asarray(ids % len(self)) if is_rows else None
+
+    def _get_rows(self, index: Any) -> Any:
+        if (ids := self._ids(index)) is None:
             return NotImplemented
-        (array := self.read().numpy(**options)).setflags(write=False)  # a change to it would be lost
-        return array
+        rows = self.span.read(ids.ravel()).view(*ids.shape, self.shape[1]).to(self.device)
+        return ReadOnly(rows) if isinstance(index, int | slice) else rows  # as torch would give a view
+
+    @_torch.never_compiled
+    def _set_rows(self, index: Any, value: Any) -> Any:
+        if (ids := self._ids(index)) is None or len(np.unique(ids := ids.ravel())) < len(ids):
+            return NotImplemented
+        rows = torch.empty(len(ids), self.shape[1], dtype=self.dtype, device="cpu")
+        rows[:] = fetch(value.detach()) if isinstance(value, Tensor) else value
+        self.span.write(ids, self.span.rounded(ids, rows))
+        count_write(self)
+        return None
 
     def _view_as(self, other: Tensor) -> Any:
         if other is not self or not (self.requires_grad and torch.is_grad_enabled()):
@@ -137,14 +164,22 @@ class TableView(Proxy):
             return _parameter, (type(self), *self.span, self.requires_grad, *self._companions())
         is_alone = len(self.span.stack.partition.lengths) == 1  # else its neighbours would be saved with it
         view = self.span.view() if is_alone else None
-        plain = self.to_host().to(self.span.stack.storage_dtype) if view is None else view
-        return plain.__reduce_ex__(protocol)
+        return (self._as_stored() if view is None else view).__reduce_ex__(protocol)
+
+    def _as_stored(self) -> Tensor:
+        if not self.span.stack.is_half or self.span.stack.exchange.spans_processes:
+            return self.to_host()
+        plain = torch.empty(self.shape, dtype=self.span.stack.storage_dtype, device="cpu")
+        for ids in self.span.local_ids():  # so that the whole is never in float32
+            plain[ids] = self.span.read(ids).to(plain.dtype)
+        return plain
 
     def __repr__(self) -> str:  # type: ignore[override]
-        if not exchange_of(self).is_sharded:
+        if not self.is_copy:
             return repr(local_values(self))
-        shards = self.span.stack.exchange.shards
-        return f"TableView(shape={list(self.shape)}, shards={shards}, device='{self.device}')"
+        stack = self.span.stack
+        stored = f"storage_dtype={stack.storage_dtype}, " * stack.is_half + f"shards={stack.exchange.shards}"
+        return f"TableView(shape={list(self.shape)}, {stored}, device='{self.device}')"
 
     shortcuts: ClassVar[Shortcuts] = {GET_DATA: _alias, SET_DATA: _set_data} | by_function(
         detach=_alias,
@@ -153,7 +188,8 @@ class TableView(Proxy):
         zero_=lambda self: self._copy(0.0),
         to=_to,
         view_as=_view_as,
-        numpy=_numpy,
+        __getitem__=_get_rows,
+        __setitem__=_set_rows,
         contiguous=lambda self, **_options: self,
         float=lambda self: self._to(torch.float32),
         double=lambda self: self._to(torch.float64),

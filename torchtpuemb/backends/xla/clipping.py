@@ -1,7 +1,7 @@
 """Clipping by a global norm when some gradients are on XLA, and those of host tables are not.
 
 torch_xla replaces `torch.nn.utils.clip_grad_norm_` by a function that fails on such a mixture. That one is
-extended once a module with a host table is put on XLA. Parameters on one device are clipped as before.
+extended once a host table's vectors go to XLA. Parameters on one device are clipped as before.
 """
 
 import functools
