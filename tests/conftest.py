@@ -1,6 +1,7 @@
 import importlib
 import os
 import re
+import signal
 from pathlib import Path
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")  # hides XLA's deprecation notices
@@ -59,6 +60,11 @@ def _start_devices():
             importlib.import_module("torch_xla.backends").set_mat_mul_precision("highest")
     else:
         importlib.import_module("torch._lazy.ts_backend").init()
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _heed_ctrl_c():
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background jobs start ignoring it
 
 
 @pytest.fixture(autouse=True)

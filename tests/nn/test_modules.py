@@ -359,6 +359,7 @@ def test_weights_can_be_loaded_in_inference_mode(device):
 
 
 @pytest.mark.filterwarnings("ignore")
+@pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="this torch has no torch.jit.trace")
 def test_tracing_is_refused():
     with pytest.raises(RuntimeError, match="cannot be traced"):
         torch.jit.trace(te.Embedding(10, 2), IDS)
