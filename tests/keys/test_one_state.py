@@ -255,9 +255,13 @@ def test_ctrl_c_at_any_moment_leaves_each_key_its_own_row(options):
         torch.manual_seed(0)
         model, moments = build(capacity=6, **options)[0], 0
 
-        def count(frame, event, _):
+        def count(frame, event, function):
             """Python runs a signal's handler when a function starts, and after a call into C."""
             nonlocal moments
+            if event == "call" and frame.f_code.co_name == "<genexpr>":
+                return  # closing one is reported as a call too, though no handler runs then
+            if event == "c_return" and function.__name__ == "__enter__":
+                return  # nor does one run before the block of a `with`, but for a fault of Python 3.14
             is_ours = "torchtpuemb" in frame.f_code.co_filename and event in ("call", "c_return")
             if is_ours and (moments := moments + 1) == wanted:
                 signal.raise_signal(signal.SIGINT)
