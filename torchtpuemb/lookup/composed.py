@@ -23,7 +23,10 @@ def compose(cohort: Cohort, planned: CohortPlan, mapped: Mapped | None, vectors:
 
     def by_id(values: np.ndarray, filler: float, device: torch.device = vectors.device) -> Tensor:
         padded = torch.from_numpy(np.pad(values, (0, size - len(values)), constant_values=filler))
-        return backend_of(device).send(padded.to(dtype if padded.is_floating_point() else torch.int32))
+        backend = backend_of(device)
+        # The CPU's `index_add` is several times slower with 32-bit indices.
+        index_dtype = torch.int32 if backend.takes_narrow_plans else torch.int64
+        return backend.send(padded.to(dtype if padded.is_floating_point() else index_dtype))
 
     bags = by_id(np.repeat(np.arange(plan.bags), np.diff(plan.offsets)), plan.bags)
     if cohort.options.scale_grad_by_freq and vectors.requires_grad:

@@ -15,6 +15,7 @@ from torch import Tensor
 from torchtpuemb._recycling import FOR_PLANS
 from torchtpuemb.bags import Bags
 from torchtpuemb.lookup.crossing import Crossed, CrossingRouter
+from torchtpuemb.lookup.plain import is_real_id
 from torchtpuemb.lookup.routing import Routed, Router
 from torchtpuemb.plan import inputs
 from torchtpuemb.plan.packing import ANY_KEY
@@ -144,7 +145,7 @@ def _with_learned_weights(
     cohort: int, bound: BoundFeature, given: inputs.Input, weights: Tensor
 ) -> CohortPlan:
     plan = make_plan([_summing(bound)], [given._replace(weights=None)])
-    positions = np.flatnonzero(given.values.numpy().ravel() != bound.feature.padding_id)
+    positions = np.flatnonzero(is_real_id(given.values, bound.feature.padding_id).numpy())
     return CohortPlan(cohort, (bound,), plan, is_composed=True, learned=LearnedWeights(weights, positions))
 
 
