@@ -137,6 +137,15 @@ def prefetch(_typing: Any, address: Any) -> Any:
 
 
 @inline
+def last_at_most(ascending: np.ndarray, value: int, low: int, high: int) -> int:
+    """The last position from `low` up to `high` whose entry is at most `value`, as that at `low` must be."""
+    while high - low > 1:
+        middle = (low + high) // 2
+        low, high = (middle, high) if ascending[middle] <= value else (low, middle)
+    return low
+
+
+@inline
 def copy_values(source: np.ndarray, target: np.ndarray) -> int:
     """Copy to the start of `target`, and return the count. Numba's assignment of slices is much slower."""
     for k in range(len(source)):

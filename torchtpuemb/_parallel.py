@@ -13,7 +13,7 @@ from llvmlite import ir
 from numba import types
 from numba.extending import intrinsic
 
-from torchtpuemb._jit import inline, kernel
+from torchtpuemb._jit import inline, kernel, last_at_most
 
 _ELEMENTS_PER_THREAD = 1 << 15  # below this, waking a thread costs more than it saves
 _QUEUE_WORDS = 16  # so that no two threads count their tasks on one cache line
@@ -109,8 +109,5 @@ def claim(queues: np.ndarray, thread: int, first_tasks: np.ndarray) -> tuple[int
     task = claim_one(queues, thread, first_tasks[-1])
     if task < 0:
         return -1, 0
-    low, high = 0, len(first_tasks)
-    while high - low > 1:
-        middle = (low + high) // 2
-        low, high = (middle, high) if first_tasks[middle] <= task else (low, middle)
-    return low, task - first_tasks[low]
+    item = last_at_most(first_tasks, task, 0, len(first_tasks))
+    return item, task - first_tasks[item]

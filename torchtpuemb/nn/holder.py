@@ -19,7 +19,7 @@ from torchtpuemb.nn.homes import Home, OutputDevice, empty_weights, table_dtype
 from torchtpuemb.stock_optimizers import watch_stock_optimizers
 from torchtpuemb.storage.rounding import HALF_DTYPES, check_range
 from torchtpuemb.storage.span import Span
-from torchtpuemb.storage.view import TableView, exchange_of, span_of, storage_dtype_of
+from torchtpuemb.storage.view import TableView, exchange_of, half_span_of, span_of, storage_dtype_of
 from torchtpuemb.table import EmbeddingTable, Quantization, mark_moved, table_of
 
 # The keys in a `state_dict` of what only some tables have.
@@ -85,13 +85,13 @@ class Holder(nn.Module):
         super()._save_to_state_dict(destination, prefix, keep_vars)
         if quantization := self._table.settings.quantization:
             destination[prefix + QUANTIZATION] = torch.tensor(quantization, dtype=torch.float64, device="cpu")
-        if (span := self._half_span()) is not None:
+        if (span := half_span_of(self._table.weight)) is not None:
             destination[prefix + ROUNDING] = torch.tensor(span.rounding_state, device="cpu")
 
     def _load_from_state_dict(self, state_dict: Any, prefix: str, *args: Any) -> None:
         # Torch has made a copy of the dict.
         quantization, rounding = (state_dict.pop(prefix + key, None) for key in (QUANTIZATION, ROUNDING))
-        given, span = state_dict.get(f"{prefix}weight"), self._half_span()
+        given, span = state_dict.get(f"{prefix}weight"), half_span_of(self._table.weight)
         if (
             span is not None
             and isinstance(given, Tensor)
@@ -119,7 +119,7 @@ class Holder(nn.Module):
 
     def _take_rounding(self) -> None:
         """Give the rounding state that was loaded to the rows, once they are in half precision."""
-        if (span := self._half_span()) is not None and self._loaded_rounding is not None:
+        if (span := half_span_of(self._table.weight)) is not None and self._loaded_rounding is not None:
             span.set_rounding_state(self._loaded_rounding)
             self._loaded_rounding = None
 
@@ -132,11 +132,6 @@ class Holder(nn.Module):
                 f"table {config.name!r} has a storage_dtype or is on_host, but a parameter that is stored "
                 "otherwise was assigned or tied to it; use weight.copy_()"
             )
-
-    def _half_span(self) -> Span | None:
-        """The table's rows, if they are in half precision."""
-        weight = self._table.weight
-        return weight.span if isinstance(weight, TableView) and weight.span.stack.is_half else None
 
 
 def read_quantization(saved: Tensor | None) -> Quantization | None:

@@ -27,7 +27,7 @@ from torchtpuemb.rules.rule import Rule, Settings, is_lazy, sums_repeats
 from torchtpuemb.rules.update import Update
 from torchtpuemb.storage.span import Span
 from torchtpuemb.storage.stack import TABLE_DTYPES, signature_of
-from torchtpuemb.storage.view import TableView, exchange_of, local_values
+from torchtpuemb.storage.view import exchange_of, half_span_of, local_values
 from torchtpuemb.table import EmbeddingTable, table_of
 
 
@@ -40,9 +40,8 @@ class Updates:
         self._sparse: dict[SparseGradient, dict[int, Sequence[Tensor]]] = defaultdict(dict)
         self._dense: dict[torch.device, list[Sequence[Tensor]]] = defaultdict(list)
         self._masked: list[tuple[Tensor, Sequence[Tensor]]] = []
-        self._widened: list[
-            tuple[Span, Tensor]
-        ] = []  # tables in half precision, and the copies that are updated
+        # Tables in half precision, and the copies that are updated.
+        self._widened: list[tuple[Span, Tensor]] = []
 
     def add(
         self, gradient: Tensor, states: Sequence[Tensor], table: EmbeddingTable | None, checked: list[Any]
@@ -103,8 +102,8 @@ class Updates:
     def _values(self, states: Sequence[Tensor]) -> list[Tensor]:
         """The states as plain tensors that can be updated whole."""
         values = list(map(local_values, states))
-        if isinstance(weight := states[0], TableView) and weight.span.stack.is_half:
-            self._widened.append((weight.span, values[0]))
+        if (span := half_span_of(states[0])) is not None:
+            self._widened.append((span, values[0]))
         return values
 
     def _check_fit(self, gradient: Tensor, states: Sequence[Tensor]) -> None:

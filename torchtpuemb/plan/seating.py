@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 from numba import prange
 
-from torchtpuemb._jit import inline, kernel
+from torchtpuemb._jit import inline, kernel, last_at_most
 from torchtpuemb._parallel import claim_one, threaded, threads_for
 from torchtpuemb.plan.capacity import OUTSIDE
 from torchtpuemb.plan.demand import Demand
@@ -98,11 +98,7 @@ def _seats(runs: np.ndarray, sizes: np.ndarray, firsts: np.ndarray, fixed_ids: i
 @inline
 def _bag_of(offsets: np.ndarray, run: np.ndarray, position: int) -> int:
     """The bag of a run that holds the id at `position`."""
-    low, high = run[FIRST_BAG], run[FIRST_BAG] + run[BAGS]
-    while high - low > 1:
-        middle = (low + high) // 2
-        low, high = (middle, high) if offsets[middle] <= position else (low, middle)
-    return low
+    return last_at_most(offsets, position, run[FIRST_BAG], run[FIRST_BAG] + run[BAGS])
 
 
 @kernel

@@ -58,8 +58,9 @@ class Stack:
         """A stack for tables of these lengths, whose values are not set."""
         partition, layout = Partition(lengths, exchange.shards), runtime.layout(dim, storage_dtype.itemsize)
         check_length(partition.shard_length, dim, runtime)
-        dtype = torch.int16 if storage_dtype in HALF_DTYPES else storage_dtype
-        buffer = runtime.allocate_stack(partition.shard_length, layout, dtype, exchange)
+        buffer = runtime.allocate_stack(
+            partition.shard_length, layout, _buffer_dtype(storage_dtype), exchange
+        )
         return cls(buffer, partition, layout, exchange, storage_dtype)
 
     @classmethod
@@ -170,10 +171,14 @@ def check_length(length: int, dim: int, runtime: Runtime) -> None:
         )
 
 
+def _buffer_dtype(storage_dtype: torch.dtype) -> torch.dtype:
+    return torch.int16 if storage_dtype in HALF_DTYPES else storage_dtype
+
+
 def _unpickled(
     values: Tensor, lengths: list[int], storage_dtype: torch.dtype, rounding_states: list[int]
 ) -> Stack:
-    dtype = torch.int16 if storage_dtype in HALF_DTYPES else storage_dtype
+    dtype = _buffer_dtype(storage_dtype)
     if values.dim() != 2 or min(lengths) < 1 or (len(values), values.dtype) != (sum(lengths), dtype):
         raise ValueError(f"the saved tables of {lengths} rows do not fit their {list(values.shape)} values")
     runtime, dim = runtime_of(values.device), values.shape[1]

@@ -229,6 +229,11 @@ def storage_dtype_of(table: Tensor) -> torch.dtype:
     return table.span.stack.storage_dtype if isinstance(table, TableView) else table.dtype
 
 
+def half_span_of(table: Tensor) -> Span | None:
+    """The table's rows, if they are in half precision."""
+    return table.span if isinstance(table, TableView) and table.span.stack.is_half else None
+
+
 def count_write(table: Tensor) -> None:
     """Give a table in half precision other random bits for its next write."""
     if isinstance(table, TableView):
