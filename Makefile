@@ -17,16 +17,19 @@ export LD_LIBRARY_PATH := $(if $(LD_LIBRARY_PATH),$(LD_LIBRARY_PATH):)$(LIBPYTHO
 IN_PARALLEL := --numprocesses 2 --dist loadfile
 ON_ONE_DEVICE := $(addprefix tests/,lookup nn gradient rules optim keys test_init.py backends/test_cuda.py)
 
+# The tests of buckets start MinIO. They skip if it is not on the PATH and there is no micromamba to install it.
+S3_SERVER := $(if $(shell command -v micromamba),.venv-minio/bin/minio)
+
 .PHONY: demo test test-latest test-device lint generate bench
 
 demo: .venv/ready
 	.venv/bin/torchtpuemb demo --device xla $(if $(HAS_TPU),,--shards 4)
 
-test: .venv/ready
+test: .venv/ready $(S3_SERVER)
 	PJRT_DEVICE=CPU .venv/bin/pytest $(IN_PARALLEL) --require-xla
 
 # The newest Python and torch, without torch_xla.
-test-latest: .venv-latest/ready
+test-latest: .venv-latest/ready $(S3_SERVER)
 	.venv-latest/bin/pytest $(IN_PARALLEL) -m "not xla"
 
 # The tests that run on one accelerator: DEVICE=xla (a TPU, if there is one) or DEVICE=cuda.
@@ -69,6 +72,9 @@ bench: .venv/ready .venv-bench/ready
 	$(LATEST_PYTHON) -m venv --clear .venv-latest
 	.venv-latest/bin/pip install torch==2.16.0 --editable '.[test]'
 	touch $@
+
+.venv-minio/bin/minio:
+	micromamba create --quiet --yes --prefix '$(CURDIR)/.venv-minio' --channel conda-forge minio-server
 
 .venv-bench/ready: pyproject.toml
 	$(BENCH_PYTHON) -m venv --clear .venv-bench

@@ -7,9 +7,11 @@ from pathlib import Path
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")  # hides XLA's deprecation notices
 os.environ.setdefault("XLA_COMPILATION_CACHE_SIZE", "512")  # more programs exceed Linux's vm.max_map_count
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")  # tests start more processes than there are cores
+os.environ["AWS_EC2_METADATA_DISABLED"] = "true"  # no client may look for a cloud's credentials
 
 import pytest
 import torch
+from buckets import bucket, s3_server  # noqa: F401
 from support import tensor_backend_on_the_cpu
 
 import torchtpuemb as te

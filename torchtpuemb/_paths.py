@@ -1,15 +1,84 @@
-"""Paths that users give."""
+"""Paths that users give: local ones, and fsspec URLs, which have most of the same methods."""
 
+import contextlib
 import os
 import re
+import secrets
+import warnings
+from collections.abc import Iterator
 from pathlib import Path
+
+import fsspec
+from upath import UPath
+from upath.implementations.cloud import CloudPath
+
+type AnyPath = Path | UPath  # a `Path` is always local
+type PathOrUrl = str | os.PathLike[str] | UPath
 
 # One slash is enough, since `Path` drops the second. One letter is a Windows drive.
 _URL = re.compile(r"[A-Za-z][\w+.:-]+:/")
 
 
-def is_url(path: str | os.PathLike[str]) -> bool:
-    return _URL.match(os.fspath(path)) is not None
+def is_url(path: PathOrUrl) -> bool:
+    return _URL.match(str(path) if isinstance(path, UPath) else os.fspath(path)) is not None
+
+
+def as_path(path: PathOrUrl) -> AnyPath:
+    """A `Path` or, for a URL, a `UPath`. It raises `ValueError` for a bad URL or a missing driver.
+
+    Nothing is contacted yet.
+    """
+    if isinstance(path, UPath):
+        return Path(path.path) if path.protocol in ("", "file", "local") else path
+    if not is_url(name := os.fspath(path)):
+        return Path(name)
+    if "://" not in name:
+        raise ValueError(f"{name} is a URL that lacks a slash, which pathlib.Path drops; give it as a string")
+    try:
+        for link in name.split("::"):
+            fsspec.get_filesystem_class(link.partition("://")[0])
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "UPath .* not explicitly implemented")
+            # A remembered listing would hide what other machines have written since.
+            url = UPath(name, use_listings_cache=False)
+    except ImportError as error:
+        raise ValueError(f"{name} needs a driver that is not installed: {error}") from None
+    except ValueError as error:
+        raise ValueError(f"{name} is not a URL that fsspec can open: {error}") from None
+    if isinstance(url, CloudPath) and not url.drive:
+        raise ValueError(f"{name} names no bucket")
+    return as_path(url)
+
+
+@contextlib.contextmanager
+def reaching(path: AnyPath) -> Iterator[None]:
+    """Around calls to a store: raise what its driver does as an `OSError` that names `path`.
+
+    Drivers have errors of their own for a lost connection or missing credentials.
+    """
+    try:
+        yield
+    except Exception as error:
+        if isinstance(path, Path) or isinstance(error, MemoryError) or str(path) in str(error):
+            raise
+        kind = type(error) if isinstance(error, FileNotFoundError | PermissionError) else OSError
+        raise kind(f"{path}: {type(error).__name__}: {error}") from error
+
+
+def make_folder(folder: AnyPath) -> None:
+    """Make a folder, if its store has folders. Never a bucket, which fsspec's `mkdir` would make."""
+    with reaching(folder):
+        if not isinstance(folder, CloudPath):
+            folder.mkdir(parents=True, exist_ok=True)
+
+
+def check_writable(folder: AnyPath) -> None:
+    """Make a folder, and raise an `OSError` unless files can be written to it and removed."""
+    make_folder(folder)
+    with reaching(folder):
+        probe = folder / f".torchtpuemb-{secrets.token_hex(8)}.probe"
+        probe.write_bytes(b"")
+        probe.unlink()
 
 
 def local_path(path: str | os.PathLike[str]) -> Path:
