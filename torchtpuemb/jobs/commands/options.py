@@ -2,22 +2,32 @@
 
 import os
 import tempfile
-from argparse import ArgumentParser, Namespace
+from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from torchtpuemb._paths import AnyPath, as_path
 from torchtpuemb.jobs.errors import JobError, blame
 from torchtpuemb.jobs.job import checks
 from torchtpuemb.proto.job_pb2 import Job
 
-FILES: dict[str, Any] = {"type": Path, "nargs": "+", "action": "extend", "metavar": "FILE", "default": []}
+
+def path(name: str) -> AnyPath:
+    """The type of an argument that is a local path or a URL."""
+    try:
+        return as_path(name)
+    except ValueError as error:  # argparse would say only that the value is invalid
+        raise ArgumentTypeError(str(error)) from None
+
+
+FILES: dict[str, Any] = {"type": path, "nargs": "+", "action": "extend", "metavar": "FILE", "default": []}
 _LAYOUT = ("separator", "encoding", "columns", "missing", "skip_rows", "comment", "quotes", "summary_row")
 
 
 def add_run(parser: ArgumentParser) -> None:
-    parser.add_argument("run", type=Path, metavar="DIR", help="the --out of `torchtpuemb train`")
+    parser.add_argument("run", type=path, metavar="DIR", help="the --out of `torchtpuemb train`")
 
 
 def add_placement(parser: ArgumentParser) -> None:
@@ -94,7 +104,7 @@ def inference_job(trained: Job, arguments: Namespace) -> Job:
 
 
 def add_output_file(parser: ArgumentParser, **options: Any) -> None:
-    parser.add_argument("--out", type=Path, required="default" not in options, **options)
+    parser.add_argument("--out", type=path, required="default" not in options, **options)
     parser.add_argument("--overwrite", action="store_true", help="replace --out if it exists")
 
 
