@@ -10,7 +10,7 @@ from typing import ClassVar as _ClassVar, Optional as _Optional, Union as _Union
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class Job(_message.Message):
-    __slots__ = ("input", "label", "numeric", "embedding", "perceptron", "wide_and_deep", "dlrm", "dcn_v2", "matrix_factorization", "table_optimizer", "dense_optimizer", "dynamic_rate", "batch_size", "epochs", "seed", "shuffle_rows", "holdout", "device", "shards", "checkpoint_minutes")
+    __slots__ = ("input", "label", "numeric", "embedding", "perceptron", "wide_and_deep", "dlrm", "dcn_v2", "matrix_factorization", "table_optimizer", "dense_optimizer", "dynamic_rate", "batch_size", "epochs", "seed", "shuffle_rows", "holdout", "device", "shards", "checkpoint_minutes", "early_stopping")
     class Input(_message.Message):
         __slots__ = ("columns", "separator", "encoding", "quotes", "skip_rows", "comment", "missing", "bag_separator", "format", "decimal_comma", "summary_row", "compose_accents", "spellings")
         class Format(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
@@ -77,7 +77,7 @@ class Job(_message.Message):
         spellings: _containers.MessageMap[str, Job.Input.Spelling]
         def __init__(self, columns: _Optional[_Iterable[str]] = ..., separator: _Optional[str] = ..., encoding: _Optional[str] = ..., quotes: _Optional[_Union[Job.Input.Quotes, str]] = ..., skip_rows: _Optional[int] = ..., comment: _Optional[str] = ..., missing: _Optional[_Iterable[str]] = ..., bag_separator: _Optional[str] = ..., format: _Optional[_Union[Job.Input.Format, str]] = ..., decimal_comma: _Optional[bool] = ..., summary_row: _Optional[str] = ..., compose_accents: _Optional[bool] = ..., spellings: _Optional[_Mapping[str, Job.Input.Spelling]] = ...) -> None: ...
     class Label(_message.Message):
-        __slots__ = ("column", "regression", "classes", "aliases", "drop_missing", "center", "scale", "limit")
+        __slots__ = ("column", "regression", "classes", "aliases", "drop_missing", "center", "scale", "limit", "weight_column")
         class AliasesEntry(_message.Message):
             __slots__ = ("key", "value")
             KEY_FIELD_NUMBER: _ClassVar[int]
@@ -93,6 +93,7 @@ class Job(_message.Message):
         CENTER_FIELD_NUMBER: _ClassVar[int]
         SCALE_FIELD_NUMBER: _ClassVar[int]
         LIMIT_FIELD_NUMBER: _ClassVar[int]
+        WEIGHT_COLUMN_FIELD_NUMBER: _ClassVar[int]
         column: str
         regression: bool
         classes: _containers.RepeatedScalarFieldContainer[str]
@@ -101,7 +102,8 @@ class Job(_message.Message):
         center: float
         scale: float
         limit: float
-        def __init__(self, column: _Optional[str] = ..., regression: _Optional[bool] = ..., classes: _Optional[_Iterable[str]] = ..., aliases: _Optional[_Mapping[str, str]] = ..., drop_missing: _Optional[bool] = ..., center: _Optional[float] = ..., scale: _Optional[float] = ..., limit: _Optional[float] = ...) -> None: ...
+        weight_column: str
+        def __init__(self, column: _Optional[str] = ..., regression: _Optional[bool] = ..., classes: _Optional[_Iterable[str]] = ..., aliases: _Optional[_Mapping[str, str]] = ..., drop_missing: _Optional[bool] = ..., center: _Optional[float] = ..., scale: _Optional[float] = ..., limit: _Optional[float] = ..., weight_column: _Optional[str] = ...) -> None: ...
     class Numeric(_message.Message):
         __slots__ = ("columns", "log", "center", "scale", "limit", "weight_of", "width", "centers", "scales")
         COLUMNS_FIELD_NUMBER: _ClassVar[int]
@@ -279,6 +281,11 @@ class Job(_message.Message):
         tag: int
         points: _containers.RepeatedCompositeFieldContainer[Job.DynamicRate.Point]
         def __init__(self, tag: _Optional[int] = ..., points: _Optional[_Iterable[_Union[Job.DynamicRate.Point, _Mapping]]] = ...) -> None: ...
+    class EarlyStopping(_message.Message):
+        __slots__ = ("patience",)
+        PATIENCE_FIELD_NUMBER: _ClassVar[int]
+        patience: int
+        def __init__(self, patience: _Optional[int] = ...) -> None: ...
     INPUT_FIELD_NUMBER: _ClassVar[int]
     LABEL_FIELD_NUMBER: _ClassVar[int]
     NUMERIC_FIELD_NUMBER: _ClassVar[int]
@@ -299,6 +306,7 @@ class Job(_message.Message):
     DEVICE_FIELD_NUMBER: _ClassVar[int]
     SHARDS_FIELD_NUMBER: _ClassVar[int]
     CHECKPOINT_MINUTES_FIELD_NUMBER: _ClassVar[int]
+    EARLY_STOPPING_FIELD_NUMBER: _ClassVar[int]
     input: Job.Input
     label: Job.Label
     numeric: _containers.RepeatedCompositeFieldContainer[Job.Numeric]
@@ -319,4 +327,5 @@ class Job(_message.Message):
     device: str
     shards: int
     checkpoint_minutes: float
-    def __init__(self, input: _Optional[_Union[Job.Input, _Mapping]] = ..., label: _Optional[_Union[Job.Label, _Mapping]] = ..., numeric: _Optional[_Iterable[_Union[Job.Numeric, _Mapping]]] = ..., embedding: _Optional[_Iterable[_Union[Job.Embedding, _Mapping]]] = ..., perceptron: _Optional[_Union[Job.Perceptron, _Mapping]] = ..., wide_and_deep: _Optional[_Union[Job.Perceptron, _Mapping]] = ..., dlrm: _Optional[_Union[Job.Dlrm, _Mapping]] = ..., dcn_v2: _Optional[_Union[Job.DcnV2, _Mapping]] = ..., matrix_factorization: _Optional[_Union[Job.MatrixFactorization, _Mapping]] = ..., table_optimizer: _Optional[_Union[_optimization_parameters_pb2.OptimizationParameters, _Mapping]] = ..., dense_optimizer: _Optional[_Union[Job.DenseOptimizer, _Mapping]] = ..., dynamic_rate: _Optional[_Iterable[_Union[Job.DynamicRate, _Mapping]]] = ..., batch_size: _Optional[int] = ..., epochs: _Optional[int] = ..., seed: _Optional[int] = ..., shuffle_rows: _Optional[int] = ..., holdout: _Optional[float] = ..., device: _Optional[str] = ..., shards: _Optional[int] = ..., checkpoint_minutes: _Optional[float] = ...) -> None: ...
+    early_stopping: Job.EarlyStopping
+    def __init__(self, input: _Optional[_Union[Job.Input, _Mapping]] = ..., label: _Optional[_Union[Job.Label, _Mapping]] = ..., numeric: _Optional[_Iterable[_Union[Job.Numeric, _Mapping]]] = ..., embedding: _Optional[_Iterable[_Union[Job.Embedding, _Mapping]]] = ..., perceptron: _Optional[_Union[Job.Perceptron, _Mapping]] = ..., wide_and_deep: _Optional[_Union[Job.Perceptron, _Mapping]] = ..., dlrm: _Optional[_Union[Job.Dlrm, _Mapping]] = ..., dcn_v2: _Optional[_Union[Job.DcnV2, _Mapping]] = ..., matrix_factorization: _Optional[_Union[Job.MatrixFactorization, _Mapping]] = ..., table_optimizer: _Optional[_Union[_optimization_parameters_pb2.OptimizationParameters, _Mapping]] = ..., dense_optimizer: _Optional[_Union[Job.DenseOptimizer, _Mapping]] = ..., dynamic_rate: _Optional[_Iterable[_Union[Job.DynamicRate, _Mapping]]] = ..., batch_size: _Optional[int] = ..., epochs: _Optional[int] = ..., seed: _Optional[int] = ..., shuffle_rows: _Optional[int] = ..., holdout: _Optional[float] = ..., device: _Optional[str] = ..., shards: _Optional[int] = ..., checkpoint_minutes: _Optional[float] = ..., early_stopping: _Optional[_Union[Job.EarlyStopping, _Mapping]] = ...) -> None: ...

@@ -2,12 +2,12 @@
 
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from pathlib import Path
 from typing import Literal
 
 import numpy as np
 import pyarrow as pa
 
+from torchtpuemb._paths import AnyPath
 from torchtpuemb.hashing import hash_ids
 from torchtpuemb.jobs.data import formats, shuffling
 from torchtpuemb.jobs.data.chunk import Chunk, Source
@@ -29,7 +29,7 @@ class Dataset:
     def __init__(
         self,
         job: Job,
-        paths: Sequence[Path],
+        paths: Sequence[AnyPath],
         split: Split = "all",
         labelled: bool = True,
         layouts: Sequence[Job.Input] = (),

@@ -10,7 +10,7 @@ from torchtpuemb.hashing import hash_ids
 from torchtpuemb.jobs.data import ids, times
 from torchtpuemb.jobs.data.chunk import Chunk
 from torchtpuemb.jobs.data.column import Column
-from torchtpuemb.jobs.data.labels import labels
+from torchtpuemb.jobs.data.labels import labels, sample_weights
 from torchtpuemb.jobs.data.numbers import LARGEST, numbers, signed_log, vectors
 from torchtpuemb.jobs.job import spec
 from torchtpuemb.proto.job_pb2 import Job
@@ -19,15 +19,17 @@ from torchtpuemb.proto.job_pb2 import Job
 class Featurizer:
     """A function from a chunk to its featurized rows.
 
-    Their columns are the label, one list of all the numbers if the job has any, and then each feature's id or
-    bag. Unless `labelled`, the label's column is not read and every label is NaN.
+    Their columns are the label, the sample weight if the job has them, one list of all the numbers if it has
+    any, and then each feature's id or bag. Unless `labelled`, every label is NaN and there are no weights.
     """
 
     def __init__(self, job: Job, labelled: bool = True) -> None:
         self.job, self.labelled = job, labelled
+        self.is_weighted = labelled and bool(job.label.weight_column)
         self.features, self.width = spec.features(job), spec.numeric_width(job)
-        self.columns = [job.label.column] * labelled + spec.input_columns(job)
-        self._names = ["label", *["numeric"] * bool(self.width), *(f.name for f in self.features)]
+        self.columns = list(dict.fromkeys(spec.label_columns(job) * labelled + spec.input_columns(job)))
+        self._names = ["label", *["weight"] * self.is_weighted, *["numeric"] * bool(self.width)]
+        self._names += [feature.name for feature in self.features]
 
     def __call__(self, chunk: Chunk) -> pa.RecordBatch:
         label = self.job.label
@@ -36,12 +38,13 @@ class Featurizer:
             chunk, targets = chunk.filtered(has_label), targets[has_label]
         column = cache(chunk.column)
         bag_items = cache(lambda name: ids.bag_items(column(name)))
+        weights = [sample_weights(column(label.weight_column))] if self.is_weighted else []
         numeric = [self._numeric(column, bag_items)] if self.width else []
         features = [
             _bags(bag_items(f.columns[0]), f) if f.block.bags else _ids(list(map(column, f.columns)), f)
             for f in self.features
         ]
-        return pa.record_batch([targets, *numeric, *features], self._names)
+        return pa.record_batch([targets, *weights, *numeric, *features], self._names)
 
     def _numeric(self, column: Callable[[str], Column], bag_items: Callable[[str], ids.BagItems]) -> pa.Array:
         parts = []

@@ -1,4 +1,4 @@
-"""A column as labels: classes or a quantity."""
+"""A column as labels, which are classes or a quantity, or as the weights of the labelled rows."""
 
 import numpy as np
 import pyarrow as pa
@@ -26,6 +26,15 @@ def labels(column: Column, label: Job.Label) -> np.ndarray:
         found = _class_numbers(column, label)
     if not label.drop_missing:
         column.refuse(np.isnan(found), "is not a label; to leave such rows out, set label.drop_missing")
+    return found.astype(np.float32)
+
+
+def sample_weights(column: Column) -> np.ndarray:
+    """How much each row counts, as float32."""
+    found = numbers(column)
+    column.refuse(
+        ~(found >= 0), "is not a weight; label.weight_column needs a number of 0 or more in each row"
+    )
     return found.astype(np.float32)
 
 

@@ -3,12 +3,12 @@
 import itertools
 import math
 from collections.abc import MutableSequence
-from pathlib import Path
 
 from google.protobuf import text_format
 from google.protobuf.message import Message
 
 from torchtpuemb import proto
+from torchtpuemb._paths import PathOrUrl
 from torchtpuemb.jobs.errors import JobError, blame
 from torchtpuemb.jobs.job.spec import FeatureSpec, features, has_label_scale, input_columns, table_optimizer
 from torchtpuemb.proto.job_pb2 import Job
@@ -28,7 +28,7 @@ _TABLE_FIELDS = (
 )
 
 
-def read_job(path: Path, overrides: Job | None = None) -> Job:
+def read_job(path: PathOrUrl, overrides: Job | None = None) -> Job:
     """The job in the file with `overrides` laid over it, checked and with its defaults filled in."""
     with blame(path):
         job = proto.read(path, Job)
@@ -40,6 +40,8 @@ def completed(job: Job) -> Job:
     """A checked copy of `job` with its defaults filled in."""
     result = text_format.Parse(_DEFAULTS, Job())
     result.MergeFrom(job)
+    if result.HasField("early_stopping") and not result.early_stopping.HasField("patience"):
+        result.early_stopping.patience = 1
     _check_values(result)
     check_input(result.input)
     _check_label(result.label)
@@ -91,6 +93,10 @@ def _check_label(label: Job.Label) -> None:
         label.regression or not (has_label_scale(label) or label.limit), "classes have no scale or limit"
     )
     _check_scale("label", label)
+    _require(
+        label.weight_column.casefold() != label.column.casefold(),
+        "label.weight_column is the label's own column; name the one that says how much each row counts",
+    )
     _require(len(set(classes)) == len(classes) != 1, "label.classes must be two or more different texts")
     for alias, name in label.aliases.items():
         _require(name in (classes or ["0", "1"]), f"label alias {alias!r} names {name!r}, which is no class")
@@ -179,6 +185,10 @@ def _check_training(job: Job) -> None:
     _require(job.WhichOneof("model"), f"choose a model: {models}")
     for name in ("batch_size", "epochs", "shards"):
         _require(getattr(job, name) > 0, f"{name} must be at least 1")
+    _require(
+        job.early_stopping.patience or not job.HasField("early_stopping"),
+        "early_stopping.patience must be at least 1",
+    )
     _require(0 <= job.holdout < 1, f"holdout is a share of the rows, from 0 to below 1; got {job.holdout}")
     _require(job.device in DEVICES, f"device must be one of {', '.join(DEVICES)}; got {job.device!r}")
     _require(job.checkpoint_minutes > 0, f"checkpoint_minutes must be above 0, got {job.checkpoint_minutes}")

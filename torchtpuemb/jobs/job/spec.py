@@ -89,6 +89,11 @@ def input_columns(job: Job) -> list[str]:
     return list(dict.fromkeys(numeric_columns(job) + looked_up))
 
 
+def label_columns(job: Job) -> list[str]:
+    """The columns that only training and scoring read: the label's, then that of the sample weights."""
+    return [column for column in (job.label.column, job.label.weight_column) if column]
+
+
 def outputs(job: Job) -> int:
     """How many numbers the model gives for a row: one, unless there are more than two classes."""
     return len(job.label.classes) if len(job.label.classes) > 2 else 1

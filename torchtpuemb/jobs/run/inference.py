@@ -45,7 +45,7 @@ def predict(run: Run, job: Job, paths: Sequence[Path], out: Path, given: Collect
 
 
 def _dataset(job: Job, names: Sequence[Path], given: Collection[str], labelled: bool) -> Dataset:
-    paths, columns = data_files(names), [job.label.column] * labelled + spec.input_columns(job)
+    paths, columns = data_files(names), spec.label_columns(job) * labelled + spec.input_columns(job)
     layouts = [sniffing.find_layout(path, job.input, given, columns) for path in paths]
     data = Dataset(job, paths, labelled=labelled, layouts=layouts)
     for source in data.sources:
@@ -56,6 +56,7 @@ def _dataset(job: Job, names: Sequence[Path], given: Collection[str], labelled: 
                 file=sys.stderr,
             )
     numeric = spec.number_columns(job) + [job.label.column] * (labelled and job.label.regression)
+    numeric += [job.label.weight_column] if labelled and job.label.weight_column else []
     if numeric and "decimal_comma" not in given:
         for source in data.sources:
             sniffing.adapt_decimal_marks(source, columns, numeric)
@@ -73,8 +74,8 @@ def restored(run: Run, job: Job, place: Place) -> JobModule:
 
 def _evaluate(run: Run, data: Dataset, place: Place) -> dict[str, Any]:
     scorer = Scorer(data.job.label)
-    for outputs, labels in restored(run, data.job, place).outputs(data, "scoring"):
-        scorer.add(outputs, labels)
+    for part in restored(run, data.job, place).weighted_outputs(data, "scoring"):
+        scorer.add(*part)
     return scorer.metrics() | {"scored_rows": scorer.rows}
 
 

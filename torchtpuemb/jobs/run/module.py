@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,7 +17,7 @@ from torchtpuemb.jobs.data.dataset import Dataset
 from torchtpuemb.jobs.errors import DataError, blame
 from torchtpuemb.jobs.job import building, spec
 from torchtpuemb.jobs.run.history import History
-from torchtpuemb.jobs.run.metrics import row_losses
+from torchtpuemb.jobs.run.metrics import label_totals, row_losses
 from torchtpuemb.jobs.run.placement import Place
 from torchtpuemb.lightning import PlanAhead
 from torchtpuemb.proto.job_pb2 import Job
@@ -32,8 +33,9 @@ class Batch(NamedTuple):
     numeric: Tensor
     ids: Any
     labels: Tensor
-    weights: Tensor  # 0 for the rows that only fill up the last batch
-    rows: int  # the others, which come first
+    weights: Tensor  # how much each row counts: 0 if it only fills up the last batch
+    rows: int  # how many are real. They come first.
+    label_totals: np.ndarray  # which stay on the host
 
 
 @dataclass(frozen=True)
@@ -62,17 +64,22 @@ class JobModule(LightningModule):
 
     def outputs(self, data: Dataset, action: str) -> Iterator[tuple[Tensor, Tensor]]:
         """The model's outputs and the labels, on the host, in the order of the rows. Every rank gets all."""
-        done = 0
+        return ((outputs, labels) for outputs, labels, _ in self.weighted_outputs(data, action))
+
+    def weighted_outputs(self, data: Dataset, action: str) -> Iterator[tuple[Tensor, Tensor, Tensor | None]]:
+        """`outputs`, and the sample weights if the rows have any."""
+        done, gather = 0, self.place.gather
         with self.place.progress_bar(action, data.estimate_rows(), leave=False) as bar:
-            for batch in PlanAhead(_Pass(data, self.place), self._batch, depth=8):
-                is_real = self.place.gather(batch.weights).bool()
-                outputs = self.place.gather(self.infer(batch))[is_real]
+            for batch in PlanAhead(_Pass(data, self.place), partial(self._batch, data), depth=8):
+                is_real = gather(torch.arange(len(batch.labels)) < batch.rows)
+                outputs = gather(self.infer(batch))[is_real]
                 if len(wrong := (~outputs.isfinite()).any(1).nonzero()):
                     raise DataError(
                         f"the model's output for data row {done + int(wrong[0]) + 1:,} is not finite; "
                         "either that row has a wild number, or training diverged and needs lower rates"
                     )
-                yield outputs, self.place.gather(batch.labels)[is_real]
+                weights = gather(batch.weights)[is_real] if data.featurizer.is_weighted else None
+                yield outputs, gather(batch.labels)[is_real], weights
                 done += len(outputs)
                 bar.update(len(outputs))
 
@@ -86,22 +93,25 @@ class JobModule(LightningModule):
         backend_of(outputs.device).launch()
         return fetch(outputs)
 
-    def _batch(self, item: tuple[pa.RecordBatch, int]) -> Batch:
+    def _batch(self, data: Dataset, item: tuple[pa.RecordBatch, int]) -> Batch:
         featurized, rows = item
         labels, *columns = featurized.columns
-        has_numbers, size = len(columns) > len(self.features), len(featurized)
+        size, featurizer = len(featurized), data.featurizer
+        weights = (np.arange(size) < rows).astype(np.float32)
+        if featurizer.is_weighted:
+            weights *= columns.pop(0).to_numpy()
+        totals = label_totals(self.job, labels.to_numpy(), weights) if featurizer.labelled else np.empty(0)
         numeric = (
             _tensor(columns.pop(0).flatten(), np.float32).view(size, -1)
-            if has_numbers
+            if featurizer.width
             else torch.empty(size, 0)
         )
         ids = {
             feature.name: _bags(column) if feature.block.bags else _tensor(column)
             for feature, column in zip(self.features, columns, strict=True)
         }
-        weights = torch.from_numpy((np.arange(size) < rows).astype(np.float32))
         prepared = self._prepare(ids) if self._prepare else None
-        return Batch(numeric, prepared, _tensor(labels, np.float32), weights, rows)
+        return Batch(numeric, prepared, _tensor(labels, np.float32), torch.from_numpy(weights), rows, totals)
 
 
 class TrainingModule(JobModule):
@@ -124,7 +134,7 @@ class TrainingModule(JobModule):
         # Far enough ahead to keep the device busy while the shuffle buffer is refilled.
         depth = min(2 + self.job.shuffle_rows // (2 * self.job.batch_size), _MOST_BATCHES_AHEAD)
         rest = _Pass(self.data, self.place, len(self.history.epochs), len(self.history.unscored_rows))
-        return PlanAhead(rest, self._batch, depth)
+        return PlanAhead(rest, partial(self._batch, self.data), depth)
 
     def training_step(self, batch: Batch) -> Tensor:
         step = self._first_step + self.global_step

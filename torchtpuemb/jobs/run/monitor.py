@@ -58,8 +58,8 @@ class Monitor(Callback):
         self._bar.total = trained = int(sum(self.history.unscored_rows))
         self._bar.close()
         scorer = Scorer(self.job.label)
-        for outputs, labels in module.outputs(self.scoring, "scoring"):
-            scorer.add(outputs, labels)
+        for part in module.weighted_outputs(self.scoring, "scoring"):
+            scorer.add(*part)
             self._save_or_stop_if_due()
         self.history.epochs.append(
             Epoch(self.history.steps, trained, scorer.rows, scorer.loss, scorer.metrics())
