@@ -32,11 +32,24 @@ def check_choice(owner: str, name: str, value: Any, choices: Sequence[Any]) -> N
         raise ValueError(f"{owner}: {name} must be one of {', '.join(map(repr, choices))}, not {value!r}")
 
 
+def _as_initializer(owner: str, given: Any) -> init.Initializer | None:
+    if isinstance(given, init.Initializer | None):
+        return given
+    if isinstance(given, init.Array):
+        return init.FromArray(given)
+    if callable(given) and not isinstance(given, type):
+        return init.FromFunction(given)
+    raise TypeError(
+        f"{owner}: the initializer must be like te.init.HeNormal(), or a tensor, a NumPy array or a function "
+        f"from ids to their rows, not {given!r:.60}"
+    )
+
+
 @dataclass(frozen=True, kw_only=True)
 class _AnyTable:
     """What both kinds of table declare and check."""
 
-    initializer: init.Initializer | None = None
+    initializer: init.Start | None = None
     optimizer: OptimizationParameters | None = None
     initial_slots: Mapping[str, float] = field(default_factory=dict)
     storage_dtype: torch.dtype | None = None
@@ -50,10 +63,7 @@ class _AnyTable:
         check_choice(owner, "combiner", self.combiner, ("sum", "mean", "sqrtn"))
         check_choice(owner, "storage_dtype", self.storage_dtype, (None, torch.bfloat16, torch.float16))
         check_choice(owner, "on_host", self.on_host, (False, True))
-        if not isinstance(self.initializer, init.Initializer | None):
-            raise TypeError(
-                f"{owner}: the initializer must be like te.init.HeNormal(), not {self.initializer!r}"
-            )
+        object.__setattr__(self, "initializer", _as_initializer(owner, self.initializer))
         if self.optimizer is not None:
             self._check_optimizer(owner, self.optimizer)
         elif self.initial_slots:
@@ -84,7 +94,8 @@ class Table(_AnyTable):
     Args:
         combiner: How a bag's weighted rows are combined: their `sum`, that divided by the sum of the
             weights (`mean`), or by the root of the sum of their squares (`sqrtn`).
-        initializer: By default TensorFlow's, a truncated normal with `stddev = 1/sqrt(dim)`.
+        initializer: One of `te.init`, a `[rows, dim]` tensor or NumPy array, or a function from a vector of
+            ids to their rows. By default TensorFlow's, a truncated normal with `stddev = 1/sqrt(dim)`.
         optimizer: The proto that `te.optim.for_model` trains this table by.
         initial_slots: Starting values for that optimizer's slots, such as `{"accumulators": 0.5}`.
         storage_dtype: `torch.bfloat16` or `torch.float16`, to keep the rows in half the bytes. The weight,
@@ -100,6 +111,8 @@ class Table(_AnyTable):
     def __post_init__(self) -> None:
         self._check()
         check_size(f"table {self.name!r}", "rows", self.rows, MAX_ROWS)
+        if isinstance(start := self.initializer, init.FromArray) and (values := start.values) is not None:
+            init.check_rows(f"table {self.name!r}: the initializer", values, (self.rows, self.dim))
 
 
 @dataclass(frozen=True)
@@ -138,6 +151,11 @@ class KeyedTable(_AnyTable):
                 raise ValueError(
                     f"{owner}: no key waits in an admission_window unless admit_after is above 1"
                 )
+        if isinstance(self.initializer, init.FromArray):
+            raise ValueError(
+                f"{owner}: an array does not say which key each row is for; give a function from keys to "
+                "rows, or call te.load(..., ids=keys)"
+            )
         if isinstance(self.initializer, init.Orthogonal | init.Identity):
             raise ValueError(
                 f"{owner}: {type(self.initializer).__name__} needs numbered rows; choose an initializer "

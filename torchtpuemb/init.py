@@ -5,12 +5,15 @@ under `Orthogonal`, a row's values depend only on the table's seed and the row's
 its own rows and the result is the same on every device.
 """
 
+import contextlib
 import dataclasses
+import functools
 import math
+import weakref
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import Any, ClassVar, Self
 
 import numpy as np
 import torch
@@ -21,7 +24,10 @@ from torchtpuemb._jit import kernel, scramble
 from torchtpuemb.rules.protos import read_field
 
 Fill = Callable[[np.ndarray, Tensor], object]  # writes the rows with these ids into a CPU tensor
+Array = Tensor | np.ndarray
+RowFunction = Callable[[Tensor], Array]
 
+_ELEMENTS_IN_A_CALL = 1 << 20  # of a `RowFunction`
 _GOLDEN_RATIO = np.uint64(0x9E3779B97F4A7C15)
 _TRUNCATED_STDDEV = 0.87962566103423978  # of a standard normal cut off at -2 and 2
 _KINDS = {
@@ -62,7 +68,12 @@ class Initializer(ABC):
         """A function `fill(ids, out)` that writes those rows of a `[rows, dim]` table into `out`."""
 
     def to_proto(self) -> proto.Initializer:
+        if type(self).__name__ not in _KINDS:
+            raise TypeError(f"no Initializer message can describe {self!r}")
         return proto.Initializer(**{_KINDS[type(self).__name__]: dataclasses.asdict(self)})
+
+
+Start = Initializer | Array | RowFunction  # what a table takes as `initializer=`
 
 
 def from_proto(message: proto.Initializer) -> Initializer:
@@ -211,5 +222,118 @@ class LecunUniform(_Scaled):
     variance, uniform = _lecun, True
 
 
+class FromArray(Initializer):
+    """The rows of a `[rows, dim]` tensor or NumPy array. It is not copied, and is read a chunk at a time."""
+
+    def __init__(self, values: Array | None) -> None:
+        self._reference: Callable[[], Array | None] = lambda: values
+
+    @property
+    def values(self) -> Array | None:
+        """The array, or None if this is `weakened` and it is gone."""
+        return self._reference()
+
+    def weakened(self) -> "FromArray":
+        """An equal initializer that does not keep the array alive, and is pickled without it."""
+        weak, values = FromArray(None), self.values
+        if values is not None:
+            weak._reference = weakref.ref(values)
+        return weak
+
+    def filler(self, rows: int, dim: int, seed: int) -> Fill:
+        if (values := self.values) is None:
+            raise RuntimeError(
+                "the array that the table started from is gone, since a module does not keep it alive; hold "
+                "on to it in order to call reset_parameters(), or set the rows with te.load"
+            )
+        on_host = values.detach().cpu() if isinstance(values, Tensor) else values
+        return lambda ids, out: out.copy_(_as_tensor(on_host[ids]))
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, FromArray) and self.values is other.values
+
+    def __hash__(self) -> int:
+        return hash(FromArray)  # the array may go
+
+    def __repr__(self) -> str:
+        return f"FromArray({'gone' if (values := self.values) is None else list(values.shape)})"
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        return self
+
+    def __reduce__(self) -> Any:
+        values = None if isinstance(self._reference, weakref.ref) else self.values
+        # As a tensor, which `torch.load` trusts.
+        return FromArray, (None if values is None else _as_tensor(values),)
+
+
+@dataclass(frozen=True)
+class FromFunction(Initializer):
+    """The rows that `function` gives for a vector of ids or keys, which is an int64 tensor on the CPU.
+
+    It is given the same vectors however the table is sharded, and torch's CPU generator is seeded for each.
+    """
+
+    function: RowFunction
+
+    def __post_init__(self) -> None:
+        pass
+
+    def rows_of(self, ids: np.ndarray, dim: int, seed: int) -> Tensor:
+        """The checked result of one call, on the host."""
+        with torch.no_grad(), torch.autocast("cpu", enabled=False), torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(seed)
+            values = self.function(torch.tensor(ids, device="cpu"))
+        check_rows(f"the initializer's result for {len(ids):,} ids", values, (len(ids), dim))
+        return _as_tensor(values)
+
+    def filler(self, rows: int, dim: int, seed: int) -> Fill:
+        size = max(_ELEMENTS_IN_A_CALL // dim, 1)
+
+        @functools.lru_cache(maxsize=1)
+        def rows_from(start: int) -> Tensor:
+            return self.rows_of(np.arange(start, min(start + size, rows)), dim, seed + start)
+
+        def fill(ids: np.ndarray, out: Tensor) -> None:
+            starts = ids - ids % size
+            for start in np.unique(starts).tolist():
+                positions = np.flatnonzero(starts == start)
+                out[positions] = rows_from(start)[ids[positions] - start].to(out.dtype)
+
+        return fill
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        return self  # the function may be a large model
+
+
+@contextlib.contextmanager
+def naming(table: str) -> Iterator[None]:
+    """Say in any error which table was being started. It may be the user's own, so it keeps its type."""
+    try:
+        yield
+    except Exception as error:
+        error.add_note(f"while making the starting values of table {table!r}")
+        raise
+
+
+def check_rows(what: str, values: Any, shape: tuple[int, int]) -> None:
+    """Raise unless `values` can be the starting values of rows of this shape."""
+    if not isinstance(values, Array):
+        raise TypeError(f"{what} must be a tensor or a NumPy array, not {type(values).__name__}")
+    if values.is_complex() if isinstance(values, Tensor) else values.dtype.kind not in "biuf":
+        raise TypeError(f"{what} must hold real numbers, not {values.dtype}")
+    if isinstance(values, Tensor) and (values.is_meta or values.layout is not torch.strided):
+        raise TypeError(f"{what} must be a dense tensor with values, not a sparse or meta one")
+    if tuple(values.shape) != shape:
+        raise ValueError(f"{what} must have shape {list(shape)}, not {list(values.shape)}")
+
+
+def _as_tensor(values: Array) -> Tensor:
+    if isinstance(values, Tensor):
+        return values.detach().cpu()
+    # torch takes neither negative strides, nor another byte order, nor a read-only array without a warning.
+    return torch.from_numpy(np.require(values, values.dtype.newbyteorder("="), ["C", "W", "E"]))
+
+
 # As the tables that name them are, in config.py.
-torch.serialization.add_safe_globals([globals()[name] for name in _KINDS])
+torch.serialization.add_safe_globals([*(globals()[name] for name in _KINDS), FromArray, FromFunction])

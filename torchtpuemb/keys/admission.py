@@ -20,7 +20,7 @@ from torchtpuemb.backends import exchange_over
 from torchtpuemb.distributed.team import Message, Tag, Team
 from torchtpuemb.gradient.row_gradient import RowGradient
 from torchtpuemb.gradient.space import RowSpace
-from torchtpuemb.keys.fresh_rows import Admitted, start_rows
+from torchtpuemb.keys.fresh_rows import Admitted, start_rows, starting_fill
 from torchtpuemb.keys.holds import Call, Watch
 from torchtpuemb.keys.index import ABSENT, NOTHING
 from torchtpuemb.keys.keys import Keys
@@ -216,11 +216,16 @@ class KeyedTables:
             by_space = defaultdict(list)
             for (cohort, number), decision in decisions.items():
                 space, parameter, keys, *_ = self._members[cohort, number]
+                if len(decision.rows) or space.runtime.fixed_shapes:  # writing all keeps to one program
+                    fill = starting_fill(keys, decision.keys)
+                    by_space[space].append(
+                        Admitted(number, parameter, keys, decision.keys, decision.rows, fill)
+                    )
+            for address, decision in decisions.items():
+                keys = self._members[address].keys
                 if len(decision.rows) and decision.rows[-1] < keys.map.totals.size:
                     keys.holds.note_eviction()
                 keys.map.apply(decision)
-                if len(decision.rows) or space.runtime.fixed_shapes:  # writing all keeps to one program
-                    by_space[space].append(Admitted(number, parameter, keys, decision.keys, decision.rows))
             for space, tables in by_space.items():
                 if any(len(table.rows) for table in tables):
                     start_rows(space, tables)

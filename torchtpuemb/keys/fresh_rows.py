@@ -12,9 +12,11 @@ from torch import Tensor
 from torchtpuemb.backends import backend_of
 from torchtpuemb.gradient.space import RowSpace
 from torchtpuemb.gradient.sparse import RowValues
+from torchtpuemb.init import Fill, FromFunction, naming
 from torchtpuemb.keys.keys import Keys
 from torchtpuemb.rules.tracing import Scope, Symbol, to_program
 from torchtpuemb.rules.update import Formula, Update
+from torchtpuemb.storage.rounding import check_range
 from torchtpuemb.storage.view import stack_id
 
 # Where shapes are fixed, each shard is written this many values at a time, so one program serves all counts.
@@ -29,6 +31,24 @@ class Admitted(NamedTuple):
     state: Keys
     keys: np.ndarray
     rows: np.ndarray
+    fill: Fill
+
+
+def starting_fill(state: Keys, keys: np.ndarray) -> Fill:
+    """What writes the weights of some of the sorted new `keys`.
+
+    A user's function is called now, before the map changes, and for all the keys: if it raises, it does so
+    on every rank, and no key is left without weights.
+    """
+    config, initializer = state.config, state.config.starting_values()
+    if not isinstance(initializer, FromFunction):
+        return initializer.filler(config.capacity, config.dim, state.map.seed)
+    if not len(keys):
+        return lambda own, out: None
+    with naming(config.name):
+        values = initializer.rows_of(keys, config.dim, state.map.seed + state.map.totals.clock)
+        check_range("the initializer's result", values, config.storage_dtype or torch.float32)
+    return lambda own, out: out.copy_(values[np.searchsorted(keys, own)])
 
 
 @functools.lru_cache(maxsize=256)
@@ -86,9 +106,8 @@ def _of_shard(
     """The new rows of a shard's stack, and their values."""
     stacked_rows, values = [], []
     for table, (keepers, rows) in zip(tables, located, strict=True):
-        is_own, config = keepers == shard, table.state.config
+        is_own = keepers == shard
         stacked_rows.append(rows[is_own] + space.partition.starts[table.number])
         values.append(torch.empty(len(stacked_rows[-1]), space.dim, dtype=space.dtype, device="cpu"))
-        fill = config.starting_values().filler(config.capacity, config.dim, table.state.map.seed)
-        fill(table.keys[is_own], values[-1])
+        table.fill(table.keys[is_own], values[-1])
     return np.concatenate(stacked_rows), values[0] if len(values) == 1 else torch.cat(values)

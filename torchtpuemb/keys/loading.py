@@ -1,4 +1,4 @@
-"""The keys that `te.load` is given with a keyed table's rows."""
+"""The keys by which `te.load` and `te.retrieve` name a keyed table's rows."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
+from torchtpuemb.keys.index import ABSENT
 from torchtpuemb.keys.map import KeyMap
 
 KEYS = "keys"  # their name among the weights and slots
@@ -18,13 +19,23 @@ def as_keys(owner: object, given: Any) -> np.ndarray:
     return np.array(keys).view(np.int64)
 
 
-def check_fit(key_map: KeyMap, shards: Sequence[np.ndarray]) -> None:
-    """Raise unless the keys of all `shards` can be inserted."""
-    keys, counts = np.unique(np.concatenate(shards), return_counts=True)
+def rows_of_keys(key_map: KeyMap, keys: np.ndarray) -> np.ndarray:
+    rows, name = key_map.index.find(keys), key_map.config.name
+    if len(unknown := keys[rows == ABSENT]):
+        raise KeyError(
+            f"table {name!r} has no row for {len(unknown):,} of the {len(keys):,} keys, such as "
+            f"{unknown[0]}; torch.isin(ids, tables[{name!r}].keys()) finds those that have one"
+        )
+    return rows
+
+
+def check_fit(key_map: KeyMap, of_ranks: Sequence[np.ndarray]) -> None:
+    """Raise unless the keys that all ranks give can be inserted."""
+    keys, counts = np.unique(np.concatenate(of_ranks), return_counts=True)
     name, capacity, size = key_map.config.name, key_map.config.capacity, key_map.totals.size
     if len(repeated := keys[counts > 1]):
         raise ValueError(f"table {name!r}: the key {repeated[0]} is given more than once")
-    if size + (new := np.count_nonzero(key_map.index.find(keys) < 0)) > capacity:
+    if size + (new := np.count_nonzero(key_map.index.find(keys) == ABSENT)) > capacity:
         raise ValueError(
             f"table {name!r} holds {size:,} keys, and {new:,} more would exceed its capacity of "
             f"{capacity:,}; load them into a larger table, or empty this one with reset_parameters()"

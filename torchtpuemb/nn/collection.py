@@ -8,7 +8,7 @@ import torch
 
 from torchtpuemb._threading import Lock
 from torchtpuemb.config import Combiner, Feature, KeyedTable, Table
-from torchtpuemb.init import Initializer
+from torchtpuemb.init import Start
 from torchtpuemb.lookup.output import Embeddings
 from torchtpuemb.lookup.preparing import Prepared, Preparer
 from torchtpuemb.nn import configuration
@@ -79,7 +79,7 @@ class EmbeddingCollection(TableModule):
         combiners: Combiner | Mapping[str, Combiner],
         sequences: Mapping[str, bool] | None = None,
         features: Sequence[Feature] | None = None,
-        initializers: Initializer | Mapping[str, Initializer] | None = None,
+        initializers: Start | Mapping[str, Start] | None = None,
         initial_slots: Mapping[str, Mapping[str, float]] | None = None,
         storage_dtype: torch.dtype | Mapping[str, torch.dtype] | None = None,
         on_host: bool | Mapping[str, bool] = False,

@@ -12,7 +12,7 @@ from torchtpuemb import _torch
 from torchtpuemb.backends import HOST, backend_of, choose_backend
 from torchtpuemb.backends.backend import Backend
 from torchtpuemb.distributed.exchange import Exchange
-from torchtpuemb.init import Initializer
+from torchtpuemb.init import Initializer, naming
 from torchtpuemb.keys.tensors import keys_of, with_keys
 from torchtpuemb.lookup.cohort import TableInUse
 from torchtpuemb.nn.homes import Home, OutputDevice, empty_weights, table_dtype
@@ -73,7 +73,8 @@ class Holder(nn.Module):
     def _initialize(self, initializer: Initializer) -> int:
         """Fill the table, and return the seed that was drawn for it."""
         seed = int(torch.randint(2**62, (), device="cpu"))
-        span_of(self.weight).fill(initializer.filler(self.weight.shape[0], self.weight.shape[1], seed))
+        with naming(self._table.name):
+            span_of(self.weight).fill(initializer.filler(self.weight.shape[0], self.weight.shape[1], seed))
         return seed
 
     def _apply(self, fn: Any, recurse: bool = True) -> Self:

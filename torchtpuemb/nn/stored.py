@@ -1,6 +1,7 @@
 """The tables of a collection, as its submodules."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -11,18 +12,20 @@ from torchtpuemb import _torch
 from torchtpuemb._threading import Lock, uninterrupted
 from torchtpuemb.config import KeyedTable, Table
 from torchtpuemb.distributed.exchange import Exchange
-from torchtpuemb.init import Zeros
+from torchtpuemb.init import FromArray, Zeros
 from torchtpuemb.keys.keys import Keys
 from torchtpuemb.keys.map import KeyMap, SavedMap
 from torchtpuemb.keys.tensors import MapTensor, keys_of, with_keys
 from torchtpuemb.lookup.cohort import TableInUse
 from torchtpuemb.nn.holder import Holder
 from torchtpuemb.stock_optimizers import watch_stock_optimizers
-from torchtpuemb.table import EmbeddingTable
+from torchtpuemb.table import EmbeddingTable, Quantization
 
 
 class StoredTable(Holder):
     """One table of a collection: its `config` and its `weight`."""
+
+    _awaited: FromArray | None = None  # keeps the table's starting values alive until it has rows
 
     def __init__(
         self,
@@ -33,6 +36,11 @@ class StoredTable(Holder):
         lock: Lock,
     ) -> None:
         super().__init__()
+        if isinstance(config.initializer, FromArray):
+            self._awaited, config = (
+                config.initializer,
+                replace(config, initializer=config.initializer.weakened()),
+            )
         self.config, self._exchange, self._half = config, exchange, half
         keys = Keys(config, lock) if isinstance(config, KeyedTable) else None
         self._table = EmbeddingTable(config, nn.Parameter(with_keys(weight, keys)), lock, keys)
@@ -48,7 +56,12 @@ class StoredTable(Holder):
 
     def reset_parameters(self) -> None:
         if not self.weight.is_meta:
-            self._initialize(self.config.starting_values())
+            self._initialize(self._awaited or self.config.starting_values())
+            self._awaited = None
+
+    def _note_load(self, quantization: Quantization | None, rounding: Tensor | None) -> None:
+        super()._note_load(quantization, rounding)
+        self._awaited = self._awaited if self.weight.is_meta else None
 
     def extra_repr(self) -> str:
         return f"{self.config.rows}, {self.config.dim}, combiner={self.config.combiner!r}"

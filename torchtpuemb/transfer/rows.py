@@ -1,7 +1,5 @@
-"""Load and retrieve: a shard's rows of a table and of its slots, to and from the host."""
+"""Load and retrieve: some rows of a table and of its slots, to and from the host."""
 
-import itertools
-import zlib
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -11,35 +9,40 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from torchtpuemb.backends import HOST
-from torchtpuemb.keys.loading import KEYS, as_keys, check_fit
+from torchtpuemb.keys.loading import KEYS, as_keys, check_fit, rows_of_keys
 from torchtpuemb.proto import TPUEmbeddingConfiguration
 from torchtpuemb.proto.checks import table_names
 from torchtpuemb.storage.rounding import check_range
 from torchtpuemb.storage.view import empty_tables, exchange_of, span_of, storage_dtype_of, team_of
 from torchtpuemb.transfer import catalog
 from torchtpuemb.transfer.catalog import NamedTable, TableState
+from torchtpuemb.transfer.id_list import GivenIds, IdList
 from torchtpuemb.transfer.shards import Shard, Strategy, strategy_of
+from torchtpuemb.transfer.sources import Selection, Sources, sources_of
 
 Array = Tensor | np.ndarray
 Ids = range | np.ndarray
 Config = TPUEmbeddingConfiguration | bytes | str | None
-Values = dict[str, Array]  # a shard's weights, slots and keys, by name
-
-_CHECKSUM_ROWS = 4096  # copied at a time, if they are not contiguous
+Values = dict[str, Array]  # a part's weights, slots and keys, by name
 
 
 class Part(NamedTuple):
-    """One shard of one table."""
+    """The rows of one table that a call names: a shard, unless it has `ids`."""
 
     state: TableState
     shard: Shard
+    ids: IdList | None = None
+
+    @property
+    def selection(self) -> Selection:
+        return self.ids or self.shard
 
     @property
     def rows(self) -> int:
-        return len(self.shard.ids(len(self.state.weight)))
+        return len(self.ids.array if self.ids else self.shard.ids(len(self.state.weight)))
 
     def check(self, name: str, given: Array, width: int, keys: np.ndarray | None = None) -> None:
-        rows, needer = (self.rows, self.shard) if keys is None else (len(keys), "its keys")
+        rows, needer = (self.rows, self.selection) if keys is None else (len(keys), "its keys")
         table, dtype = self.state.table, catalog.dtype_name(self.state.weight.dtype)
         if not isinstance(given, Array):
             raise TypeError(f"{table}: {name} must be a tensor or a NumPy array, not {type(given).__name__}")
@@ -64,6 +67,10 @@ class Part(NamedTuple):
             raise TypeError(
                 f"{state.table}: expected a dict of {list(state.widths)}, not {type(values).__name__}"
             )
+        if state.key_map and self.ids:
+            if KEYS in values and not np.array_equal(as_keys(state.table, values[KEYS]), self.ids.array):
+                raise ValueError(f"{state.table}: the state's {KEYS} differ from ids=; leave one of them out")
+            values = {**values, KEYS: self.ids.array}
         names = [*state.widths, *([KEYS] if state.key_map else [])]
         if values.keys() != set(names):
             raise ValueError(
@@ -95,7 +102,7 @@ class Transfer:
 
     def part(
         self, name: str | None, table_id: int | None, num_shards: int, shard_id: int,
-        strategy: Strategy | None, config: Config,
+        strategy: Strategy | None, config: Config, ids: GivenIds | None = None,
     ) -> Part:  # fmt: skip
         given = catalog.parse_config(config)
         tables = self._listed(given)
@@ -109,7 +116,10 @@ class Transfer:
             raise ValueError(f"give table_name or table_id; the tables are {_numbered(tables)}")
         else:
             table = catalog.find_table(tables, name)
-        return self._part(table, num_shards, shard_id, strategy, given)
+        if ids is not None and (num_shards, shard_id, strategy) != (1, 0, None):
+            raise ValueError(f"{table}: ids= names the rows, so give no num_shards, shard_id or strategy")
+        part = self._part(table, num_shards, shard_id, strategy, given)
+        return part if ids is None else part._replace(ids=IdList.of(table, ids))
 
     def _listed(self, config: TPUEmbeddingConfiguration | None) -> list[NamedTable]:
         if config is None:
@@ -133,34 +143,35 @@ class Transfer:
                 raise ValueError(f"{table} is trained by {state.algorithm}, but config= says {named}")
         return Part(state, shard)
 
-    def _shards_of_ranks(self, parts: list[Part]) -> list[tuple[Shard, ...]]:
-        """For each part, the shard that each rank names."""
+    def _selections_of_ranks(self, parts: list[Part]) -> list[tuple[Selection, ...]]:
+        """For each part, the rows that each rank names."""
         calls = self.team.gather([(part.state.table.name, *part.state.widths) for part in parts])
         if any(call != calls[0] for call in calls):
             raise ValueError(f"every rank must name the same tables and slots, but they name {calls}")
-        return list(zip(*self.team.gather([part.shard for part in parts]), strict=True))
+        return list(zip(*self.team.gather([part.selection for part in parts]), strict=True))
 
     def read(self, parts: list[Part]) -> list[dict[str, Tensor]]:
-        return [self._read_part(*pair) for pair in zip(parts, self._shards_of_ranks(parts), strict=True)]
+        return [self._read_part(*pair) for pair in zip(parts, self._selections_of_ranks(parts), strict=True)]
 
-    def _read_part(self, part: Part, shards: tuple[Shard, ...]) -> dict[str, Tensor]:
-        key_map, tensors = part.state.key_map, part.state.tensors()
-        rows = key_map.totals.size if key_map else len(part.state.weight)
-        values = {name: self._read(tensor, rows, part.shard, shards) for name, tensor in tensors.items()}
-        if key_map:
-            values[KEYS] = torch.from_numpy(key_map.index.keys(_as_array(part.shard.ids(rows))))
+    def _read_part(self, part: Part, selections: tuple[Selection, ...]) -> dict[str, Tensor]:
+        # Those of all ranks, so that each raises for a key that one has misnamed.
+        named = {selection: _rows(part.state, selection) for selection in dict.fromkeys(selections)}
+        own, tensors = named[part.selection], part.state.tensors()
+        values = {name: self._read(tensor, own, list(named.values())) for name, tensor in tensors.items()}
+        if key_map := part.state.key_map:
+            values[KEYS] = torch.from_numpy(key_map.index.keys(_as_array(own)))
         return values
 
-    def _read(self, table: Tensor, rows: int, own: Shard, shards: tuple[Shard, ...]) -> Tensor:
+    def _read(self, table: Tensor, own: Ids, of_all_ranks: list[Ids]) -> Tensor:
         is_spread = exchange_of(table).spans_processes
-        (result,) = empty_tables([len(own.ids(rows))], table.shape[1], table.dtype, HOST)
-        if (view := _view(table, own.ids(rows))) is not None:
+        (result,) = empty_tables([len(own)], table.shape[1], table.dtype, HOST)
+        if (view := _view(table, own)) is not None:
             return result.copy_(view)
-        for shard in dict.fromkeys(shards) if is_spread else [own]:
-            for positions, ids in _chunks(table, shard.ids(rows)):
+        for rows in of_all_ranks if is_spread else [own]:
+            for positions, ids in _chunks(table, rows):
                 chunk = span_of(table).read(ids)
                 chunk = self.team.merge(chunk) if is_spread else chunk
-                if shard == own:
+                if rows is own:
                     result[positions] = chunk
         return result
 
@@ -171,59 +182,30 @@ class Transfer:
             raise ValueError(f"every rank must give the same step, but they give {steps}")
         step = next(iter(steps), None)
         calls = [
-            (part, given, self._sources(part, given, shards))
-            for part, given, shards in zip(parts, values, self._shards_of_ranks(parts), strict=True)
+            (part, given, sources_of(self.team, part.state.table, selections, given))
+            for part, given, selections in zip(parts, values, self._selections_of_ranks(parts), strict=True)
         ]
-        checked_keys = [self._keys_of_shards(*call) for call in calls]
+        checked_keys = [self._keys_of_sources(*call) for call in calls]
         with self.team.together():  # there may be no room for new slots
             for part in parts:
                 part.state.check_step(step)
             targets = [part.state.tensors() for part in parts]
         for (part, given, sources), keys, tensors in zip(calls, checked_keys, targets, strict=True):
-            key_map, size = part.state.key_map, len(part.state.weight)
-            for shard, ranks in sources.items():
-                rows = key_map.insert(keys[shard]) if key_map else shard.ids(size)
+            key_map = part.state.key_map
+            for selection, ranks in sources.items():
+                rows = key_map.insert(keys[selection]) if key_map else _rows(part.state, selection)
                 for name, tensor in tensors.items():
                     self._write(tensor, rows, given and given[name], ranks)
             part.state.set_step(step)
 
-    def _sources(self, part: Part, given: Values | None, shards: tuple[Shard, ...]) -> dict[Shard, list[int]]:
-        """The ranks that give each shard. It raises, in all alike, unless each row gets one value."""
-        table, gives = part.state.table, self.team.gather(given is not None)
-        if len({shard._replace(shard_id=0) for shard in shards}) > 1:
-            raise ValueError(
-                f"{table}: every rank must give the same num_shards and strategy, but they name "
-                f"{', '.join(map(str, shards))}"
-            )
-        sources = {
-            shard: [r for r, own in enumerate(shards) if own == shard and gives[r]] for shard in shards
-        }
-        is_repeated = given is not None and len(sources[part.shard]) > 1
-        checksums = self.team.gather(
-            {n: _checksum(v) for n, v in given.items()} if given and is_repeated else {}
-        )
-        for shard, ranks in sources.items():
-            if not ranks:
-                raise ValueError(
-                    f"{table}: the state of {shard} is None in every process that holds the table; "
-                    "None takes another rank's state only if tables are sharded over processes"
-                )
-            for rank, (name, checksum) in itertools.product(ranks, checksums[ranks[0]].items()):
-                if checksums[rank][name] != checksum:
-                    raise ValueError(
-                        f"{table}: ranks {ranks[0]} and {rank} give different {name} for {shard}; "
-                        "give the state on one rank, and None on the others"
-                    )
-        return sources
-
-    def _keys_of_shards(
-        self, part: Part, given: Values | None, sources: Mapping[Shard, list[int]]
-    ) -> dict[Shard, np.ndarray]:
-        """The keys of each shard that some rank loads. Every rank has the whole map, so it needs them all."""
+    def _keys_of_sources(
+        self, part: Part, given: Values | None, sources: Sources
+    ) -> dict[Selection, np.ndarray]:
+        """The keys that each rank loads. Every rank has the whole map, so it needs them all."""
         if not part.state.key_map:
             return {}
         of_ranks = self.team.gather(given and given[KEYS])
-        keys = {shard: of_ranks[ranks[0]] for shard, ranks in sources.items()}
+        keys = {selection: of_ranks[ranks[0]] for selection, ranks in sources.items()}
         check_fit(part.state.key_map, list(keys.values()))
         return keys
 
@@ -241,11 +223,11 @@ class Transfer:
             span_of(table).write(ids, self.team.broadcast(chunk, ranks[0]) if is_sent else chunk)
 
 
-def _checksum(values: Array) -> int:
-    checksum = 0
-    for start in range(0, len(values), _CHECKSUM_ROWS):
-        checksum = zlib.crc32(np.ascontiguousarray(values[start : start + _CHECKSUM_ROWS]).data, checksum)
-    return checksum
+def _rows(state: TableState, selection: Selection) -> Ids:
+    """The rows that a selection names. Of a keyed table they are among those in use."""
+    if isinstance(selection, Shard):
+        return selection.ids(state.key_map.totals.size if state.key_map else len(state.weight))
+    return rows_of_keys(state.key_map, selection.array) if state.key_map else selection.array
 
 
 def _numbered(tables: list[NamedTable]) -> dict[int, str]:
@@ -274,27 +256,30 @@ def retrieve(
     *,
     table_name: str | None = None,
     table_id: int | None = None,
+    ids: GivenIds | None = None,
     num_shards: int = 1,
     shard_id: int = 0,
     strategy: Strategy | None = None,
     config: Config = None,
 ) -> dict[str, Tensor]:
-    """CPU copies of one shard of a table: "parameters", then its slots in the order of TensorFlow's op.
+    """CPU copies of rows of a table: "parameters", then its slots in the order of TensorFlow's op.
 
     A keyed table gives only the rows that are in use, and last their "keys".
-    If tables are sharded over processes, every rank must call it. Each may name a shard of its own.
+    If tables are sharded over processes, every rank must call it. Each may name its own ids or shard.
 
     Args:
         optimizer: None retrieves the weights alone.
         table_name: Its name in a collection, or the module path of a lone table.
         table_id: Its position, in place of its name.
+        ids: These rows, in this order. For a keyed table they are keys, and one that has no row is a
+            `KeyError`. By default the rows are those of a shard, which by default is the whole table.
         num_shards: Into how many shards to cut the table, however it is really stored.
-        strategy: "div" cuts it into runs of ids, and "mod" deals them. By default the config's, else div.
+        strategy: "div" cuts it into ranges of ids, and "mod" deals them. By default the config's, else div.
         config: A `TPUEmbeddingConfiguration` or its bytes. It is an error if the model disagrees with it.
     """
     transfer = Transfer(model, optimizer)
     with transfer.team.together():
-        part = transfer.part(table_name, table_id, num_shards, shard_id, strategy, config)
+        part = transfer.part(table_name, table_id, num_shards, shard_id, strategy, config, ids)
     return transfer.read([part])[0]
 
 
@@ -305,24 +290,27 @@ def load(
     *,
     table_name: str | None = None,
     table_id: int | None = None,
+    ids: GivenIds | None = None,
     num_shards: int = 1,
     shard_id: int = 0,
     strategy: Strategy | None = None,
     config: Config = None,
     step: int | None = None,
 ) -> None:
-    """Replace one shard of a table and of its slots. It undoes `retrieve`, and shares its arguments.
+    """Replace rows of a table and of its slots. It undoes `retrieve`, and shares its arguments.
 
-    A keyed table's rows go to their "keys", and its other keys stay. A load that is refused changes nothing.
+    A keyed table's rows go to `ids`, or to the state's "keys". Those that have no row get one, and its other
+    keys stay. An id may not repeat. A load that is refused changes nothing.
 
     Args:
-        state: Tensors or NumPy arrays, of the table's dtype and exactly the shard's shape. Of the ranks
-            that name a shard, one may give it and the others None. Values that differ are refused.
+        state: Tensors or NumPy arrays, of the table's dtype and with exactly the rows that are named. Of
+            the ranks that name the same rows, one may give them and the others None; those need no `ids`.
+            Values that differ are refused.
         step: How many steps the slots have seen. An optimizer that uses a count, and has none, needs it.
     """
     transfer = Transfer(model, optimizer)
     with transfer.team.together():
-        part = transfer.part(table_name, table_id, num_shards, shard_id, strategy, config)
+        part = transfer.part(table_name, table_id, num_shards, shard_id, strategy, config, ids)
         values = part.checked(state)
     transfer.write([part], [values], step)
 
