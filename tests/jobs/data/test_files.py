@@ -4,7 +4,6 @@ import gzip
 import io
 import math
 import random
-from pathlib import Path
 
 import pyarrow as pa
 import pytest
@@ -228,8 +227,6 @@ def test_folders_and_patterns_stand_for_their_data_files_in_order(tmp_path):
     assert found("a[1].csv") == found("**/*.csv") == names[:1]
     with pytest.raises(JobError, match="no file matches"):
         found("*.parquet")
-    with pytest.raises(JobError, match="only local files are read"):
-        data_files([Path("gs://bucket/*.csv")])
     (tmp_path / "empty").mkdir()
     with pytest.raises(JobError, match="no files in this folder"):
         found("empty")

@@ -166,10 +166,11 @@ def test_quantities_and_several_classes_have_their_own_columns(train, job, data,
 
 @pytest.mark.parametrize(("device", "shards"), [("cpu", 2), pytest.param("xla", 3, marks=pytest.mark.xla)])
 def test_a_run_predicts_the_same_on_other_shards(run, data, tmp_path, device, shards):
-    where = ["--device", device, "--shards", str(shards), "--out", tmp_path / "out.csv"]
+    where = ["--device", device, "--shards", str(shards), "--out", tmp_path / "out.csv", "--keep", "x"]
     subprocess.run([sys.executable, "-m", "torchtpuemb", "predict", run, "--data", data, *where], check=True)
-    found = pyarrow.csv.read_csv(tmp_path / "out.csv")["probability"]
-    np.testing.assert_allclose(found, chances_by_hand(run), atol=1e-5)
+    found = pyarrow.csv.read_csv(tmp_path / "out.csv")
+    np.testing.assert_allclose(found["probability"], chances_by_hand(run), atol=1e-5)
+    np.testing.assert_array_equal(found["x"], X)
 
 
 def test_predictions_replace_a_file_only_when_asked_and_only_when_complete(run, data, tmp_path, capsys):

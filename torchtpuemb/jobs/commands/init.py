@@ -15,14 +15,21 @@ from torchtpuemb.proto.job_pb2 import Job
 
 def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument(
-        "data", type=Path, nargs="+", metavar="FILE", help="files, folders or quoted patterns"
+        "data",
+        type=options.path,
+        nargs="+",
+        metavar="FILE",
+        help="files, folders or quoted patterns, local or at URLs",
     )
     parser.add_argument("--label", required=True, metavar="COLUMN", help="the column to predict")
     parser.add_argument(
         "--classes", action="store_true", help="the label's numbers are classes, not quantities"
     )
     parser.add_argument(
-        "--from-cmd", type=Path, metavar="CMD.pb", help="use the network of a Deep Water Create message"
+        "--from-cmd",
+        type=options.path,
+        metavar="CMD.pb",
+        help="use the network of a Deep Water Create message",
     )
     options.add_output_file(
         parser, default=Path("job.pbtxt"), metavar="JOB.pbtxt", help="default: %(default)s"

@@ -8,7 +8,10 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from torchtpuemb._paths import AnyPath, as_path
+from upath import UPath
+from upath.implementations.cloud import CloudPath
+
+from torchtpuemb._paths import AnyPath, as_path, check_writable, reaching
 from torchtpuemb.jobs.errors import JobError, blame
 from torchtpuemb.jobs.job import checks
 from torchtpuemb.proto.job_pb2 import Job
@@ -87,7 +90,10 @@ def lay_out(layout: Job.Input, arguments: Namespace) -> Job.Input:
 def add_inference(parser: ArgumentParser, data_help: str) -> None:
     add_run(parser)
     parser.add_argument(
-        "--data", required=True, help=f"{data_help}: files, folders or quoted patterns", **FILES
+        "--data",
+        required=True,
+        help=f"{data_help}: files, folders or quoted patterns, local or at URLs",
+        **FILES,
     )
     add_placement(parser)
     add_layout(parser, "text files, where their layout is not found")
@@ -110,13 +116,34 @@ def add_output_file(parser: ArgumentParser, **options: Any) -> None:
 
 @contextmanager
 def output_file(arguments: Namespace, *suffixes: str) -> Iterator[Path]:
-    """A path to write to, which becomes --out only if the block ends well."""
-    out: Path = arguments.out
+    """A local path to write to, which becomes --out only if the block ends well."""
+    out: AnyPath = arguments.out
     if out.suffix.lower() not in suffixes:
         raise JobError(f"{out}: the name of --out must end in {' or '.join(suffixes)}")
-    if out.exists() and not arguments.overwrite:
+    check_writable(out.parent)
+    with reaching(out):
+        exists, is_folder = out.exists(), out.is_dir()
+    if is_folder:
+        raise JobError(f"{out} is a folder; choose another --out")
+    if exists and not arguments.overwrite:
         raise JobError(f"{out} exists already; choose another --out, or pass --overwrite")
-    out.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix=".torchtpuemb-", dir=out.parent) as folder:
-        yield Path(folder, out.name)
-        os.replace(Path(folder, out.name), out)
+    beside = out.parent if isinstance(out, Path) else None
+    with tempfile.TemporaryDirectory(prefix=".torchtpuemb-", dir=beside) as folder:
+        yield (written := Path(folder, out.name))
+        if isinstance(out, Path):
+            os.replace(written, out)
+        else:
+            _upload(written, out)
+
+
+def _upload(written: Path, out: UPath) -> None:
+    with reaching(out):
+        if isinstance(out, CloudPath):  # an object appears only when all of it is there
+            out.fs.put_file(str(written), out.path)
+            return
+        partial = out.with_name(written.parent.name)
+        try:
+            out.fs.put_file(str(written), partial.path)
+            out.fs.mv(partial.path, out.path)
+        finally:
+            partial.unlink(missing_ok=True)

@@ -8,6 +8,14 @@ from torchtpuemb.jobs.commands import options
 def add_arguments(parser: ArgumentParser) -> None:
     options.add_inference(parser, "the rows to predict for, which need no label")
     options.add_output_file(parser, metavar="FILE", help="a .csv or .parquet file")
+    parser.add_argument(
+        "--keep",
+        nargs="+",
+        action="extend",
+        default=[],
+        metavar="COLUMN",
+        help="columns of the files to write before the predictions, such as a row's id",
+    )
 
 
 def execute(arguments: Namespace) -> None:
@@ -17,5 +25,6 @@ def execute(arguments: Namespace) -> None:
     trained = Run(arguments.run)
     job = options.inference_job(trained.job(), arguments)
     with options.output_file(arguments, ".csv", ".parquet") as path:
-        rows = inference.predict(trained, job, arguments.data, path, options.given_layout(arguments))
+        given = options.given_layout(arguments)
+        rows = inference.predict(trained, job, arguments.data, path, given, arguments.keep)
     print(f"Wrote {rows:,} rows to {arguments.out}")

@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 import pyarrow as pa
 
+from torchtpuemb._paths import AnyPath
 from torchtpuemb.jobs.data.column import Column, clean
 from torchtpuemb.jobs.errors import JobError, listed
 from torchtpuemb.proto.job_pb2 import Job
@@ -19,12 +20,18 @@ class Source:
     """One file, and how to read it.
 
     `unused_label` is the label's column, when predicting. The file may then lack it although the layout
-    lists it, and a row of nothing but separators is a row whose values are all missing.
+    lists it, and a row of nothing but separators is a row whose values are all missing. With `as_written`,
+    JSON's numbers come as their texts, as those of delimited text always do.
     """
 
-    path: Path
+    path: AnyPath
     layout: Job.Input
     unused_label: str | None = None
+    as_written: bool = False
+
+    @property
+    def is_local(self) -> bool:
+        return isinstance(self.path, Path)
 
     def where(self, row: int) -> str:
         return f"{self.path}, row {row}"
@@ -65,7 +72,7 @@ def folded(name: str) -> str:
     return unicodedata.normalize("NFC", name.strip(" \t\r\n\xa0\ufeff")).casefold()
 
 
-def find_columns(path: Path, names: Sequence[str], wanted: Sequence[str] | None) -> dict[str, int]:
+def find_columns(path: AnyPath, names: Sequence[str], wanted: Sequence[str] | None) -> dict[str, int]:
     """The position of each wanted column that is in `names`. Letter case counts only in a choice."""
     alike = defaultdict(list)
     for position, name in enumerate(names):
@@ -82,7 +89,7 @@ def find_columns(path: Path, names: Sequence[str], wanted: Sequence[str] | None)
 
 
 def require_columns(
-    path: Path, names: Sequence[str], wanted: Sequence[str] | None, advice: str = ""
+    path: AnyPath, names: Sequence[str], wanted: Sequence[str] | None, advice: str = ""
 ) -> dict[str, int]:
     """As `find_columns`, for a file that names all its columns once."""
     positions = find_columns(path, names, wanted)

@@ -4,13 +4,13 @@ import codecs
 import itertools
 import re
 import tempfile
-from collections import deque
 from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
 
 import chardet
 import duckdb
 
+from torchtpuemb._paths import AnyPath
 from torchtpuemb.jobs.data import formats
 from torchtpuemb.jobs.data.chunk import Source, folded
 from torchtpuemb.jobs.data.column import is_text
@@ -32,7 +32,9 @@ _FIRST_LINES = {
 }
 
 
-def find_layout(path: Path, expected: Job.Input, given: Collection[str], names: Sequence[str]) -> Job.Input:
+def find_layout(
+    path: AnyPath, expected: Job.Input, given: Collection[str], names: Sequence[str]
+) -> Job.Input:
     """The file's encoding, format, separator and rows above the header.
 
     Args:
@@ -62,7 +64,7 @@ def find_layout(path: Path, expected: Job.Input, given: Collection[str], names: 
 
 
 def find_shared_layout(
-    paths: Sequence[Path], expected: Job.Input, given: Collection[str], names: Sequence[str]
+    paths: Sequence[AnyPath], expected: Job.Input, given: Collection[str], names: Sequence[str]
 ) -> Job.Input:
     """The layout of the first text file, in the encoding of the first that is not plain ASCII."""
     texts = [path for path in paths if _is_text(Source(path, expected))]
@@ -78,9 +80,8 @@ def find_summary_row(source: Source) -> str:
     with formats.explained(source.path):
         if formats.reader_of(source) is not delimited.read:
             return ""
-        blocks = deque(streams.text_blocks(source), maxlen=2)
+        lines = streams.last_lines(source, _LINES)
     dialect = Dialect.of(source)
-    lines = b"".join(block.text for block in blocks).splitlines()[-_LINES:]
     rows = (dialect.cells(dialect.simplified(line), _HEADER_CANDIDATES) for line in lines)
     firsts = [next(filter(None, cells)) for cells in rows if any(cells)]
     is_summary = len(firsts) > 3 and re.match(TOTAL, firsts[-1]) and firsts.count(firsts[-1]) == 1
@@ -120,7 +121,7 @@ def _is_unicode(encoding: str) -> bool:
     return codecs.lookup(encoding or "utf-8").name.startswith("utf-")
 
 
-def _detect_encoding(path: Path) -> str | None:
+def _detect_encoding(path: AnyPath) -> str | None:
     """The encoding of the first bytes that are not plain ASCII. None if there are none, or no text."""
     with formats.explained(path), streams.opened(path) as stream:
         blocks = iter(lambda: stream.content.read(streams.BLOCK_BYTES), b"")

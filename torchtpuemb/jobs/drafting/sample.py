@@ -2,12 +2,12 @@
 
 import copy
 from collections.abc import Sequence
-from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from torchtpuemb._paths import AnyPath
 from torchtpuemb.jobs.data import formats
 from torchtpuemb.jobs.data.chunk import Chunk, Source, require_columns
 from torchtpuemb.jobs.data.column import Column, clean, is_list, list_lengths, try_cast
@@ -29,7 +29,7 @@ class Sample:
     """
 
     def __init__(
-        self, paths: Sequence[Path], layout: Job.Input, label: str, label_only: bool = False
+        self, paths: Sequence[AnyPath], layout: Job.Input, label: str, label_only: bool = False
     ) -> None:
         self.path, self.files, self.layout = paths[0], len(paths), layout
         self.file_rows = 0  # of all the files
@@ -77,7 +77,7 @@ class Sample:
     def _names(self) -> list[str]:
         return list(dict.fromkeys(name for chunk in self._chunks for name in chunk.arrays))
 
-    def _read(self, paths: Sequence[Path], columns: list[str] | None) -> None:
+    def _read(self, paths: Sequence[AnyPath], columns: list[str] | None) -> None:
         # Without a header, the first row may repeat a value. The missing label is the better error.
         next(formats.read_chunks(Source(paths[0], self.layout), [self._label]), None)
         last = None

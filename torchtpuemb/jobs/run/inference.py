@@ -1,34 +1,36 @@
 """Use a trained run: score it on other files, or write its predictions for them."""
 
+import itertools
 import sys
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
-import pyarrow.csv
-import pyarrow.parquet
 import torch
 from torch import Tensor
 
+from torchtpuemb._paths import AnyPath
 from torchtpuemb.jobs.data import sniffing
+from torchtpuemb.jobs.data.chunk import Source, folded
 from torchtpuemb.jobs.data.dataset import Dataset
-from torchtpuemb.jobs.data.formats import parquet
+from torchtpuemb.jobs.data.kept import KeptColumns
 from torchtpuemb.jobs.data.paths import data_files
 from torchtpuemb.jobs.data.shuffling import regrouped
+from torchtpuemb.jobs.errors import JobError
 from torchtpuemb.jobs.job import spec
-from torchtpuemb.jobs.run import placement
+from torchtpuemb.jobs.run import placement, prediction_file
 from torchtpuemb.jobs.run.folder import Run
 from torchtpuemb.jobs.run.metrics import Scorer
 from torchtpuemb.jobs.run.module import JobModule
 from torchtpuemb.jobs.run.placement import Place
 from torchtpuemb.proto.job_pb2 import Job
 
-_ROW_GROUP = 1 << 17
+_PART_ROWS = 8192
 
 
-def evaluate(run: Run, job: Job, paths: Sequence[Path], given: Collection[str] = ()) -> dict[str, Any]:
+def evaluate(run: Run, job: Job, paths: Sequence[AnyPath], given: Collection[str] = ()) -> dict[str, Any]:
     """The run's metrics on all the rows.
 
     `job` is the run's, with the device to use now. Each file's layout is found, but for the fields of the
@@ -38,30 +40,45 @@ def evaluate(run: Run, job: Job, paths: Sequence[Path], given: Collection[str] =
     return placement.call_placed(job, partial(_evaluate, run, data))
 
 
-def predict(run: Run, job: Job, paths: Sequence[Path], out: Path, given: Collection[str] = ()) -> int:
-    """Write one row to `out` for each row of the files, in order, and return their number."""
+def predict(
+    run: Run,
+    job: Job,
+    paths: Sequence[AnyPath],
+    out: Path,
+    given: Collection[str] = (),
+    keep: Sequence[str] = (),
+) -> int:
+    """Write one row to `out` for each row of the files, in order, and return their number.
+
+    A row starts with the columns to `keep`.
+    """
+    written = set(map(folded, _column_names(job.label)))
+    if clashes := [name for name in keep if folded(name) in written]:
+        raise JobError(f"--keep {clashes[0]}: the output has a column of that name already; rename yours")
     data = _dataset(job, paths, given, labelled=False)
-    return placement.call_placed(job, partial(_predict, run, data, out))
+    kept = KeptColumns(data.sources, keep, data.featurizer.columns) if keep else None
+    return placement.call_placed(job, partial(_predict, run, data, kept, out))
 
 
-def _dataset(job: Job, names: Sequence[Path], given: Collection[str], labelled: bool) -> Dataset:
-    paths, columns = data_files(names), spec.label_columns(job) * labelled + spec.input_columns(job)
-    layouts = [sniffing.find_layout(path, job.input, given, columns) for path in paths]
-    data = Dataset(job, paths, labelled=labelled, layouts=layouts)
-    for source in data.sources:
-        if "summary_row" not in given and (word := sniffing.find_summary_row(source)):
-            source.layout.summary_row = word
-            print(
-                f"{source.path}: the row {word!r} is not data; if it is, pass --summary-row ''",
-                file=sys.stderr,
-            )
+def _dataset(job: Job, names: Sequence[AnyPath], given: Collection[str], labelled: bool) -> Dataset:
+    paths = data_files(names)
+    data = Dataset(job, paths, labelled=labelled, layouts=[_layout(p, job, given, labelled) for p in paths])
+    data.check()
+    return data
+
+
+def _layout(path: AnyPath, job: Job, given: Collection[str], labelled: bool) -> Job.Input:
+    columns = spec.label_columns(job) * labelled + spec.input_columns(job)
+    layout = sniffing.find_layout(path, job.input, given, columns)
+    source = Source(path, layout, None if labelled else job.label.column)
+    if "summary_row" not in given and (word := sniffing.find_summary_row(source)):
+        layout.summary_row = word
+        print(f"{path}: the row {word!r} is not data; if it is, pass --summary-row ''", file=sys.stderr)
     numeric = spec.number_columns(job) + [job.label.column] * (labelled and job.label.regression)
     numeric += [job.label.weight_column] if labelled and job.label.weight_column else []
     if numeric and "decimal_comma" not in given:
-        for source in data.sources:
-            sniffing.adapt_decimal_marks(source, columns, numeric)
-    data.check()
-    return data
+        sniffing.adapt_decimal_marks(source, columns, numeric)
+    return layout
 
 
 def restored(run: Run, job: Job, place: Place) -> JobModule:
@@ -79,26 +96,27 @@ def _evaluate(run: Run, data: Dataset, place: Place) -> dict[str, Any]:
     return scorer.metrics() | {"scored_rows": scorer.rows}
 
 
-def _predict(run: Run, data: Dataset, out: Path, place: Place) -> int:
-    label, rows = data.job.label, 0
+def _predict(run: Run, data: Dataset, kept: KeptColumns | None, out: Path, place: Place) -> int:
+    label = data.job.label
     batches = restored(run, data.job, place).outputs(data, "predicting")
     if place.rank:
         return sum(len(outputs) for outputs, _ in batches)
     kind = pa.float64() if spec.has_label_scale(label) else pa.float32()
     schema = pa.schema([(name, kind) for name in _column_names(label)])
     columns = (predictions(label, outputs).T.numpy() for outputs, _ in batches)
-    parts = (pa.record_batch(list(values), schema) for values in columns)
-    with _writer(out, schema) as writer:
-        for group in regrouped(parts, _ROW_GROUP):
-            writer.write_batch(group)
-            rows += len(group)
-    return rows
+    parts = regrouped((pa.record_batch(list(values), schema) for values in columns), _PART_ROWS)
+    if kept:
+        return prediction_file.write(out, pa.schema([*kept.schema, *schema]), _beside(kept, parts))
+    return prediction_file.write(out, schema, parts)
 
 
-def _writer(path: Path, schema: pa.Schema) -> Any:
-    if parquet.has_suffix(path):
-        return pyarrow.parquet.ParquetWriter(path, schema)
-    return pyarrow.csv.CSVWriter(path, schema)
+def _beside(kept: KeptColumns, predicted: Iterator[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
+    for left, right in itertools.zip_longest(regrouped(kept.batches(), _PART_ROWS), predicted):
+        if left is None or right is None or len(left) != len(right):
+            raise JobError(
+                "the files gave other rows for --keep than for the model; did one change meanwhile?"
+            )
+        yield pa.record_batch([*left.columns, *right.columns], [*left.column_names, *right.column_names])
 
 
 def _column_names(label: Job.Label) -> list[str]:

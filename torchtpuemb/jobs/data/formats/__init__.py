@@ -5,10 +5,10 @@ To add a format, write a `Reader`, and name it in `reader_of`.
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from pathlib import Path
 
 import pyarrow as pa
 
+from torchtpuemb._paths import AnyPath
 from torchtpuemb.jobs.data.chunk import Chunk, Reader, Source
 from torchtpuemb.jobs.data.formats import (
     delimited,
@@ -19,7 +19,7 @@ from torchtpuemb.jobs.data.formats import (
     tfrecord,
     unreadable,
 )
-from torchtpuemb.jobs.errors import JobError
+from torchtpuemb.jobs.errors import JobError, listed
 from torchtpuemb.proto.job_pb2 import Job
 
 TEXT_READERS: dict[int, Reader] = {
@@ -61,8 +61,24 @@ def reader_of(source: Source) -> Reader:
     return TEXT_READERS[source.layout.format]
 
 
+def require_occurring(sources: Sequence[Source], columns: Sequence[str]) -> None:
+    """Where each row names its own columns, a wrong name would read as a value that is always missing."""
+    absent, last = list(columns), None
+    for last in (chunk for source in sources for chunk in read_chunks(source, columns)):
+        if not (absent := [name for name in absent if name not in last.arrays]):
+            return
+    if last:
+        files, names = named([source.path for source in sources]), next(read_chunks(last.source)).arrays
+        raise JobError(f"{files}: no row has a column {absent[0]!r}; there are {listed(list(names))}")
+
+
+def named(paths: Sequence[AnyPath]) -> str:
+    """The first few files, for a message."""
+    return ", ".join(map(str, paths[:3])) + ", ..." * (len(paths) > 3)
+
+
 @contextmanager
-def explained(path: Path) -> Iterator[None]:
+def explained(path: AnyPath) -> Iterator[None]:
     """Turn what Arrow and the system say of a damaged file into an error that names it."""
     try:
         yield

@@ -30,7 +30,8 @@ def read(source: Source, columns: Sequence[str] | None) -> Iterator[Chunk]:
         if table is None or len(table) != block.lines:
             numbers = numbers[[bool(line.strip()) for line in block.text.splitlines()]]
         arrays = wanted(table) if table is not None and len(table) == len(numbers) else None
-        if arrays is None or any(map(_may_be_rounded, arrays.values())):
+        is_inexact = _may_be_respelled if source.as_written else _may_be_rounded
+        if arrays is None or any(map(is_inexact, arrays.values())):
             arrays = wanted(_parse_slowly(source, block))
         yield Chunk(source, numbers, arrays, block.progress)
 
@@ -65,14 +66,32 @@ def _may_be_rounded(values: pa.Array) -> bool:
     return pa.types.is_floating(values.type) and (pc.max(pc.abs(values)).as_py() or 0) >= 2**53
 
 
+def _may_be_respelled(values: pa.Array) -> bool:
+    """Arrow would give 1.5 for 1.50, and 2.0 for a 2 beside it."""
+    return pa.types.is_floating(values.type) or pa.types.is_nested(values.type)
+
+
+class _Written(float):
+    """A number with a fraction or an exponent, and its text."""
+
+    def __init__(self, text: str) -> None:
+        self.text = text
+
+
+def _as_written(value: Any) -> str | None:
+    if value is None or isinstance(value, str):
+        return value
+    return value.text if isinstance(value, _Written) else json.dumps(value, ensure_ascii=False)
+
+
 def _parse_slowly(source: Source, block: streams.Block) -> pa.Table:
     """The rows as Python reads them. A key whose values have no one exact type holds texts."""
-    rows = []
+    rows, decoder = [], json.JSONDecoder(parse_float=_Written if source.as_written else None)
     for number, line in enumerate(block.text.splitlines(), block.first_line):
         if not line.strip():
             continue
         try:
-            row = json.loads(line)
+            row = decoder.decode(line.decode().removeprefix("\ufeff"))
             if not isinstance(row, dict):
                 raise ValueError("it is not in braces")
             rows.append(dict(_flattened(row)))
@@ -80,6 +99,8 @@ def _parse_slowly(source: Source, block: streams.Block) -> pa.Table:
             reason = re.sub(r": line 1 column (\d+).*", r" at character \1", str(error))
             raise source.error(number, f"each line must be one whole JSON object: {reason}") from None
     names = dict.fromkeys(name for row in rows for name in row)
+    if source.as_written:
+        return pa.table({n: pa.array([_as_written(row.get(n)) for row in rows], pa.string()) for n in names})
     return pa.table({name: _array([row.get(name) for row in rows]) for name in names})
 
 

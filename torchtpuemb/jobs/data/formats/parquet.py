@@ -1,18 +1,29 @@
 """The reader of Parquet files. A field of a struct is the column `outer.inner`."""
 
 from collections.abc import Iterator, Sequence
-from pathlib import Path
+from contextlib import contextmanager
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet
 
+from torchtpuemb._paths import AnyPath
 from torchtpuemb.jobs.data.chunk import Chunk, Source, require_columns
+from torchtpuemb.jobs.data.formats import streams
 
 _CHUNK_ROWS = 16384
 
 
-def has_suffix(path: Path) -> bool:
+class _Leaf(NamedTuple):
+    """A column that is no struct."""
+
+    name: str
+    outermost: str  # the file's own column that it is, or is inside
+    values: pa.Array
+
+
+def has_suffix(path: AnyPath) -> bool:
     return path.suffix.lower() in (".parquet", ".pq")
 
 
@@ -21,32 +32,39 @@ def starts_file(head: bytes) -> bool:
 
 
 def read(source: Source, columns: Sequence[str] | None) -> Iterator[Chunk]:
-    with pa.OSFile(bytes(source.path)) as stored:
-        # Unbuffered, a row group is read whole, and a file may be a single row group.
-        file = pyarrow.parquet.ParquetFile(stored, buffer_size=1 << 20, pre_buffer=False)
-        pairs = [(name, field.name) for field in file.schema_arrow for name in _flat_names(field)]
-        names, outer = [name for name, _ in pairs], dict(pairs)
-        found = {column: names[i] for column, i in require_columns(source.path, names, columns).items()}
-        done = 0
-        for batch in file.iter_batches(_CHUNK_ROWS, columns=sorted({outer[name] for name in found.values()})):
-            arrays = dict(
-                pair for named in zip(batch.schema, batch.columns, strict=True) for pair in _flattened(*named)
-            )
+    with _opened(source, columns) as (file, found):
+        needed, done = sorted({leaf.outermost for leaf in found.values()}), 0
+        # A remote file is read by Python, which Arrow's threads must not call while it exits.
+        for batch in file.iter_batches(_CHUNK_ROWS, columns=needed, use_threads=source.is_local):
+            flat = {leaf.name: leaf.values for leaf in _leaves(batch.schema, batch.columns)}
             numbers = np.arange(len(batch)) + done + 1
             done += len(batch)
-            progress = done / file.metadata.num_rows
-            yield Chunk(source, numbers, {column: arrays[name] for column, name in found.items()}, progress)
+            arrays = {column: flat[leaf.name] for column, leaf in found.items()}
+            yield Chunk(source, numbers, arrays, done / file.metadata.num_rows)
 
 
-def _flat_names(field: pa.Field) -> list[str]:
-    if not pa.types.is_struct(field.type):
-        return [field.name]
-    return [name for inner in field.flatten() for name in _flat_names(inner)]
+def column_types(source: Source, columns: Sequence[str]) -> dict[str, pa.DataType]:
+    with _opened(source, columns) as (_, found):
+        return {column: leaf.values.type for column, leaf in found.items()}
 
 
-def _flattened(field: pa.Field, values: pa.Array) -> list[tuple[str, pa.Array]]:
-    if not pa.types.is_struct(field.type):
-        return [(field.name, values)]
-    return [
-        pair for inner in zip(field.flatten(), values.flatten(), strict=True) for pair in _flattened(*inner)
-    ]
+@contextmanager
+def _opened(
+    source: Source, columns: Sequence[str] | None
+) -> Iterator[tuple[pyarrow.parquet.ParquetFile, dict[str, _Leaf]]]:
+    """The file, and each of the columns in it, without rows."""
+    with streams.stored_file(source.path) as stored:
+        # Unbuffered, a row group is read whole, and a file may be a single row group.
+        file = pyarrow.parquet.ParquetFile(stored, buffer_size=1 << 20, pre_buffer=False)
+        schema = file.schema_arrow
+        leaves = list(_leaves(schema, [pa.nulls(0, kind) for kind in schema.types]))
+        positions = require_columns(source.path, [leaf.name for leaf in leaves], columns)
+        yield file, {column: leaves[position] for column, position in positions.items()}
+
+
+def _leaves(fields: Sequence[pa.Field], arrays: Sequence[pa.Array], outermost: str = "") -> Iterator[_Leaf]:
+    for field, values in zip(fields, arrays, strict=True):
+        if pa.types.is_struct(field.type):
+            yield from _leaves(field.flatten(), values.flatten(), outermost or field.name)
+        else:
+            yield _Leaf(field.name, outermost or field.name, values)

@@ -2,6 +2,7 @@
 
 import io
 import re
+from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -11,8 +12,10 @@ from typing import NamedTuple
 import numpy as np
 import pyarrow as pa
 
+from torchtpuemb._paths import AnyPath
 from torchtpuemb.jobs.data.chunk import Source
 from torchtpuemb.jobs.data.formats import unreadable
+from torchtpuemb.jobs.data.remote import RangeReader, RemoteFile
 from torchtpuemb.jobs.errors import JobError
 
 LONGEST_ROW = 64 << 20
@@ -50,9 +53,17 @@ class Block(NamedTuple):
     progress: float
 
 
+def stored_file(path: AnyPath) -> pa.NativeFile:
+    """The file's bytes as they are stored, open for Arrow."""
+    if isinstance(path, Path):
+        return pa.OSFile(bytes(path))
+    file = path if isinstance(path, RemoteFile) else RemoteFile(path)
+    return pa.PythonFile(RangeReader(file), "r")
+
+
 @contextmanager
-def opened(path: Path) -> Iterator[Stream]:
-    with pa.OSFile(bytes(path)) as stored:
+def opened(path: AnyPath) -> Iterator[Stream]:
+    with stored_file(path) as stored:
         head = stored.read_at(16, 0)
         compression = next((name for name, magic in _COMPRESSIONS.items() if re.match(magic, head)), None)
         stored.seek(0)
@@ -87,6 +98,19 @@ def text_blocks(source: Source) -> Iterator[Block]:
                 parts, first, lines = [], first + lines, 0
         if parts:
             yield Block(b"".join(parts), first, lines, 1)
+
+
+def last_lines(source: Source, count: int) -> list[bytes]:
+    """The file's last lines, in UTF-8. Only its end is read, if that can be understood alone."""
+    with opened(source.path) as stream:
+        start = stream.stored.size() - BLOCK_BYTES
+        if start > 0 and not stream.compression and not source.layout.encoding:
+            _, *lines = (
+                stream.stored.read_at(BLOCK_BYTES, start).decode(errors="replace").encode().splitlines()
+            )
+            if len(lines) >= count:
+                return lines[-count:]
+    return b"".join(block.text for block in deque(text_blocks(source), maxlen=2)).splitlines()[-count:]
 
 
 def _encoded(source: Source, text: str, line: int) -> bytes:

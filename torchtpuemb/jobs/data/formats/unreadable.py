@@ -1,8 +1,8 @@
 """The kinds of file that people try and that have no reader, each with what to do about it."""
 
 import re
-from pathlib import Path
 
+from torchtpuemb._paths import AnyPath
 from torchtpuemb.jobs.errors import JobError
 
 FORMATS = "delimited text, Parquet, TFRecords, JSON Lines, libsvm, libFM or libffm"
@@ -46,12 +46,12 @@ _KINDS = (
 )
 
 
-def refuse_by_kind(path: Path, head: bytes) -> None:
+def refuse_by_kind(path: AnyPath, head: bytes) -> None:
     """Raise an error if the file's first bytes are those of a kind that cannot be read."""
     for pattern, kind, advice in _KINDS:
         if re.match(pattern, head, re.DOTALL):
             raise JobError(f"{path}: this is {kind}, which cannot be read; {advice}")
 
 
-def binary_error(path: Path) -> JobError:
+def binary_error(path: AnyPath) -> JobError:
     return JobError(f"{path}: this is binary data of no known kind; the data must be {FORMATS}")
