@@ -202,7 +202,7 @@ def test_a_table_with_a_row_that_is_not_finite_is_never_saved(
     job.write_text(JOB.replace("rows: 20", "rows: 30"))
     assert main(command(job, data, tmp_path / "run")) == 0
     before = restored(tmp_path / "run").state_dict()
-    monkeypatch.setattr(module, "_VALUES_AT_ONCE", 50)
+    monkeypatch.setattr("torchtpuemb.storage.span._CHUNK_BYTES", 160)
     monkeypatch.setattr(module.TrainingModule, "on_train_start", spoil_an_unused_row)
     assert main(command(job, data, tmp_path / "run", "--overwrite", device=device)) == 2
     assert "the weights overflowed" in capsys.readouterr().err

@@ -16,7 +16,9 @@ _TEST_ROWS = 50_000
 
 def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("--rows", type=int, default=1_000_000, help="rows to train on (default: %(default)s)")
-    parser.add_argument("--out", type=Path, metavar="DIR", help="where to keep the run (default: nowhere)")
+    parser.add_argument(
+        "--out", type=options.path, metavar="DIR", help="where to keep the run (default: nowhere)"
+    )
     parser.add_argument("--overwrite", action="store_true", help="replace the run that --out holds")
     options.add_placement(parser)
 

@@ -1,7 +1,6 @@
 """Train a job on delimited text, Parquet, TFRecords, JSON Lines or libsvm files."""
 
 from argparse import ArgumentParser, Namespace
-from pathlib import Path
 
 from torchtpuemb.jobs.commands import options
 from torchtpuemb.jobs.job import checks
@@ -10,7 +9,7 @@ from torchtpuemb.jobs.run.names import RUN_FILES
 
 def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument(
-        "job", type=Path, metavar="JOB.pbtxt", help="a recipe, or a draft from `torchtpuemb init`"
+        "job", type=options.path, metavar="JOB.pbtxt", help="a recipe, or a draft from `torchtpuemb init`"
     )
     parser.add_argument(
         "--data", required=True, help="the files, folders or quoted patterns to train on", **options.FILES
@@ -18,7 +17,16 @@ def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument(
         "--test", help="the files to score on (default: the job's holdout, else --data)", **options.FILES
     )
-    parser.add_argument("--out", type=Path, required=True, metavar="DIR", help="where to write the run")
+    parser.add_argument(
+        "--out", type=options.path, required=True, metavar="DIR", help="where to write the run"
+    )
+    parser.add_argument(
+        "--from",
+        dest="earlier",
+        type=options.path,
+        metavar="RUN",
+        help="start from the model and optimizer of an earlier run, and keep its scaling",
+    )
     existing = parser.add_mutually_exclusive_group()
     existing.add_argument("--resume", action="store_true", help="continue the run that --out holds")
     existing.add_argument("--overwrite", action="store_true", help="replace the run that --out holds")
@@ -30,7 +38,13 @@ def execute(arguments: Namespace) -> None:
     from torchtpuemb.jobs.run import metrics, training
 
     result = training.train(
-        job, arguments.data, arguments.test, arguments.out, arguments.overwrite, arguments.resume
+        job,
+        arguments.data,
+        arguments.test,
+        arguments.out,
+        arguments.overwrite,
+        arguments.resume,
+        arguments.earlier,
     )
     print(f"{metrics.summary(result)} on {result['scored_rows']:,} {result['scored_on']}")
     print(f"{arguments.out} holds {', '.join(RUN_FILES)}")

@@ -11,12 +11,13 @@ from torchtpuemb.proto.job_pb2 import Job
 
 _HOLDOUT = 0.1
 _STEPS = 300  # about what a small network needs
+_MOST_EPOCHS, _MOST_ROWS = 4, 10_000_000  # that a draft trains, if early stopping lets it
 _WIDEST_FULL_RANK, _RANK = 1024, 128  # a cross layer of full rank grows with the square of its inputs
 _BUFFERED_VALUES = 1 << 25  # 500,000 rows of 67 columns
 
 
 def draft_start(sample: Sample, as_classes: bool | None, hints: spellings.Hints, notes: Notes) -> Job:
-    """A job with the label alone. The sample is left with the rows to train on, and with their spellings.
+    """A job without inputs. The sample is left with the rows to train on, and with their spellings.
 
     Args:
         as_classes: Whether the label holds classes. None is for the sample to tell.
@@ -28,7 +29,7 @@ def draft_start(sample: Sample, as_classes: bool | None, hints: spellings.Hints,
     job = Job(
         label=(label.draft_quantity if is_quantity else label.draft_classes)(sample, notes), holdout=_HOLDOUT
     )
-    job.label.drop_missing = has_unlabelled
+    job.label.drop_missing, job.early_stopping.patience = has_unlabelled, 1
     return job
 
 
@@ -43,9 +44,8 @@ def draft_job(sample: Sample, as_classes: bool | None, hints: spellings.Hints, n
 
     # Small batches give a small file enough steps, where more epochs would overfit it.
     job.batch_size = int(np.clip(2 ** np.floor(np.log2(sample.file_rows / _STEPS)), 16, 2048))
-    # From the second epoch on, tables let the model recognise a row by its ids and recall its label.
-    has_ids = any(block.ids not in spec.CALENDAR for block in job.embedding)
-    job.epochs = 1 if has_ids else int(np.clip(_STEPS * job.batch_size // sample.file_rows, 1, 3))
+    # An epoch is cheap to try while the files are small, and with many rows one is usually the best.
+    job.epochs = int(np.clip(_MOST_ROWS // sample.file_rows, 1, _MOST_EPOCHS))
     numeric, features = spec.numeric_width(job), len(spec.features(job))
     if (buffered := _BUFFERED_VALUES // (numeric + features)) < min(sample.file_rows, 500_000):
         job.shuffle_rows = buffered

@@ -32,10 +32,17 @@ def build_model(job: Job, device: torch.device, shard_over: Any = None) -> nn.Mo
     return _model(job, _embeddings(job, device, shard_over)).to(device)
 
 
+def build_dense_layers(job: Job) -> nn.Module:
+    """The job's model, with tables that have no values and take no room."""
+    with torch.device("meta") as meta:
+        embeddings = _embeddings(job, meta, None)
+    return _model(job, embeddings)
+
+
 def _check_dense_layers_fit(job: Job) -> None:
     """They are made on the host, where torch would crash or be killed for want of memory."""
-    with torch.device("meta") as meta:
-        model = _model(job, _embeddings(job, meta, None))
+    with torch.device("meta"):
+        model = build_dense_layers(job)
     size = sum(parameter.nbytes for parameter in model.parameters() if not table_of(parameter))
     try:
         HOST.check_room(size)
@@ -63,7 +70,7 @@ def _model(job: Job, embeddings: te.EmbeddingCollection | None) -> nn.Module:
     elif kind == "dlrm":
         model = models.DLRM(embeddings, numeric, _layers(settings.bottom), _layers(settings.top), outputs)
     elif kind == "dcn_v2":
-        crosses = settings.cross_layers if settings.HasField("cross_layers") else 2
+        crosses = spec.cross_layers(job)
         model = models.DCNv2(embeddings, numeric, _layers(settings.layers), crosses, settings.rank, outputs)
     elif numeric or outputs > 1:
         raise JobError("matrix_factorization takes no numeric columns, and at most two classes")
@@ -74,20 +81,37 @@ def _model(job: Job, embeddings: te.EmbeddingCollection | None) -> nn.Module:
     return model
 
 
+@torch.no_grad()
+def make_constant(job: Job, model: Any, outputs: list[float]) -> None:
+    """Change the job's model so that it gives `outputs` for every row."""
+    is_factorized = job.HasField("matrix_factorization")
+    for feature in spec.features(job):
+        if feature.block.wide or is_factorized:
+            model.embeddings.tables[feature.table].weight.zero_()
+    layers = [layer for layer in model.modules() if isinstance(layer, nn.Linear)]
+    for layer in layers:
+        layer.weight.zero_()
+    (model.mean if is_factorized else layers[-1].bias).copy_(torch.tensor(outputs))
+
+
 def build_optimizer(job: Job, model: nn.Module) -> te.optim.Combined:
     return te.optim.for_model(
         model,
-        dense=lambda parameters: _dense_optimizer(job.dense_optimizer, parameters),
+        dense=lambda parameters: dense_optimizer(job.dense_optimizer, parameters),
         lr={dynamic.tag: dynamic.points[0].rate for dynamic in job.dynamic_rate},
     )
 
 
 def set_dynamic_rates(job: Job, model: Any, optimizer: te.optim.Combined, step: int) -> None:
     for dynamic in job.dynamic_rate:
-        steps, rates = zip(*((point.step, point.rate) for point in dynamic.points), strict=True)
         for table in model.embeddings.tables.values():
             if rate_tag(table.config.optimizer) == dynamic.tag:
-                optimizer.owner_of(table.weight)[1]["lr"] = float(np.interp(step, steps, rates))
+                optimizer.owner_of(table.weight)[1]["lr"] = rate_at(dynamic, step)
+
+
+def rate_at(dynamic: Job.DynamicRate, step: int) -> float:
+    steps, rates = zip(*((point.step, point.rate) for point in dynamic.points), strict=True)
+    return float(np.interp(step, steps, rates))
 
 
 def _layers(layers: Iterable[Job.Layer]) -> list[models.Layer]:
@@ -126,7 +150,7 @@ def _table(job: Job, feature: spec.FeatureSpec) -> te.Table | te.KeyedTable:
     return te.KeyedTable(feature.table, feature.rows, **settings)
 
 
-def _dense_optimizer(settings: Job.DenseOptimizer, parameters: Any) -> torch.optim.Optimizer:
+def dense_optimizer(settings: Job.DenseOptimizer, parameters: Any) -> torch.optim.Optimizer:
     options: dict[str, Any] = {"weight_decay": settings.weight_decay}
     if settings.HasField("learning_rate"):
         options["lr"] = settings.learning_rate

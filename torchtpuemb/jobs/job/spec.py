@@ -68,8 +68,13 @@ def table_optimizer(job: Job, feature: FeatureSpec) -> proto.OptimizationParamet
     return block.optimizer if block.HasField("optimizer") else job.table_optimizer
 
 
+def numbers(job: Job) -> list[tuple[str, Job.Numeric]]:
+    """Each numeric column with its block, in the order in which the model takes them."""
+    return [(column, block) for block in job.numeric for column in block.columns]
+
+
 def numeric_columns(job: Job) -> list[str]:
-    return [column for block in job.numeric for column in block.columns]
+    return [column for column, _ in numbers(job)]
 
 
 def number_columns(job: Job) -> list[str]:
@@ -97,6 +102,11 @@ def label_columns(job: Job) -> list[str]:
 def outputs(job: Job) -> int:
     """How many numbers the model gives for a row: one, unless there are more than two classes."""
     return len(job.label.classes) if len(job.label.classes) > 2 else 1
+
+
+def cross_layers(job: Job) -> int:
+    """Of a job whose model is DCN v2."""
+    return job.dcn_v2.cross_layers if job.dcn_v2.HasField("cross_layers") else 2
 
 
 def label_scale(label: Job.Label) -> tuple[float, float]:

@@ -1,12 +1,10 @@
 """A run's folder, and the checkpoint in it from which the run is continued, scored or exported."""
 
-import fcntl
 import json
-import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -15,12 +13,16 @@ from google.protobuf import text_format
 from torch import nn
 
 import torchtpuemb as te
-from torchtpuemb.checkpoint.directory import MANIFEST, opened
+from torchtpuemb._paths import AnyPath, make_folder, reaching
+from torchtpuemb.checkpoint.directory import MANIFEST, read_manifest
 from torchtpuemb.jobs.data.dataset import Dataset
 from torchtpuemb.jobs.errors import JobError, blame
-from torchtpuemb.jobs.run.history import History
+from torchtpuemb.jobs.job import building
+from torchtpuemb.jobs.run.claims import Claim, locked
+from torchtpuemb.jobs.run.logs import EVENTS_SUFFIX, TRAINING_LOSS
+from torchtpuemb.jobs.run.metrics import constant_outputs
 from torchtpuemb.jobs.run.module import TrainingModule
-from torchtpuemb.jobs.run.names import CHECKPOINT, CURVES, JOB, METRICS
+from torchtpuemb.jobs.run.names import BEST, CHECKPOINT, CURVES, JOB, LOG, METRICS, TENSORBOARD
 from torchtpuemb.lightning._checkpoints import Note, has_sharded_tables
 from torchtpuemb.proto.job_pb2 import Job
 
@@ -30,32 +32,40 @@ _TO_MEND = " until a bad row"
 
 @dataclass(frozen=True)
 class Run:
-    """The folder of one run."""
+    """The folder of one run.
 
-    folder: Path
+    With early stopping, the checkpoint says where the best model is: in itself, or in a second checkpoint.
+    That one is written only while the first has the best, so a run may be cut off at any point.
+    """
+
+    folder: AnyPath
+    claim: Claim | None = None  # while this command trains into a remote folder
 
     @contextmanager
-    def claimed(self) -> Iterator[None]:
-        """Make the folder and keep other commands from training into it: it is empty until the first save."""
-        self.folder.mkdir(parents=True, exist_ok=True)
-        if not os.access(self.folder, os.W_OK):
-            raise JobError(f"{self.folder} cannot be written to; choose another --out")
-        with opened(self.folder) as descriptor:
-            try:
-                fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
-                raise JobError(
-                    f"another command is training into {self.folder}; choose another --out"
-                ) from None
-            yield
+    def claimed(self, takes_over: bool = False) -> Iterator["Run"]:
+        """The run as this command's own, to write to."""
+        if isinstance(self.folder, Path):
+            with locked(self.folder):
+                yield self
+        else:
+            with (claim := Claim(self.folder)).held(takes_over):
+                yield replace(self, claim=claim)
 
     def check_is_new(self) -> None:
-        marks = (METRICS, JOB, CURVES, f"{CHECKPOINT}/{MANIFEST}")  # a save that was cut short is no run
-        if existing := [name for name in marks if (self.folder / name).exists()]:
+        # What a run leaves that was cut off before its first checkpoint is no run.
+        marks = (METRICS, JOB, CURVES, f"{CHECKPOINT}/{MANIFEST}", f"{BEST}/{MANIFEST}")
+        if existing := next(filter(self._has, marks), None):
             raise JobError(
-                f"{self.folder} already holds a run ({existing[0]}); "
+                f"{self.folder} already holds a run ({existing}); "
                 "choose another --out, or pass --resume or --overwrite"
             )
+        if self._has(LOG):
+            with reaching(self.folder), (self.folder / LOG).open("rb") as file:
+                names = set(file.readline().decode(errors="replace").strip().split(","))
+            if not names >= {"epoch", "step", TRAINING_LOSS}:
+                raise JobError(
+                    f"{self.folder / LOG} exists already; choose another --out, or pass --overwrite"
+                )
 
     def check_continues(self, training: Dataset, scoring: Dataset) -> None:
         """Refuse a job or files with which the run would not end where an unbroken one does.
@@ -85,38 +95,116 @@ class Run:
         """The job that the checkpoint was trained by, whatever has been done to job.pbtxt since."""
         return text_format.Parse(self._note("job"), Job())
 
+    def earlier_job(self) -> Job | None:
+        """The job of the run that this one was started from, if any."""
+        return text_format.Parse(text, Job()) if (text := self._note("earlier job")) else None
+
+    def model_folder(self) -> AnyPath:
+        """The checkpoint of the model that was kept: the best with early stopping, else the latest."""
+        return self.folder / (BEST if self._note("best") else CHECKPOINT)
+
     def _note(self, name: str) -> str:
-        if not (self.folder / CHECKPOINT / MANIFEST).exists():
+        """It is empty if the run has none, as those of earlier releases lack some."""
+        if not self.has_checkpoint():
             raise JobError(f"{self.folder} holds no checkpoint; name the --out of a `torchtpuemb train`")
         with blame(self.folder):
-            return Note.read(self.folder / CHECKPOINT, name)
+            is_there = name == "job" or name in read_manifest(self.folder / CHECKPOINT)["extra"]
+            return Note.read(self.folder / CHECKPOINT, name) if is_there else ""
 
     def save(self, module: TrainingModule, scoring: Dataset, to_mend: bool) -> None:
         """Replace the checkpoint, and the files that go with it. Every rank must call it."""
-        is_first = module.place.rank == 0
-        if is_first or has_sharded_tables(module):
-            extra: dict[str, Any] = {
-                "job": Note(text_format.MessageToString(module.job)),
-                "data": Note(_identify(module.data, scoring) + _TO_MEND * to_mend),
-                "history": module.history,
-            }
-            te.checkpoint.save(self.folder / CHECKPOINT, module.model, module.optimizer, extra=extra)
-        if is_first:
-            for name in (METRICS, CURVES):
-                (self.folder / name).unlink(missing_ok=True)
-            te.proto.write(self.folder / JOB, module.job)
+        job, history = module.job, module.history
+        notes = {"data": _identify(module.data, scoring) + _TO_MEND * to_mend}
+        if module.earlier_job:
+            notes["earlier job"] = text_format.MessageToString(module.earlier_job)
+        if job.HasField("early_stopping") and history.is_past_best():
+            notes["best"] = BEST
+        if history.is_constant_best():
+            notes["constant"] = json.dumps(constant_outputs(job.label, history.label_totals))
+        self._save(CHECKPOINT, module, notes)
+        if module.place.rank == 0:
+            with self._writing():
+                for name in (METRICS, CURVES):
+                    (self.folder / name).unlink(missing_ok=True)
+                te.proto.write(self.folder / JOB, job)
         module.place.gather(torch.zeros(1))  # no rank may report that it has stopped before this is done
 
-    def load(self, model: nn.Module, optimizer: Any = None, history: History | None = None) -> None:
+    def save_best(self, module: TrainingModule) -> None:
+        """Keep the model that `save` has just saved, from which training is about to move on."""
+        self._save(BEST, module, {})
+
+    def _save(self, name: str, module: TrainingModule, notes: Mapping[str, str]) -> None:
+        if module.place.rank == 0 or has_sharded_tables(module):
+            self._check_claim()
+            notes = {"job": text_format.MessageToString(module.job), **notes}
+            extra: dict[str, Any] = {key: Note(text) for key, text in notes.items()}
+            extra["history"] = module.history
+            te.checkpoint.save(
+                self.folder / name, module.model, module.optimizer, extra=extra, incremental=True
+            )
+
+    def resume(self, module: TrainingModule) -> None:
+        """Put a module where training had got to."""
         with blame(self.folder):
-            extra = {"history": history} if history else {}
-            te.checkpoint.load(self.folder / CHECKPOINT, model, optimizer, extra=extra)
+            extra = {"history": module.history}
+            te.checkpoint.load(self.folder / CHECKPOINT, module.model, module.optimizer, extra=extra)
+
+    def load(self, model: nn.Module) -> None:
+        """Make `model` the one that the run predicts with."""
+        with blame(self.folder):
+            te.checkpoint.load(self.model_folder(), model)
+        if constant := self._note("constant"):
+            building.make_constant(self.job(), model, json.loads(constant))
+
+    def has_checkpoint(self) -> bool:
+        return self._has(f"{CHECKPOINT}/{MANIFEST}")
 
     def has_metrics(self) -> bool:
-        return (self.folder / METRICS).exists()
+        return self._has(METRICS)
 
-    def write_metrics(self, metrics: dict[str, Any]) -> None:
-        (self.folder / METRICS).write_text(json.dumps(metrics, indent=2, allow_nan=False) + "\n")
+    def write_logs(self, files: Mapping[str, bytes]) -> None:
+        """Replace the logs, also those of earlier commands."""
+        with self._writing():
+            for name, content in files.items():
+                make_folder((self.folder / name).parent)
+                (self.folder / name).write_bytes(content)
+            events = [f"{TENSORBOARD}/{name}" for name in self._names_in(TENSORBOARD)]
+            for name in {LOG, *(name for name in events if name.endswith(EVENTS_SUFFIX))} - files.keys():
+                (self.folder / name).unlink(missing_ok=True)
+
+    def finish(self, curves: bytes, metrics: dict[str, Any]) -> None:
+        is_best_outdated = not self._note("best") and self._has(f"{BEST}/{MANIFEST}")
+        with self._writing():
+            if is_best_outdated:
+                self._remove_best()
+            (self.folder / CURVES).write_bytes(curves)
+            # Last, so it marks a finished run.
+            (self.folder / METRICS).write_text(json.dumps(metrics, indent=2, allow_nan=False) + "\n")
+
+    def _remove_best(self) -> None:
+        """The files of that checkpoint, and none that a user has put beside them."""
+        for name in self._names_in(BEST):
+            if name.startswith("torchtpuemb-"):
+                (self.folder / BEST / name).unlink()
+        if isinstance(self.folder, Path) and not self._names_in(BEST):
+            (self.folder / BEST).rmdir()
+
+    def _has(self, name: str) -> bool:
+        with reaching(self.folder):
+            return (self.folder / name).exists()
+
+    def _names_in(self, name: str) -> list[str]:
+        return [path.name for path in (self.folder / name).iterdir()] if self._has(name) else []
+
+    def _check_claim(self) -> None:
+        if self.claim:
+            self.claim.check()
+
+    @contextmanager
+    def _writing(self) -> Iterator[None]:
+        self._check_claim()
+        with reaching(self.folder):
+            yield
 
 
 def _identify(training: Dataset, scoring: Dataset) -> str:

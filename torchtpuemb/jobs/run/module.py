@@ -22,9 +22,11 @@ from torchtpuemb.jobs.run.placement import Place
 from torchtpuemb.lightning import PlanAhead
 from torchtpuemb.proto.job_pb2 import Job
 from torchtpuemb.storage.runtime import fetch
+from torchtpuemb.storage.span import Span
+from torchtpuemb.storage.view import span_of
+from torchtpuemb.table import table_of
 
 _MOST_BATCHES_AHEAD = 256
-_VALUES_AT_ONCE = 1 << 25
 
 
 class Batch(NamedTuple):
@@ -117,9 +119,9 @@ class JobModule(LightningModule):
 class TrainingModule(JobModule):
     """The job's model with a loss and an optimizer. It starts wherever its `history` has got to."""
 
-    def __init__(self, job: Job, place: Place, data: Dataset) -> None:
+    def __init__(self, job: Job, place: Place, data: Dataset, earlier_job: Job | None = None) -> None:
         super().__init__(job, place)
-        self.data, self.history = data, History()
+        self.data, self.earlier_job, self.history = data, earlier_job, History()
         with blame("the job"):
             self.optimizer = building.build_optimizer(job, self.model)
         self._first_step = 0
@@ -128,7 +130,7 @@ class TrainingModule(JobModule):
         return self.optimizer
 
     def on_fit_start(self) -> None:
-        self._first_step = self.history.steps
+        self._first_step = self.history.earlier_steps + self.history.steps
 
     def train_dataloader(self) -> PlanAhead:
         # Far enough ahead to keep the device busy while the shuffle buffer is refilled.
@@ -148,23 +150,14 @@ class TrainingModule(JobModule):
     def is_sound(self, batch: Batch | None) -> bool:
         """Whether all weights are finite, and give a finite loss for a batch. Every rank must ask."""
         checks = [batch is None or bool(self.infer(batch).square().isfinite().all())]
-        checks += [bool(values.isfinite().all()) for values in self._trained_values()]
-        return bool(self.place.gather(torch.tensor([all(checks)])).all())
-
-    def _trained_values(self) -> Iterator[Tensor]:
-        """On the host: the dense weights with their optimizer's state, then the tables, a part at a time."""
-        tables = self.model.embeddings.tables if self.features else {}
-        of_tables = {id(table.weight) for table in tables.values()}
         for parameter in self.model.parameters():
-            if id(parameter) not in of_tables:
+            if table_of(parameter):
+                checks.append(_is_finite(span_of(parameter)))
+            else:
                 state = self.optimizer.state.get(parameter, {}).values()
-                yield from (
-                    value.detach().cpu() for value in (parameter, *state) if isinstance(value, Tensor)
-                )
-        for name, table in tables.items():
-            parts = 1 + table.weight.numel() // _VALUES_AT_ONCE
-            for part in range(parts):
-                yield te.retrieve(self.model, table_name=name, num_shards=parts, shard_id=part)["parameters"]
+                tensors = [value for value in (parameter, *state) if isinstance(value, Tensor)]
+                checks += [bool(value.detach().cpu().isfinite().all()) for value in tensors]
+        return bool(self.place.gather(torch.tensor([all(checks)])).all())
 
     def _seed_dropout(self, step: int) -> None:
         """Anew at each step, so that a resumed run draws the same with no generator to restore."""
@@ -183,6 +176,20 @@ class TrainingModule(JobModule):
                     ids = np.asarray(_bags(column).values if feature.block.bags else column)
                     used[feature.table][ids[ids != spec.MISSING_ID]] = True
         return (torch.cat([weights[name][rows] for name, rows in used.items()]) == 0).float().mean().item()
+
+
+def _is_finite(span: Span) -> bool:
+    """Of this process's rows. They are read where they lie: a copy costs more than an incremental save."""
+    stack = span.stack
+    if stack.runtime.is_host:
+        return all(torch.stack(rows.aminmax()).isfinite().all() for rows in span.local_chunks() if len(rows))
+
+    def check(index: Tensor) -> Tensor:
+        return (stack.gather(index).abs() < torch.inf).all(1, keepdim=True)
+
+    return all(
+        span._fetch(ids, check, torch.empty(len(ids), 1, dtype=torch.bool)).all() for ids in span.local_ids()
+    )
 
 
 def _tensor(column: pa.Array, dtype: type = np.int64) -> Tensor:

@@ -4,7 +4,6 @@ import math
 import signal
 import time
 from collections import deque
-from collections.abc import Callable
 from typing import Any, cast
 
 import torch
@@ -13,33 +12,51 @@ from torch import Tensor
 
 from torchtpuemb.jobs.data.dataset import Dataset
 from torchtpuemb.jobs.errors import DataError, JobError
+from torchtpuemb.jobs.run.folder import Run
 from torchtpuemb.jobs.run.history import Epoch
-from torchtpuemb.jobs.run.metrics import Scorer, loss_unit, shown, summary
+from torchtpuemb.jobs.run.logs import Logs
+from torchtpuemb.jobs.run.metrics import Scorer, constant_outputs, loss_unit, shown, summary
 from torchtpuemb.jobs.run.module import Batch, TrainingModule
 from torchtpuemb.jobs.stopping import SIGNALS, Stopped, StopRequest
 
 _STEPS_IN_FLIGHT = 4  # a loss is read this many steps late, so that reading it does not wait for the device
+_LOG_SECONDS = 30
 
 
 class Monitor(Callback):
-    """The callback that keeps a module's history.
+    """The callback that keeps a module's history, and writes it to the run's folder.
 
-    It calls `save` every `checkpoint_minutes`, before it stops, and before a bad row ends the run. The
-    argument says which: whether the files await mending. A model that has diverged is never saved.
+    It saves every `checkpoint_minutes`, before it stops, before a bad row ends the run and, with early
+    stopping, before training leaves the best model. A model that has diverged is never saved.
+
+    Args:
+        replaces_run: Whether the folder has another run, whose logs stay as long as its checkpoint does.
     """
 
-    def __init__(self, module: TrainingModule, scoring: Dataset, save: Callable[[bool], None]) -> None:
+    def __init__(self, module: TrainingModule, scoring: Dataset, run: Run, replaces_run: bool) -> None:
         self.job, self.place, self.history = module.job, module.place, module.history
         self.module, self._latest = module, cast(Batch | None, None)
-        self.scoring, self._save, self.stop_request = scoring, save, StopRequest()
-        self._unread: deque[tuple[Tensor, int]] = deque()
-        self._saved_at = time.perf_counter()
+        self.scoring, self.run, self.stop_request = scoring, run, StopRequest()
+        self._stops_early, self._replaces_run = self.job.HasField("early_stopping"), replaces_run
+        self._unread: deque[tuple[Tensor, Batch]] = deque()
+        self._logs = Logs(self.history) if self.place.rank == 0 else None
+        self._saved_at = self._logged_at = time.perf_counter()
+
+    def close(self) -> None:
+        if self._logs:
+            self._logs.close()
 
     def on_train_start(self, trainer: Trainer, module: Any) -> None:
         for number in SIGNALS:  # in place of Lightning's handler, which exits without saving
             signal.signal(number, self.stop_request)
+        if self._stops_early and module.earlier_job and not (self.history.start or self.history.steps):
+            (self.history.start,) = self._score(trained=0)
+            self.place.say(f"{summary(self.history.start.metrics)} before training")
 
     def on_train_epoch_start(self, trainer: Trainer, module: Any) -> None:
+        if self._stops_early and self.history.is_at_best():
+            self.save()
+            self.run.save_best(module)
         epochs = self.history.epochs
         self._bar = self.place.progress_bar(
             f"epoch {len(epochs) + 1}/{self.job.epochs}",
@@ -49,23 +66,37 @@ class Monitor(Callback):
 
     def on_train_batch_end(self, trainer: Trainer, module: Any, outputs: Any, batch: Batch, *_: Any) -> None:
         self._latest = batch
-        self._unread.append((outputs["loss"], batch.rows))
+        self._unread.append((outputs["loss"], batch))
         self._read_losses(keep=_STEPS_IN_FLIGHT)
         self._save_or_stop_if_due()
 
     def on_train_epoch_end(self, trainer: Trainer, module: Any) -> None:
+        history = self.history
         self._read_losses(keep=0)
-        self._bar.total = trained = int(sum(self.history.unscored_rows))
+        self._bar.total = trained = int(sum(history.unscored_rows))
         self._bar.close()
-        scorer = Scorer(self.job.label)
-        for part in module.weighted_outputs(self.scoring, "scoring"):
-            scorer.add(*part)
+        if not any(history.weights):
+            raise JobError(f"every row to train on has 0 in {self.job.label.weight_column!r}, so none counts")
+        if self._stops_early and not history.epochs:
+            epoch, history.constant = self._score(
+                trained, constant_outputs(self.job.label, history.label_totals)
+            )
+        else:
+            (epoch,) = self._score(trained)
+        history.epochs.append(epoch)
+        trainer.should_stop = history.is_finished(self.job)
+        if not trainer.should_stop or (self._stops_early and history.is_past_best()):
+            self.place.say(summary(epoch.metrics))
+
+    def _score(self, trained: int, constant: list[float] | None = None) -> list[Epoch]:
+        """The scores of the model and then, if it is given, those of a constant output."""
+        scorers = [Scorer(self.job.label) for _ in range(1 + bool(constant))]
+        for outputs, labels, weights in self.module.weighted_outputs(self.scoring, "scoring"):
+            scorers[0].add(outputs, labels, weights)
+            if constant:
+                scorers[1].add(torch.tensor(constant).expand_as(outputs), labels, weights)
             self._save_or_stop_if_due()
-        self.history.epochs.append(
-            Epoch(self.history.steps, trained, scorer.rows, scorer.loss, scorer.metrics())
-        )
-        if len(self.history.epochs) < self.job.epochs:
-            self.place.say(summary(self.history.epochs[-1].metrics))
+        return [Epoch(self.history.steps, trained, one.rows, one.loss, one.metrics()) for one in scorers]
 
     def on_exception(self, trainer: Trainer, module: Any, exception: BaseException) -> None:
         if hasattr(self, "_bar"):
@@ -88,10 +119,26 @@ class Monitor(Callback):
         self.history.seconds += self.place.gather(torch.tensor([time.perf_counter() - self._saved_at]))[
             0
         ].item()
-        self._save(to_mend)
-        self._saved_at = time.perf_counter()
+        self.run.save(self.module, self.scoring, to_mend)
+        self._saved_at, self._replaces_run = time.perf_counter(), False
+        self._try_to_write_logs()
+        self.place.gather(torch.zeros(1))  # a rank that has stopped would have the first one ended
+
+    def write_logs(self) -> None:
+        if self._logs and not self._replaces_run:
+            self.run.write_logs(self._logs.files())
+
+    def _try_to_write_logs(self) -> None:
+        """They are written whole each time, so a store that is out of reach for a while costs nothing."""
+        try:
+            self.write_logs()
+        except OSError as error:
+            self.place.say(f"The logs were not written, and will be tried again: {error}")
+        self._logged_at = time.perf_counter()
 
     def _save_or_stop_if_due(self) -> None:
+        if time.perf_counter() - self._logged_at > _LOG_SECONDS:
+            self._try_to_write_logs()
         is_due = time.perf_counter() - self._saved_at > 60 * self.job.checkpoint_minutes
         # Signals and clocks differ between ranks, and all must act at the same step.
         own = torch.tensor([[self.stop_request.number, is_due]])
@@ -104,14 +151,19 @@ class Monitor(Callback):
     def _read_losses(self, keep: int) -> None:
         history = self.history
         while len(self._unread) > keep:
-            loss, rows = self._unread.popleft()
-            own = [loss.cpu().item() * self.job.batch_size / self.place.ranks, rows]
-            loss_sum, rows = self.place.gather(torch.tensor([own], dtype=torch.float64)).sum(0).tolist()
+            loss, batch = self._unread.popleft()
+            totals = batch.label_totals.tolist()
+            own = [loss.cpu().item() * self.job.batch_size / self.place.ranks, batch.rows, *totals]
+            loss_sum, rows, *totals = (
+                self.place.gather(torch.tensor([own], dtype=torch.float64)).sum(0).tolist()
+            )
             self._require_finite(loss_sum)
             history.loss_sums.append(loss_sum * loss_unit(self.job.label))
             history.rows.append(rows)
-            recent = sum(history.loss_sums[-50:]) / sum(history.rows[-50:])
-            self._bar.set_postfix_str(f"loss {shown(recent)}", refresh=False)
+            history.weights.append(totals[0] if self.job.label.regression else sum(totals))
+            if not history.epochs:
+                history.label_totals = history.label_totals + totals
+            self._bar.set_postfix_str(f"loss {shown(history.mean_loss(-50) or 0)}", refresh=False)
             self._bar.update(int(rows))
 
     def _require_finite(self, loss: float) -> None:

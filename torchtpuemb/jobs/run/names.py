@@ -1,3 +1,10 @@
 """The names in a run's folder, for commands that need not import Lightning."""
 
-JOB, CHECKPOINT, CURVES, METRICS = RUN_FILES = ("job.pbtxt", "checkpoint", "curves.png", "metrics.json")
+JOB, CHECKPOINT, CURVES, LOG, METRICS = RUN_FILES = (
+    "job.pbtxt",
+    "checkpoint",
+    "curves.png",
+    "metrics.csv",
+    "metrics.json",
+)
+BEST, TENSORBOARD = "best", "tensorboard"  # which only some runs have

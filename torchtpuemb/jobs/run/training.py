@@ -1,18 +1,19 @@
 """Run a job with Lightning, and write the run's folder."""
 
+import contextlib
 import copy
 import logging
 import signal
 import warnings
 from collections.abc import Sequence
 from functools import partial
-from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from lightning.pytorch import Trainer
 from lightning.pytorch.plugins.environments import LightningEnvironment
 from lightning.pytorch.utilities.warnings import PossibleUserWarning
 
+from torchtpuemb._paths import AnyPath
 from torchtpuemb.jobs.data.chunk import Source
 from torchtpuemb.jobs.data.dataset import Dataset
 from torchtpuemb.jobs.data.labels import quantities
@@ -20,45 +21,74 @@ from torchtpuemb.jobs.data.paths import data_files
 from torchtpuemb.jobs.data.sniffing import check_encoding
 from torchtpuemb.jobs.drafting import scales
 from torchtpuemb.jobs.drafting.sample import Sample
-from torchtpuemb.jobs.errors import DataError, JobError, too_large
-from torchtpuemb.jobs.job import spec
-from torchtpuemb.jobs.run import placement
+from torchtpuemb.jobs.errors import DataError, JobError, blame, too_large
+from torchtpuemb.jobs.job import inheriting, spec
+from torchtpuemb.jobs.run import placement, warm_start
 from torchtpuemb.jobs.run.folder import Run
+from torchtpuemb.jobs.run.history import Epoch
 from torchtpuemb.jobs.run.module import TrainingModule
 from torchtpuemb.jobs.run.monitor import Monitor
-from torchtpuemb.jobs.run.names import CURVES
 from torchtpuemb.jobs.run.placement import Place
 from torchtpuemb.jobs.stopping import Stopped, handling_signals
 from torchtpuemb.keys.map import TableFull
 from torchtpuemb.proto.job_pb2 import Job
 
 
+class _Start(NamedTuple):
+    """What training starts from."""
+
+    resume: bool
+    earlier: Run | None  # a run whose model is to be loaded now
+    earlier_job: Job | None  # that of the run which this one starts from, or once did
+    notes: list[str]  # on where the job now follows that one
+
+
 def train(
     job: Job,
-    data: Sequence[Path],
-    test: Sequence[Path],
-    out: Path,
+    data: Sequence[AnyPath],
+    test: Sequence[AnyPath],
+    out: AnyPath,
     overwrite: bool = False,
     resume: bool = False,
+    earlier: AnyPath | None = None,
 ) -> dict[str, Any]:
-    """Train a job from `checks.read_job`, write the run to `out`, and return what metrics.json holds."""
+    """Train a job from `checks.read_job`, write the run to `out`, and return what metrics.json holds.
+
+    Args:
+        earlier: The folder of a run to start from. A resumed run has no more need of it.
+    """
     run = Run(out)
     if not (overwrite or resume):
         run.check_is_new()
+    job, start = _starting(job, run, resume, None if earlier is None else Run(earlier))
     data, test = data_files(data), data_files(test)
     if not resume:
         for path in (*data, *test):
             check_encoding(Source(path, job.input))
-    if job.label.regression and not spec.has_label_scale(job.label):
+    if job.label.regression and not (spec.has_label_scale(job.label) or start.earlier_job):
         job = _with_label_scale(job, run.job().label if resume else _measured_label(job, data))
     training, scoring, scored_on = _datasets(job, data, test)
     if resume:
         run.check_continues(training, scoring)
-    with run.claimed():
-        return placement.call_placed(job, partial(_train, run, training, scoring, scored_on, resume))
+    with run.claimed(takes_over=overwrite or resume) as claimed:
+        if not (overwrite or resume):
+            run.check_is_new()  # another command may have come and gone while the files were read
+        return placement.call_placed(job, partial(_train, claimed, training, scoring, scored_on, start))
 
 
-def _measured_label(job: Job, data: Sequence[Path]) -> Job.Label:
+def _starting(job: Job, run: Run, resume: bool, earlier: Run | None) -> tuple[Job, _Start]:
+    """The job as it must be to continue an earlier run, if it does."""
+    earlier_job = run.earlier_job() if resume else earlier.job() if earlier else None
+    if earlier_job is None:
+        if earlier:
+            raise JobError(f"{run.folder} was not started --from another run; resume it without that")
+        return job, _Start(resume, None, None, [])
+    with blame("the job cannot continue the earlier run"):
+        job, notes = inheriting.inherited(job, earlier_job)
+    return job, _Start(resume, None if resume else earlier, earlier_job, notes)
+
+
+def _measured_label(job: Job, data: Sequence[AnyPath]) -> Job.Label:
     """A label with the center and scale of the files' quantities, unless those are near 1 already."""
     Dataset(job, data).check()
     label, sample = Job.Label(), Sample(data, job.input, job.label.column, label_only=True)
@@ -75,12 +105,16 @@ def _with_label_scale(job: Job, measured: Job.Label) -> Job:
     return job
 
 
-def _datasets(job: Job, data: Sequence[Path], test: Sequence[Path]) -> tuple[Dataset, Dataset, str]:
+def _datasets(job: Job, data: Sequence[AnyPath], test: Sequence[AnyPath]) -> tuple[Dataset, Dataset, str]:
     if test:
         training, scoring, scored_on = Dataset(job, data), Dataset(job, test), "test rows"
     elif job.holdout:
         training, scoring = Dataset(job, data, "kept"), Dataset(job, data, "held out")
         scored_on = "held-out rows"
+    elif job.HasField("early_stopping"):
+        raise JobError(
+            "early_stopping needs rows that are not trained on; give a holdout or --test, or remove it"
+        )
     else:
         training, scoring, scored_on = Dataset(job, data), Dataset(job, data), "training rows"
     training.check()
@@ -89,39 +123,62 @@ def _datasets(job: Job, data: Sequence[Path], test: Sequence[Path]) -> tuple[Dat
 
 
 def _train(
-    run: Run, training: Dataset, scoring: Dataset, scored_on: str, resume: bool, place: Place
+    run: Run, training: Dataset, scoring: Dataset, scored_on: str, start: _Start, place: Place
 ) -> dict[str, Any]:
     job = training.job
-    module = TrainingModule(job, place, training)
+    module = TrainingModule(job, place, training, start.earlier_job)
     history, device = module.history, placement.describe(place.device, job.shards)
-    if resume:
-        run.load(module.model, module.optimizer, history)
+    if start.resume:
+        run.resume(module)
         if (begun := len(history.epochs) + bool(history.unscored_rows)) > job.epochs:
             raise JobError(f"the run has reached epoch {begun}, so it cannot end at epoch {job.epochs}")
-    start = f", from step {history.steps:,}" if resume else ""
-    place.say(f"Training {job.WhichOneof('model')} on {device}{start}")
+    elif start.earlier:
+        place.say("\n  ".join([*warm_start.carry_over(start.earlier, module), *start.notes]))
+    since = f", from step {history.steps:,}" if start.resume else ""
+    place.say(f"Training {job.WhichOneof('model')} on {device}{since}")
 
-    if len(history.epochs) < job.epochs:
-        monitor = Monitor(module, scoring, partial(run.save, module, scoring))
-        try:
-            _read_ahead(module, scoring)
-        except DataError as error:
-            monitor.save_before(error)
-            raise
-        with handling_signals(monitor.stop_request):
-            _fit(module, monitor)
-            monitor.save()
-    last = history.epochs[-1]
-    metrics: dict[str, Any] = dict(last.metrics)
+    replaces_run = not start.resume and run.has_checkpoint()
+    with contextlib.closing(Monitor(module, scoring, run, replaces_run)) as monitor:
+        if not history.is_finished(job):
+            try:
+                _read_ahead(module, scoring)
+            except DataError as error:
+                monitor.save_before(error)
+                raise
+            with handling_signals(monitor.stop_request):
+                _fit(module, monitor)
+                monitor.save()
+        monitor.write_logs()
+
+    kept, choice = _kept(module)
+    metrics: dict[str, Any] = dict(kept.metrics)
     if job.HasField("wide_and_deep"):
+        if kept is not history.epochs[-1]:
+            run.load(module.model)
         metrics["zero_wide_weights"] = module.zero_wide_share()
-    metrics |= {"scored_on": scored_on, "scored_rows": last.scored_rows, "training_rows": last.training_rows}
+    trained = history.epochs[-1].training_rows
+    metrics |= {"scored_on": scored_on, "scored_rows": kept.scored_rows, "training_rows": trained, **choice}
     metrics |= {"device": device, "seconds": round(history.seconds, 2)}
     if place.rank == 0:
         loss_name = "mean squared error" if job.label.regression else "log loss"
-        history.plot(run.folder / CURVES, loss_name, scored_on)
-        run.write_metrics(metrics)  # last, so it marks a finished run
+        run.finish(history.plot(kept, loss_name, scored_on), metrics)
     return metrics
+
+
+def _kept(module: TrainingModule) -> tuple[Epoch, dict[str, Any]]:
+    """The scores of the model that the run predicts with, and what metrics.json says of its choice."""
+    history, best = module.history, module.history.best()
+    if best is None or not module.job.HasField("early_stopping"):
+        return history.epochs[-1], {}
+    (number, kept), epochs = best, len(history.epochs)
+    if history.constant and history.is_constant_best():
+        kept = history.constant
+        module.place.say("No epoch did better than a constant, so the run predicts that for every row")
+    elif number:
+        module.place.say(f"Kept the model of epoch {number}, the best of {epochs}")
+    else:
+        module.place.say("No epoch did better than the model that the run started from, so that is kept")
+    return kept, {"epochs": epochs, "best_epoch": number, "is_constant": kept is history.constant}
 
 
 def _read_ahead(module: TrainingModule, scoring: Dataset) -> None:

@@ -1,0 +1,91 @@
+"""Keep two commands from training into one folder."""
+
+import contextlib
+import fcntl
+import os
+import secrets
+import threading
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+from torchtpuemb._paths import AnyPath, check_writable, reaching
+from torchtpuemb.checkpoint.committing import opened
+from torchtpuemb.jobs.errors import JobError
+
+_RENEWAL_SECONDS = 30
+_LAPSE_SECONDS = 4 * _RENEWAL_SECONDS
+_PREFIX, _SUFFIX = ".torchtpuemb-", ".claim"
+
+
+@contextlib.contextmanager
+def locked(folder: Path) -> Iterator[None]:
+    """Make a local folder, and lock it until this process lets go or ends."""
+    folder.mkdir(parents=True, exist_ok=True)
+    if not os.access(folder, os.W_OK):
+        raise JobError(f"{folder} cannot be written to; choose another --out")
+    with opened(folder) as descriptor:
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise JobError(f"another command is training into {folder}; choose another --out") from None
+        yield
+
+
+class Claim:
+    """A file that says which command trains into a remote folder, and when it was last alive.
+
+    A store has no lock, and a machine that is taken away cannot give one back. So a command may take over,
+    by removing the other's claim, and each checks before it writes that its own is the only one.
+    """
+
+    def __init__(self, folder: AnyPath) -> None:
+        self._folder, self._name = folder, f"{_PREFIX}{secrets.token_hex(8)}{_SUFFIX}"
+
+    @contextlib.contextmanager
+    def held(self, takes_over: bool) -> Iterator[None]:
+        """Unless it `takes_over`, it gives way to a claim that has not lapsed."""
+        check_writable(self._folder)
+        with reaching(self._folder):
+            earlier = self._claims()
+            age = min((time.time() - float(path.read_text()) for path in earlier), default=_LAPSE_SECONDS)
+            if age < _LAPSE_SECONDS and not takes_over:
+                raise JobError(
+                    f"another command is training into {self._folder}, or was {max(age, 0):.0f} seconds ago; "
+                    "choose another --out, or pass --overwrite"
+                )
+            self._renew()
+        ended = threading.Event()
+        renewing = threading.Thread(target=self._renew_until, args=[ended], daemon=True)
+        renewing.start()
+        try:
+            with reaching(self._folder):
+                for path in earlier:
+                    path.unlink(missing_ok=True)
+            self.check()
+            yield
+        finally:
+            ended.set()
+            renewing.join()
+            with contextlib.suppress(OSError), reaching(self._folder):  # then it lapses
+                (self._folder / self._name).unlink(missing_ok=True)
+
+    def check(self) -> None:
+        with reaching(self._folder):
+            names = [path.name for path in self._claims()]
+        if names != [self._name]:
+            raise JobError(f"another command has taken over {self._folder}, so this one saves nothing more")
+
+    def _claims(self) -> list[AnyPath]:
+        found = self._folder.iterdir() if self._folder.exists() else ()
+        return [path for path in found if path.name.startswith(_PREFIX) and path.name.endswith(_SUFFIX)]
+
+    def _renew(self) -> None:
+        (self._folder / self._name).write_text(repr(time.time()))
+
+    def _renew_until(self, ended: threading.Event) -> None:
+        while not ended.wait(_RENEWAL_SECONDS):
+            # The next save reports what is still wrong by then.
+            with contextlib.suppress(OSError, JobError), reaching(self._folder):
+                self.check()
+                self._renew()
