@@ -72,6 +72,16 @@ def make_folder(folder: AnyPath) -> None:
             folder.mkdir(parents=True, exist_ok=True)
 
 
+def names_in(folder: AnyPath) -> list[str]:
+    """Those of a folder's files and folders. A missing one is empty, as it is in a bucket."""
+    with reaching(folder), contextlib.suppress(FileNotFoundError):
+        if isinstance(folder, Path):
+            return os.listdir(folder)
+        # `iterdir` would take a lost connection for a missing folder.
+        return [name.rstrip("/").rpartition("/")[2] for name in folder.fs.ls(folder.path, detail=False)]
+    return []
+
+
 def check_writable(folder: AnyPath) -> None:
     """Make a folder, and raise an `OSError` unless files can be written to it and removed."""
     make_folder(folder)

@@ -27,11 +27,24 @@ own_parameters: Callable[[torch.nn.Module], dict[str, Any]] = operator.attrgette
 EXTRA_STATE = "_extra_state"  # the key of `get_extra_state()` in a `state_dict`
 
 _stock_only: list[Any] = []
+_frames: Any = torch._C._dynamo.eval_frame
 
 
 def never_compiled[Function: Callable[..., Any]](function: Function) -> Function:
-    """`torch.compiler.disable`, without importing the compiler before the first call."""
-    return torch._disable_dynamo(function)  # type: ignore[return-value]
+    """`torch.compiler.disable`, without importing the compiler before the first call.
+
+    Its wrapper is skipped while the compiler is idle, since it costs a tenth of a small lookup.
+    """
+    disabled = torch._disable_dynamo(function)
+
+    @functools.wraps(function)
+    def choose(*args: Any, **kwargs: Any) -> Any:
+        is_idle = not torch.compiler.is_compiling() and _frames.get_eval_frame_callback() is None
+        return (function if is_idle else disabled)(*args, **kwargs)
+
+    actions = _frames._FrameAction  # so that the compiler does not compile `choose` itself
+    _frames.set_code_exec_strategy(choose.__code__, _frames._FrameExecStrategy(actions.SKIP, actions.DEFAULT))
+    return choose  # type: ignore[return-value]
 
 
 def is_transforming() -> bool:
@@ -74,6 +87,11 @@ def call_without_grad(function: Callable[[], None]) -> None:
         function()
     finally:
         torch._C._set_grad_enabled(was_enabled)
+
+
+def untransformed_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
+    """`function.apply` for use outside transforms. Its Python layer costs a thirtieth of a small step."""
+    return super(torch.autograd.Function, function).apply  # type: ignore[misc]
 
 
 def version(tensor: Tensor) -> int:
@@ -222,3 +240,14 @@ def wait_for_collectives(result: Any) -> None:
     for part in tree_leaves(result):
         if isinstance(part, torch.ScriptObject | torch.distributed.Work):
             part.wait()  # type: ignore[union-attr]
+
+
+def help_to_find_last(saver_class: Any, find: Callable[[Any, Any, Any], set[str] | None]) -> None:
+    """For `ckpt_path="last"`, have `ModelCheckpoint` ask `find(saver, trainer, folder)` before it looks."""
+    look = saver_class._find_last_checkpoints
+
+    def find_or_look(saver: Any, trainer: Any) -> set[str]:
+        found = find(saver, trainer, saver._ModelCheckpoint__resolve_ckpt_dir(trainer))
+        return look(saver, trainer) if found is None else found
+
+    saver_class._find_last_checkpoints = find_or_look

@@ -28,7 +28,7 @@ def flip(path):
         ("safetensors", lambda p: p.write_bytes(p.read_bytes()[:-1]), "adam", "bytes, not"),
         ("safetensors", lambda p: p.unlink(), "adam", "missing"),
         ("json", flip, "adam", "damaged"),
-        ("json", lambda p: p.write_text('{"version": 2}'), "adam", "upgrade"),
+        ("json", lambda p: p.write_text('{"version": 99}'), "adam", "upgrade"),
         ("json", lambda p: None, "ftrl", "under adam"),
     ],
 )

@@ -64,6 +64,10 @@ class Cluster:
     def __init__(self, kind, shards, timeout=60, environment=()):
         self._folder = tempfile.TemporaryDirectory()
         self.connections, self.processes = [], []
+        # The fork server may be older than the tests' S3 server.
+        environment = {k: v for k, v in os.environ.items() if k.startswith(("AWS_", "no_"))} | dict(
+            environment
+        )
         for rank in range(shards if kind == "ranks" else 1):
             ours, theirs = _CONTEXT.Pipe()
             arguments = (theirs, kind, shards, rank, self._folder.name, timeout, dict(environment))

@@ -111,10 +111,16 @@ def load_while_another_run_saves(place, folder):
     return module.started_at, resume(folder, "folder", 3)
 
 
-def save_shards_to_a_url(_place):
-    trainer, module = counting_run("folder", 1, callbacks=[ModelCheckpoint("memory://bucket/run")])
-    with pytest.raises(ValueError, match="is a URL"):
+def resume_in_a_bucket(_place, url, form, steps):
+    """The step that a run starts at. It saves after each, and keeps the latest beside last.ckpt."""
+    saver = ModelCheckpoint(url, save_last=True, enable_version_counter=False)
+    trainer, module = counting_run(form, steps, callbacks=[saver])
+    trainer.fit(module, ckpt_path="last")
+    return module.started_at
+
+
+def save_to_a_bad_url(_place, url, error):
+    trainer, module = counting_run("folder", 1, callbacks=[ModelCheckpoint(url)])
+    with pytest.raises(OSError, match=error):
         trainer.fit(module)
-    assert trainer.global_step == 0
-    with pytest.raises(ValueError, match="is a URL"):
-        trainer.save_checkpoint("memory://bucket/run.ckpt")
+    return trainer.global_step

@@ -1,11 +1,15 @@
 """A kill, a full disk or another run loses no checkpoint, be it a file, a folder or a link."""
 
+import contextlib
+
 import faults
 import fsspec
 import pytest
 from counting import counting_run
 from distributed.launch import Cluster
 from lightning.pytorch.plugins import AsyncCheckpointIO
+
+from torchtpuemb._paths import as_path, names_in
 
 
 def cluster_of(ranks):
@@ -61,8 +65,18 @@ def test_loops_and_weights_come_from_one_save_while_another_run_replaces_it(two_
     assert two_ranks.run(faults.load_while_another_run_saves, tmp_path) == [(1, 2)] * 2
 
 
-def test_sharded_tables_are_refused_a_url_before_they_train(two_ranks):
-    two_ranks.run(faults.save_shards_to_a_url)
+def test_a_run_in_a_bucket_resumes_from_its_last_save_of_either_form(bucket):
+    url, starts = f"{bucket}/run", []
+    with contextlib.closing(Cluster("ranks", 2)) as ranks:  # started with the server's address
+        assert ranks.run(faults.save_to_a_bad_url, f"{bucket}-typo/run", "bucket does not exist") == [0, 0]
+        for steps, form in enumerate(["folder", "folder", "file", "file", "folder", "file"], 1):
+            if form == "folder":
+                starts.append(ranks.run(faults.resume_in_a_bucket, url, form, 2 * steps)[0])
+            else:
+                starts.append(faults.resume_in_a_bucket(None, url, form, 2 * steps))
+            names = sorted(name.rpartition("-")[2] for name in names_in(as_path(url)))
+            assert names == ["last.ckpt", f"step={2 * steps}.ckpt"]
+    assert starts == [0, 2, 4, 6, 8, 10]
 
 
 def test_a_file_reaches_a_url_and_comes_back(tmp_path, monkeypatch):

@@ -1,58 +1,168 @@
-"""The tensors of a checkpoint, however many processes wrote them."""
+"""The tensors of a checkpoint, however many processes and saves wrote them."""
 
-import bisect
 import copy
+import functools
+import math
 from collections.abc import Callable, Iterator
-from pathlib import Path
 from typing import Any, NamedTuple, Self
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from torchtpuemb._paths import AnyPath
 from torchtpuemb.checkpoint import directory as files
 from torchtpuemb.checkpoint.tensor_file import TensorFile
-from torchtpuemb.storage.view import span_of
+from torchtpuemb.storage import fingerprints
 from torchtpuemb.transfer.progress import progress_bar
 
-_CHUNK_ELEMENTS = 1 << 22
+_CHUNK_BYTES = 1 << 24
+_HELD_BYTES = 1 << 26  # by all the cursors of one tensor
+
+# Sets `out` to the rows with these ids. The ids must ascend, within a call and from one to the next.
+RowSource = Callable[[np.ndarray, Tensor], None]
+
+
+class Piece(NamedTuple):
+    """The rows of a tensor that one file has."""
+
+    file: TensorFile
+    ids: str | None  # the tensor that says which they are; None if they are all
+    fingerprints: str | None  # the tensor that has theirs, if one does
 
 
 class Stored(NamedTuple):
-    """What the manifest says of one tensor."""
+    """One tensor of a checkpoint. A row is in the last of the `pieces` that has it."""
 
     name: str
     dtype: torch.dtype
     shape: tuple[int, ...]
-    ids: str | None  # if it is spread over the files: the tensor that says which rows each has
-    rank: int  # otherwise: whose file it is in
+    pieces: tuple[Piece, ...]
+
+    @property
+    def row_bytes(self) -> int:
+        return math.prod(self.shape[1:]) * self.dtype.itemsize
+
+    def empty_rows(self, count: int) -> Tensor:
+        return torch.empty(count, math.prod(self.shape[1:]), dtype=self.dtype, device="cpu")
+
+    def rows(self) -> RowSource:
+        """Its rows, as those of a matrix."""
+        return self._merged(self.row_bytes, lambda piece: functools.partial(piece.file.read_rows, self.name))
+
+    def fingerprints(self) -> RowSource:
+        """The fingerprints of its rows, as those of an int64 vector. Any that are not stored are computed."""
+
+        def read(piece: Piece, first: int, out: Tensor) -> Tensor:
+            if piece.fingerprints:
+                return piece.file.read_rows(piece.fingerprints, first, out)
+            for start in range(0, len(out), step := max(_CHUNK_BYTES // self.row_bytes, 1)):
+                rows = self.empty_rows(min(step, len(out) - start))
+                found = fingerprints.on_host(piece.file.read_rows(self.name, first + start, rows))
+                out[start : start + step] = torch.from_numpy(found)
+            return out
+
+        return self._merged(8, lambda piece: functools.partial(read, piece))
+
+    def _merged(
+        self, row_bytes: int, reader_of: Callable[[Piece], Callable[[int, Tensor], Tensor]]
+    ) -> RowSource:
+        block = max(min(_HELD_BYTES // len(self.pieces), _CHUNK_BYTES) // (row_bytes + 8), 1)
+        cursors = [_Cursor(piece, self.name, reader_of(piece), block) for piece in self.pieces]
+
+        def fill(ids: np.ndarray, out: Tensor) -> None:
+            for cursor in cursors if len(ids) else ():
+                cursor.copy(ids, out)
+
+        return fill
+
+    def chunks(self) -> Iterator[Tensor]:
+        """All its rows, in order."""
+        source, step = self.rows(), max(_CHUNK_BYTES // self.row_bytes, 1)
+        for start in range(0, self.shape[0], step):
+            ids = np.arange(start, min(start + step, self.shape[0]))
+            source(ids, chunk := self.empty_rows(len(ids)))
+            yield chunk
 
 
-def _stored(described: dict[str, Any], rank: int) -> dict[str, Stored]:
-    return {
-        name: Stored(name, getattr(torch, entry["dtype"]), tuple(entry["shape"]), entry.get("ids"), rank)
-        for name, entry in described.items()
-    }
+class _Cursor:
+    """A place in one piece, which only moves forwards. It holds one block of the piece at a time.
+
+    Args:
+        read: Fills a tensor from a row of the piece on.
+    """
+
+    def __init__(self, piece: Piece, name: str, read: Callable[[int, Tensor], Tensor], block: int) -> None:
+        self._piece, self._read, self._block, self._length = piece, read, block, piece.file.rows(name)
+        self._start, self._ids = 0, np.empty(0, np.int64)  # the block's first row in the piece, and its ids
+        self._values: Tensor | None = None  # read only once one of them is wanted
+
+    def copy(self, wanted: np.ndarray, out: Tensor) -> None:
+        """Copy those of the rows `wanted` that the piece has to their places in `out`."""
+        is_range = wanted[-1] - wanted[0] == len(wanted) - 1
+        if self._piece.ids is None and is_range:
+            self._read(int(wanted[0]), out)
+            return
+        while True:
+            first, stop = np.searchsorted(self._ids, [wanted[0], wanted[-1] + 1])
+            ids = self._ids[first:stop]
+            places = ids - wanted[0] if is_range else np.searchsorted(wanted, ids)
+            if len(found := np.flatnonzero(wanted[places] == ids)):
+                if self._values is None:
+                    self._values = self._read(self._start, out.new_empty(len(self._ids), *out.shape[1:]))
+                rows = self._values[first:stop]
+                rows = rows if len(found) == len(ids) else rows.index_select(0, torch.from_numpy(found))
+                out.index_copy_(0, torch.from_numpy(places[found]), rows)
+            if stop < len(self._ids) or self._start + len(self._ids) == self._length:
+                return
+            self._next_block()
+
+    def _next_block(self) -> None:
+        self._start, self._values = self._start + len(self._ids), None
+        self._ids = np.arange(self._start, min(self._start + self._block, self._length))
+        if self._piece.ids:
+            self._piece.file.read_rows(self._piece.ids, self._start, torch.from_numpy(self._ids))
 
 
 class Reader:
-    """One save of a checkpoint, held open so that later saves cannot change it. `verify` it first."""
+    """One checkpoint. On a disk it is held open, so that later saves cannot change it. `verify` it first.
 
-    def __init__(self, directory: Path) -> None:
+    Args:
+        manifest: That of the checkpoint. By default it is read.
+    """
+
+    def __init__(self, directory: AnyPath, manifest: files.Manifest | None = None) -> None:
         self.directory = directory
-        self.manifest, self._files = files.open_latest(directory)
-        self.tensors = _stored(self.manifest["tensors"], rank=0)
+        self.manifest, self._files = (
+            (manifest, files.open_files(directory, manifest)) if manifest else files.open_latest(directory)
+        )
+        self.tensors = self._stored(files.saves_of(self.manifest), rank=0)
+
+    def _stored(self, saves: list[files.Manifest], rank: int) -> dict[str, Stored]:
+        """The last save's tensors. One that is not spread over the files is in that of `rank`."""
+        pieces: dict[str, list[Piece]] = {}
+        for save in saves:
+            opened = [self._files[name] for name in save["files"]]
+            for name, entry in save["tensors"].items():
+                pieces.setdefault(name, []).extend(
+                    Piece(file, entry.get("changed") or entry.get("ids"), entry.get("fingerprints"))
+                    for file in (opened if "ids" in entry else [opened[rank]])
+                )
+        return {
+            name: Stored(name, getattr(torch, entry["dtype"]), tuple(entry["shape"]), tuple(pieces[name]))
+            for name, entry in saves[-1]["tensors"].items()
+        }
 
     def close(self) -> None:
-        for file in self._files:
+        for file in self._files.values():
             file.close()
 
     def verify(self, rank: int = 0, ranks: int = 1) -> None:
         """Check this rank's share of the files against their checksums."""
-        share = list(zip(self._files, self.manifest["files"].values(), strict=True))[rank::ranks]
-        with progress_bar("Verifying", sum(file.size for file, _ in share), rank) as bar:
-            for file, entry in share:
-                if file.checksum(bar.update) != entry["crc32c"]:
+        described, share = files.files_of(self.manifest), list(self._files.items())[rank::ranks]
+        with progress_bar("Verifying", sum(file.size for _, file in share), rank) as bar:
+            for name, file in share:
+                if file.checksum(bar.update) != described[name]["crc32c"]:
                     raise ValueError(f"{file.path} fails its checksum; restore it from a copy")
 
     def extra(self, name: str, rank: int, ranks: int) -> tuple[Self, dict[str, Any]]:
@@ -69,63 +179,13 @@ class Reader:
         if (own := saved["ranks"][rank]) is None:
             raise ValueError(f"rank {rank} saved no extra {name!r}")
         reader = copy.copy(self)
-        reader.tensors = self.tensors | _stored(own["tensors"], rank)
+        reader.tensors = self.tensors | self._stored([own | {"files": self.manifest["files"]}], rank)
         return reader, own
 
     def read(self, name: str) -> Tensor:
         stored = self.tensors[name]
         whole = torch.empty(stored.shape, dtype=stored.dtype, device="cpu")
-        if stored.ids is None:
-            return self._files[stored.rank].read_rows(name, 0, whole)
-        self.fill(whole, stored, lambda size: None)
+        if len(stored.pieces) == 1 and stored.pieces[0].ids is None:
+            return stored.pieces[0].file.read_rows(name, 0, whole)
+        stored.rows()(np.arange(len(whole)), whole.view(len(whole), -1))
         return whole
-
-    def chunks(self, stored: Stored) -> Iterator[Tensor]:
-        """All the rows of a matrix, in no particular order."""
-        step = max(_CHUNK_ELEMENTS // stored.shape[1], 1)
-        for file in self._files if stored.ids else [self._files[stored.rank]]:
-            for start in range(0, length := file.rows(stored.name), step):
-                shape = min(step, length - start), stored.shape[1]
-                yield file.read_rows(stored.name, start, torch.empty(shape, dtype=stored.dtype, device="cpu"))
-
-    def fill(self, table: Tensor, stored: Stored, advance: Callable[[int], object]) -> None:
-        """Set the rows of `table` that this process holds."""
-
-        def fill_chunk(ids: np.ndarray, out: Tensor) -> None:
-            if not len(ids):
-                return
-            rows = out if out.dtype is stored.dtype else torch.empty_like(out, dtype=stored.dtype)
-            if stored.ids is None and ids[-1] - ids[0] == len(ids) - 1 and rows.is_contiguous():
-                self._files[stored.rank].read_rows(stored.name, int(ids[0]), rows)
-            else:
-                for file in self._files if stored.ids else [self._files[stored.rank]]:
-                    _pick_rows(file, stored, ids, rows)
-            if rows is not out:
-                out.copy_(rows)
-            advance(out.nbytes)
-
-        span_of(table).fill(fill_chunk)
-
-
-def _pick_rows(file: TensorFile, stored: Stored, wanted: np.ndarray, out: Tensor) -> None:
-    """Copy those of the ascending ids `wanted` that `file` has into their rows of `out`."""
-
-    def ids_at(start: int, stop: int) -> np.ndarray:
-        if stored.ids is None:
-            return np.arange(start, stop)
-        return file.read_rows(
-            stored.ids, start, torch.empty(stop - start, dtype=torch.int64, device="cpu")
-        ).numpy()
-
-    first, last = (
-        bisect.bisect_left(range(file.rows(stored.name)), edge, key=lambda row: ids_at(row, row + 1)[0])
-        for edge in (wanted[0], wanted[-1] + 1)
-    )
-    step = span_of(out).chunk_length
-    for start in range(first, last, step):
-        ids = ids_at(start, min(start + step, last))
-        places = np.searchsorted(wanted, ids)
-        if len(found := np.flatnonzero(wanted[places] == ids)):
-            rows = file.read_rows(stored.name, start, out.new_empty(len(ids), out.shape[1]))
-            rows = rows if len(found) == len(ids) else rows.index_select(0, torch.from_numpy(found))
-            out.index_copy_(0, torch.from_numpy(places[found]), rows)

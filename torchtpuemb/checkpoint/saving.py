@@ -1,65 +1,90 @@
 """Writing a checkpoint."""
 
 import contextlib
-import os
 import zlib
 from collections.abc import Iterator, Mapping
-from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from torchtpuemb._paths import local_path
+from torchtpuemb._paths import AnyPath, PathOrUrl, as_path
 from torchtpuemb.backends import backend_of
-from torchtpuemb.checkpoint import contents, tensor_file
+from torchtpuemb.checkpoint import contents, increments, tensor_file
 from torchtpuemb.checkpoint import directory as files
+from torchtpuemb.checkpoint.committing import Draft
 from torchtpuemb.checkpoint.contents import Stateful
+from torchtpuemb.checkpoint.reader import Reader
 from torchtpuemb.checkpoint.tensor_file import Stream
 from torchtpuemb.checkpoint.tree import Encoder, tensor_names
 from torchtpuemb.distributed.team import Team
+from torchtpuemb.keys.tensors import MapTensor
 from torchtpuemb.storage.proxy import Proxy
 from torchtpuemb.storage.runtime import fetch
+from torchtpuemb.storage.span import Span
+from torchtpuemb.storage.stack import TABLE_DTYPES
 from torchtpuemb.storage.view import exchange_of, span_of, storage_dtype_of
 from torchtpuemb.transfer import catalog
 from torchtpuemb.transfer.progress import progress_bar
 
 
 def save(
-    directory: str | os.PathLike[str],
+    directory: PathOrUrl,
     model: nn.Module,
     optimizer: Optimizer | None = None,
     *,
     extra: Mapping[str, Stateful] | None = None,
+    incremental: bool = False,
 ) -> None:
     """Write a checkpoint that loads onto any device and any number of shards.
 
-    It replaces the checkpoint in `directory` in one step, and leaves other files there alone. If tables are
-    sharded over processes, every rank must call it with a directory that all share. Each then writes its
-    own rows and its own `extra`, and the first writes the rest.
+    It replaces the checkpoint in `directory`, which may be a URL, in one step, and leaves other files there
+    alone. If tables are sharded over processes, every rank must call it with a directory that all share.
+    Each then writes its own rows and its own `extra`, and the first writes the rest.
 
     Args:
         extra: More objects with `state_dict` and `load_state_dict`, such as schedulers, by name.
+        incremental: Write only the rows, slots and keys that differ from the checkpoint that is there. It is
+            a full save if there is none, or once the saves that it would build on have grown costly.
     """
     extra, encoder = extra or {}, Encoder()
     team = contents.team_of(model, extra)
     with team.together():
-        path = local_path(directory)
+        path = as_path(directory)
         contents.check_arguments(optimizer, extra)
         manifest = _describe(encoder, model, optimizer, extra)
         manifest["tensors"], streams = streams_of(encoder.tensors, team)
     manifest["extra"], own_streams = _extras_by_rank(manifest, encoder.tensors, extra, team)
-    write(path, manifest, streams | own_streams, team)
+    spans = _spans(manifest, {k: v for k, v in encoder.tensors.items() if k not in own_streams}, team)
+    streams |= own_streams
+    increments.add_fingerprints(manifest, streams, spans)
+    write(path, manifest, streams, team, spans if incremental else None)
 
 
-def write(path: Path, manifest: files.Manifest, streams: Mapping[str, Stream], team: Team) -> None:
-    """Write each rank's `streams`, and then the first's `manifest`, which makes them the checkpoint."""
+def write(
+    path: AnyPath,
+    manifest: files.Manifest,
+    streams: dict[str, Stream],
+    team: Team,
+    to_compare: Mapping[str, Span] | None = None,
+) -> None:
+    """Write each rank's `streams`, and then the first's `manifest`, which makes them the checkpoint.
+
+    Args:
+        to_compare: The tensors of which only the changed rows need be written.
+    """
     with contextlib.ExitStack() as held:
+        start: tuple[str, files.Manifest | None] | None = None
         with team.together():
             if team.rank == 0:
-                held.enter_context(files.writing(path))
-        token = team.gather(files.new_token())[0]
+                draft = held.enter_context(Draft.of(path))
+                start = draft.token, None if to_compare is None else _if_whole(path, draft.previous)
+        token, previous = team.gather(start)[0]
+        if previous:
+            with team.together():
+                base = held.enter_context(contextlib.closing(Reader(path, previous)))
+            increments.keep_only_changes(base, manifest, streams, to_compare or {}, team)
         name, size = files.data_file(token, team.rank), sum(stream.size for stream in streams.values())
         with team.together(), progress_bar("Saving", size, team.rank) as bar:
             written = tensor_file.write(path / name, streams, bar.update)
@@ -67,8 +92,37 @@ def write(path: Path, manifest: files.Manifest, streams: Mapping[str, Stream], t
         with team.together():
             if team.rank == 0:
                 files.open_files(path, manifest)  # fails if the ranks do not share the directory
-                files.commit(path, token, manifest)
+                draft.commit(manifest)
                 held.close()
+
+
+def _if_whole(path: AnyPath, manifest: files.Manifest | None) -> files.Manifest | None:
+    """`manifest`, unless one of its files is missing or cut short, which only a full save mends."""
+    with contextlib.suppress(FileNotFoundError, ValueError):
+        if manifest and files.open_files(path, manifest):
+            return manifest
+    return None
+
+
+def _spans(manifest: files.Manifest, tensors: Mapping[str, Tensor], team: Team) -> dict[str, Span]:
+    """The tables, slots and key maps among `tensors`."""
+    listed = {name for table in manifest["tables"] for name in table["tensors"].values()}
+    return {
+        name: increments.span_to_compare(tensor)
+        for name, tensor in tensors.items()
+        if (
+            (name in listed and tensor.dtype in TABLE_DTYPES)
+            or contents.is_table(tensor)
+            or isinstance(tensor, MapTensor)
+        )
+        and not _is_read_by_all(tensor, team)
+    }
+
+
+def _is_read_by_all(tensor: Tensor, team: Team) -> bool:
+    """Whether the first rank writes `tensor`, but reading it may run a program on every host."""
+    is_own = exchange_of(tensor).spans_processes
+    return not is_own and backend_of(tensor.device).fixed_shapes and team.size > 1
 
 
 def _describe(
@@ -158,11 +212,7 @@ def streams_of(tensors: Mapping[str, Tensor], team: Team) -> tuple[dict[str, Any
                 )
             streams[name] = Stream(dtype, (*streams[ids].shape, shape[1]), _chunks(tensor))
         else:
-            chunks = _chunks(tensor)
-            if (
-                backend_of(tensor.device).fixed_shapes and team.size > 1
-            ):  # a read may run a program on every host
-                chunks = iter(list(chunks))
+            chunks = list(_chunks(tensor)) if _is_read_by_all(tensor, team) else _chunks(tensor)
             if team.rank == 0:
                 streams[name] = Stream(dtype, shape, chunks)
     return described, streams

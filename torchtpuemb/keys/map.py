@@ -144,7 +144,7 @@ class KeyMap:
         if saved is None or (saved.seed, saved.totals) != (self.seed, self.totals):
             keys = np.pad(self.keys(), (0, self.config.capacity - self.totals.size))
             scores = NOTHING if self.usage is None else self.usage.scores
-            waiting = (NOTHING, NOTHING) if self.waiting is None else self.waiting.oldest_first()
+            waiting = (NOTHING, NOTHING) if self.waiting is None else self.waiting.saved()
             parts = [np.array([self.seed, *astuple(self.totals)]), keys, scores, *waiting]
             saved = SavedMap(
                 self.config, np.concatenate([[_FORMAT, *map(len, parts)], *parts], dtype=np.int64)
@@ -154,14 +154,15 @@ class KeyMap:
 
     @classmethod
     def from_saved(cls, config: KeyedTable, saved: "SavedMap") -> Self:
-        """The inverse of `saved`. The table may differ from the saved one in all but its capacity."""
-        self = cls(config, saved.seed)
-        self.totals, rows = replace(saved.totals), np.arange(saved.totals.size)
-        self.index.add(np.array(saved.keys), rows)
+        """The inverse of `saved`. The table may differ from the saved one: see `SavedMap.rows_within`."""
+        self, kept = cls(config, saved.seed), saved.rows_within(config.capacity)
+        evictions, rows = saved.totals.evictions + saved.totals.size - len(kept), np.arange(len(kept))
+        self.totals = replace(saved.totals, size=len(kept), evictions=evictions)
+        self.index.add(saved.keys[kept], rows)
         if self.usage is not None and len(saved.scores):
-            self.usage.assign(rows, saved.scores[rows])
+            self.usage.assign(rows, saved.scores[kept])
         if self.waiting is not None:
-            self.waiting.append(*saved.waiting)
+            self.waiting.restore(*saved.waiting)
         return self
 
 
@@ -183,11 +184,20 @@ class SavedMap:
         if capacity != config.capacity:
             raise ValueError(
                 f"table {config.name!r} has a capacity of {config.capacity:,}, but the saved one has "
-                f"{capacity:,}; te.retrieve and te.load move keys between tables of different capacities"
+                f"{capacity:,}; te.load, or te.checkpoint.load with strict=False, moves keys between them"
             )
         self.seed, *totals = parts[0].tolist()
         self.array, self.totals, self.scores, self.waiting = array, Totals(*totals), parts[2], parts[3:]
         self.keys = parts[1][: self.totals.size]  # of each row in use
+
+    def rows_within(self, capacity: int) -> np.ndarray:
+        """The rows whose keys a table of `capacity` takes, which become its first rows in this order.
+
+        If not all fit, it leaves out those that were next to be evicted or, without a policy, the newest.
+        """
+        if (excess := len(self.keys) - capacity) <= 0 or not len(self.scores):
+            return np.arange(min(len(self.keys), capacity))
+        return np.sort(np.argsort(self.scores[: len(self.keys)], kind="stable")[excess:])
 
     def rows_unlike(self, other: "SavedMap") -> np.ndarray:
         """The rows that are in use here, and are unused or another key's in `other`."""

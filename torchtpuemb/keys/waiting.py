@@ -4,6 +4,8 @@ import numpy as np
 
 from torchtpuemb.keys.index import ABSENT, Index
 
+_OLDEST = 1 << 16  # added to the saved count of the oldest place, unless that is the first
+
 
 class WaitingKeys:
     """A ring of exact counts. A sketch would hold more keys, but would admit some too early."""
@@ -42,8 +44,15 @@ class WaitingKeys:
         self._counts[places] = counts
         self._oldest = (self._oldest + len(keys)) % size
 
-    def oldest_first(self) -> tuple[np.ndarray, np.ndarray]:
-        """The key and the count of every place, for `append`."""
+    def saved(self) -> tuple[np.ndarray, np.ndarray]:
+        """The key and the count of every place. They keep their places, so little changes between saves."""
         keys, taken = np.zeros(len(self._counts), np.int64), np.flatnonzero(self._counts)
-        keys[taken] = self._index.keys(taken)
-        return np.roll(keys, -self._oldest), np.roll(self._counts, -self._oldest)
+        keys[taken], counts = self._index.keys(taken), self._counts.astype(np.int64)
+        counts[self._oldest] += _OLDEST * (self._oldest > 0)
+        return keys, counts
+
+    def restore(self, keys: np.ndarray, counts: np.ndarray) -> None:
+        """Fill a new ring from what one of any size has `saved`."""
+        oldest = int(np.argmax(counts >= _OLDEST)) if len(counts) else 0
+        self._oldest = oldest % len(self._counts)
+        self.append(np.roll(keys, -oldest), np.roll(counts, -oldest) % _OLDEST)

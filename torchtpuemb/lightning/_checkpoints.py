@@ -3,7 +3,7 @@
 import contextlib
 import io
 import os
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -16,15 +16,16 @@ from lightning.pytorch.strategies import SingleDeviceStrategy, Strategy
 from lightning.pytorch.trainer.states import TrainerFn
 from lightning_utilities import apply_to_collection
 from torch import Tensor, nn
+from upath import UPath
 
 import torchtpuemb as te
 from torchtpuemb import _torch
-from torchtpuemb._paths import is_url, local_path
+from torchtpuemb._paths import AnyPath, PathOrUrl, as_path, check_writable, is_url
 from torchtpuemb.backends.xla import xla
 from torchtpuemb.checkpoint import contents, directory, tree
 from torchtpuemb.checkpoint.reader import Reader
 from torchtpuemb.checkpoint.restoring import restore
-from torchtpuemb.lightning import _replacing
+from torchtpuemb.lightning import _in_buckets, _replacing
 from torchtpuemb.lightning._teardown import StaysOnDevice
 from torchtpuemb.storage.runtime import fetch
 from torchtpuemb.storage.view import exchange_of
@@ -45,11 +46,11 @@ class Note:
         self.content = content
 
     @staticmethod
-    def read(folder: Path, name: str) -> Any:
-        return _note(folder, directory.read_manifest(folder), name)
+    def read(folder: PathOrUrl, name: str) -> Any:
+        return _note(path := as_path(folder), directory.read_manifest(path), name)
 
 
-def _note(folder: Path, manifest: directory.Manifest, name: str) -> Any:
+def _note(folder: AnyPath, manifest: directory.Manifest, name: str) -> Any:
     if name not in manifest["extra"]:
         raise ValueError(f"{folder} has no {name!r} part; open it with te.checkpoint.load")
     return tree.decode(manifest["extra"][name]["state"], str)
@@ -60,7 +61,7 @@ def has_sharded_tables(module: nn.Module) -> bool:
 
 
 def is_checkpoint_folder(path: Any) -> bool:
-    return path is not None and not is_url(path) and Path(path, directory.MANIFEST).exists()
+    return path is not None and directory.has_checkpoint(as_path(path))
 
 
 def _on_host(checkpoint: dict[str, Any]) -> dict[str, Any]:
@@ -69,6 +70,22 @@ def _on_host(checkpoint: dict[str, Any]) -> dict[str, Any]:
     if "state_dict" in copied:
         copied["state_dict"] = _torch.with_versions_of(checkpoint["state_dict"], copied["state_dict"])
     return copied
+
+
+@contextlib.contextmanager
+def _folder_for(path: AnyPath) -> Iterator[bool]:
+    """Around the save of a folder that replaces whatever is at `path`: whether it is written in place."""
+    if isinstance(path, UPath):
+        yield True
+        _in_buckets.remove_file(path)
+    elif _replacing.is_folder(path):
+        try:
+            yield True
+        finally:
+            _replacing.remove_leftovers(path)
+    else:
+        with _replacing.drafting(path):
+            yield False
 
 
 class ShardedCheckpoints(Strategy):
@@ -83,10 +100,15 @@ class ShardedCheckpoints(Strategy):
     _latest_saved: Any = None
 
     def setup_optimizers(self, trainer: Trainer) -> None:
-        if has_sharded_tables(self.lightning_module):
+        with contents.team_of(self.lightning_module, {}).together():
             for saver in self._savers():
-                local_path(saver.dirpath or "")  # refused now, not after the first epoch
+                if is_url(saver.dirpath or "") and self._has_usual_plugin:
+                    check_writable(as_path(saver.dirpath or ""))  # now, and not after the first epoch
         super().setup_optimizers(trainer)
+
+    @property
+    def _has_usual_plugin(self) -> bool:
+        return type(self.checkpoint_io) is TorchCheckpointIO
 
     def _savers(self) -> list[ModelCheckpoint]:
         callbacks = self.lightning_module.trainer.checkpoint_callbacks
@@ -94,8 +116,13 @@ class ShardedCheckpoints(Strategy):
 
     def _is_left_to_plugin(self, filepath: Any) -> bool:
         """Whether `filepath` is remote, or a user's `CheckpointIO` decides where and when to write it."""
-        is_usual = type(self.checkpoint_io) is TorchCheckpointIO
-        return is_url(filepath) or not (is_usual or is_checkpoint_folder(filepath))
+        return is_url(filepath) or not (self._has_usual_plugin or is_checkpoint_folder(filepath))
+
+    def _remove_remote_folder(self, filepath: Any) -> None:
+        """Another plugin may know schemes that fsspec does not, so its URLs are left alone."""
+        may_be_ours = self._has_usual_plugin or has_sharded_tables(self.lightning_module)
+        if may_be_ours and self.is_global_zero and isinstance(path := as_path(filepath), UPath):
+            _in_buckets.remove_folder(path)
 
     def lightning_module_state_dict(self) -> dict[str, Any]:
         state = super().lightning_module_state_dict()
@@ -105,8 +132,10 @@ class ShardedCheckpoints(Strategy):
     def save_checkpoint(self, checkpoint: dict[str, Any], filepath: Any, storage_options: Any = None) -> None:
         if has_sharded_tables(self.lightning_module):
             if storage_options is not None:
-                raise ValueError("sharded tables are saved to a local folder, which has no storage_options")
-            self._save_folder(checkpoint, local_path(filepath))
+                raise ValueError(
+                    "sharded tables are saved by te.checkpoint.save, which has no storage_options"
+                )
+            self._save_folder(checkpoint, as_path(filepath))
         elif self.is_global_zero:
             on_host = checkpoint if self.root_device.type == "cpu" else _on_host(checkpoint)
             self._save_file(on_host, filepath, storage_options)
@@ -114,7 +143,8 @@ class ShardedCheckpoints(Strategy):
 
     def _save_file(self, checkpoint: dict[str, Any], filepath: Any, storage_options: Any) -> None:
         if self._is_left_to_plugin(filepath):
-            return super().save_checkpoint(checkpoint, filepath, storage_options)
+            super().save_checkpoint(checkpoint, filepath, storage_options)
+            return self._remove_remote_folder(filepath)
         if _replacing.is_folder(path := Path(filepath)) and not is_checkpoint_folder(path):
             raise IsADirectoryError(
                 f"{path} is a folder that holds no checkpoint; remove it or save elsewhere"
@@ -123,24 +153,20 @@ class ShardedCheckpoints(Strategy):
             super().save_checkpoint(checkpoint, draft, storage_options)
             self.checkpoint_io.teardown()  # waits for a plugin that writes in a thread
 
-    def _save_folder(self, checkpoint: dict[str, Any], path: Path) -> None:
+    def _save_folder(self, checkpoint: dict[str, Any], path: AnyPath) -> None:
         team = contents.team_of(self.lightning_module, {})
-        with team.together():
-            pickled = self._trainer_state(checkpoint)
-        # As in Lightning's file, the first rank's loops and callbacks stand for all.
-        decided = (pickled, _replacing.is_folder(path)) if team.rank == 0 else None
-        pickled, is_in_place = team.gather(decided)[0]
-        optimizer, others = self._optimizers_to_store() if "optimizer_states" in checkpoint else (None, {})
         with contextlib.ExitStack() as drafting:
             with team.together():
-                if team.rank == 0 and is_in_place:
-                    drafting.callback(_replacing.remove_leftovers, path)
-                elif team.rank == 0:
-                    drafting.enter_context(_replacing.drafting(path))
-            folder = path if is_in_place else _replacing.draft_of(path)
-            te.checkpoint.save(
-                folder, self.lightning_module, optimizer, extra={_TRAINER: Note(pickled), **others}
+                pickled = self._trainer_state(checkpoint)
+                decided = (pickled, drafting.enter_context(_folder_for(path))) if team.rank == 0 else None
+            # As in Lightning's file, the first rank's loops and callbacks stand for all.
+            pickled, is_in_place = team.gather(decided)[0]
+            optimizer, others = (
+                self._optimizers_to_store() if "optimizer_states" in checkpoint else (None, {})
             )
+            folder = path if is_in_place or isinstance(path, UPath) else _replacing.draft_of(path)
+            extra = {_TRAINER: Note(pickled), **others}
+            te.checkpoint.save(folder, self.lightning_module, optimizer, extra=extra, incremental=True)
             with team.together():
                 drafting.close()
 
@@ -164,6 +190,7 @@ class ShardedCheckpoints(Strategy):
 
     def remove_checkpoint(self, filepath: Any) -> None:
         if self._is_left_to_plugin(filepath):
+            self._remove_remote_folder(filepath)
             super().remove_checkpoint(filepath)
         elif self.is_global_zero:
             # Lightning moves a last.ckpt that is a link only after it has removed what that points to.
@@ -184,11 +211,14 @@ class ShardedCheckpoints(Strategy):
 
     def _open(self, path: Any, weights_only: bool | None) -> tuple[dict[str, Any], Reader | None]:
         """A folder is held open, so that its weights come from the same save as its loops and schedulers."""
-        if not is_url(path):
-            path = _replacing.current(Path(path))
-        if is_url(path) or not path.is_dir():
+        if is_url(path) and (self._has_usual_plugin or has_sharded_tables(self.lightning_module)):
+            path = str(path).removesuffix(f"/{directory.MANIFEST}")  # as `last_checkpoints` names a folder
+            is_folder = is_checkpoint_folder(path)
+        else:
+            is_folder = not is_url(path) and (path := _replacing.current(Path(path))).is_dir()
+        if not is_folder:
             return super().load_checkpoint(path, weights_only), None
-        reader = Reader(path)
+        reader = Reader(path := as_path(path))
         pickled = io.BytesIO(_note(path, reader.manifest, _TRAINER))
         return torch.load(pickled, weights_only=weights_only is not False), reader
 
@@ -206,7 +236,7 @@ class ShardedCheckpoints(Strategy):
 
     def _restore(self, reader: Reader, optimizer: Any, others: dict[str, Any]) -> None:
         self._reader = None
-        restore(reader, self.lightning_module, optimizer, others)
+        restore(reader, self.lightning_module, optimizer, others, self.lightning_module.strict_loading)
 
     def _optimizers_to_store(self) -> tuple[Any, dict[str, Any]]:
         """The optimizer of the tables, whose slots are streamed, and the others as extras."""
@@ -219,3 +249,12 @@ class OneDeviceStrategy(ShardedCheckpoints, SingleDeviceStrategy, StaysOnDevice)
     """Lightning's `SingleDeviceStrategy`, which can also load the checkpoint of a sharded run."""
 
     strategy_name = "torchtpuemb_one_device"
+
+
+def _last_checkpoints(saver: ModelCheckpoint, trainer: Trainer, folder: Any) -> set[str] | None:
+    if isinstance(trainer.strategy, ShardedCheckpoints) and isinstance(url := as_path(folder), UPath):
+        return _in_buckets.last_checkpoints(saver, url)
+    return None
+
+
+_torch.help_to_find_last(ModelCheckpoint, _last_checkpoints)

@@ -7,7 +7,7 @@ import shutil
 from collections.abc import Iterator
 from pathlib import Path
 
-from torchtpuemb.checkpoint.directory import flush
+from torchtpuemb.checkpoint.committing import flush
 
 _AT_FDCWD, _RENAME_EXCHANGE = -100, 2  # Linux's
 

@@ -1,15 +1,13 @@
 """Read and write messages as binary, text or JSON, chosen by the file's suffix."""
 
 import json
-import os
 import re
-from pathlib import Path
 from typing import Any, Literal
 
 from google.protobuf import json_format, text_format
 from google.protobuf.message import DecodeError, Message
 
-from torchtpuemb._paths import local_path
+from torchtpuemb._paths import AnyPath, PathOrUrl, as_path, reaching
 from torchtpuemb.proto import _diagnosis, checks
 from torchtpuemb.proto.optimization_parameters_pb2 import OptimizationParameters
 from torchtpuemb.proto.tpu_embedding_configuration_pb2 import TPUEmbeddingConfiguration
@@ -37,8 +35,8 @@ _RENAMED_FIELDS = {
 _TEXT_TOKEN = re.compile(r"""#.*|"(?:[^"\\\n]|\\.)*+"?|'(?:[^'\\\n]|\\.)*+'?|\w+""")
 
 
-def read[MessageT: Message](path: str | os.PathLike[str], message_type: type[MessageT]) -> MessageT:
-    """Parse the file at `path` as a `message_type`.
+def read[MessageT: Message](path: PathOrUrl, message_type: type[MessageT]) -> MessageT:
+    """Parse the file at `path`, which may be a URL, as a `message_type`.
 
     The suffix gives the format: `.pb` or `.binpb` for binary, `.pbtxt`, `.txtpb`, `.textproto` or
     `.prototxt` for text, and `.json`. Ranges are checked where the values are used, not here.
@@ -47,9 +45,9 @@ def read[MessageT: Message](path: str | os.PathLike[str], message_type: type[Mes
         ValueError: The file does not hold such a message, or holds a field that the message lacks, or
             an optimizer without an algorithm or a rate, or dynamic tags with a gap.
     """
-    path = local_path(path)
+    path = as_path(path)
     parse = {"binary": _parse_binary, "text": _parse_text, "json": _parse_json}[_format_of(path)]
-    with path.open("rb") as file:
+    with reaching(path), path.open("rb") as file:
         content = file.read(_MAX_BYTES + 1)
     message = message_type()
     try:
@@ -66,9 +64,9 @@ def read[MessageT: Message](path: str | os.PathLike[str], message_type: type[Mes
     return message
 
 
-def write(path: str | os.PathLike[str], message: Message) -> None:
+def write(path: PathOrUrl, message: Message) -> None:
     """Write `message` to `path`, in the format that `read` expects of its suffix."""
-    path = local_path(path)
+    path = as_path(path)
     match _format_of(path):
         case "binary":
             content = message.SerializeToString(deterministic=True)
@@ -76,10 +74,11 @@ def write(path: str | os.PathLike[str], message: Message) -> None:
             content = text_format.MessageToString(message, as_utf8=True).encode()
         case "json":
             content = f"{json_format.MessageToJson(message)}\n".encode()
-    path.write_bytes(content)
+    with reaching(path):
+        path.write_bytes(content)
 
 
-def _format_of(path: Path) -> Format:
+def _format_of(path: AnyPath) -> Format:
     if path.suffix.lower() not in _FORMATS:
         raise ValueError(
             f"{path}: the suffix {path.suffix!r} names no proto format; "

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from torchtpuemb.plan.capacity import OUTSIDE
+from torchtpuemb.storage import fingerprints
 from torchtpuemb.storage.rounding import check_range, column_factors, salts_of
 from torchtpuemb.storage.stack import Stack
 
@@ -70,23 +71,51 @@ class Span(NamedTuple):
         else:
             yield from (self.read(ids).to(stack.storage_dtype) for ids in self.local_ids())
 
-    def local_ids(self) -> Iterator[np.ndarray]:
+    def local_ids(self, chunk_length: int | None = None) -> Iterator[np.ndarray]:
         """The ids that this process holds, in ascending chunks."""
         partition, shards = self.stack.partition, self.stack.exchange.local_shards
-        step = max(1, self.chunk_length // len(shards))
+        step = max(1, (chunk_length or self.chunk_length) // len(shards))
         for start in range(0, partition.starts[self.number + 1] - partition.starts[self.number], step):
             parts = [partition.ids(self.number, shard, start, start + step) for shard in shards]
             yield parts[0] if len(parts) == 1 else np.sort(np.concatenate(parts))
 
-    @torch.no_grad()
+    def in_chunks(self, ids: np.ndarray) -> Iterator[np.ndarray]:
+        """`ids` in chunks to `read`. Hosts that run one program get as many, so some may be empty."""
+        (most,) = self.stack.exchange.agree([len(ids)])
+        for start in range(0, max(most, 1), self.chunk_length):
+            yield ids[start : start + self.chunk_length]
+
     def read(self, ids: np.ndarray) -> Tensor:
         """A CPU copy of the rows `ids`, which must be in range. Rows that other processes hold read as 0."""
-        exchange, result = self.stack.exchange, self._on_host(len(ids)).zero_()
+        return self._fetch(ids, self.stack.gather, self._on_host(len(ids)).zero_())
+
+    def fingerprints(self, ids: np.ndarray) -> np.ndarray:
+        """Those of the rows `ids`, which this process holds. A device sends the host nothing else."""
+        stack = self.stack
+        if stack.runtime.is_host:
+            rows = stack.partition.locate(self.number, ids)[1] if stack.exchange.is_sharded else ids
+            return fingerprints.on_host(stack.stored(self.number), rows)
+        factors = [torch.from_numpy(fingerprints.factors_for(stack.dim))[None]]
+
+        def compute(index: Tensor) -> Tensor:
+            sent = stack.exchange.from_host(factors * len(stack.exchange.local_shards), stack.runtime.send)
+            return fingerprints.on_device(stack.gather_bits(index), stack.exchange.to_shard(sent))
+
+        found = [
+            self._fetch(chunk, compute, torch.empty(len(chunk), 1, dtype=torch.int64, device="cpu"))
+            for chunk in self.in_chunks(ids)
+        ]
+        return torch.cat(found).numpy().ravel()
+
+    @torch.no_grad()
+    def _fetch(self, ids: np.ndarray, compute: Callable[[Tensor], Tensor], out: Tensor) -> Tensor:
+        """Set the row of `out` for each of the `ids` that is held here to what its shard computes for it."""
+        exchange = self.stack.exchange
         for held, rows, size in self._chunks(ids):
-            parts = exchange.to_host(exchange.to_whole(self.stack.gather(self._send(rows, size))))
+            parts = exchange.to_host(exchange.to_whole(compute(self._send(rows, size))))
             for part, positions in zip(parts, held, strict=True):
-                result.index_copy_(0, positions, part[: len(positions)])
-        return result
+                out.index_copy_(0, positions, part[: len(positions)])
+        return out
 
     @torch.no_grad()
     def write(self, ids: np.ndarray, values: Tensor) -> None:
@@ -105,15 +134,19 @@ class Span(NamedTuple):
             runtime.wait()  # or the chunks would pile up on the host
 
     @torch.no_grad()
-    def fill(self, fill: Callable[[np.ndarray, Tensor], object]) -> None:
-        """Set this process's rows, one chunk at a time. `fill(ids, out)` writes them into a CPU tensor."""
+    def fill(self, fill: Callable[[np.ndarray, Tensor], object], stop: int | None = None) -> None:
+        """Set this process's rows, or those before the id `stop`, one chunk at a time.
+
+        `fill(ids, out)` writes them into a CPU tensor.
+        """
         view = self.view()
         for ids in self.local_ids():
-            if view is not None:
-                fill(ids, view[ids[0] : ids[-1] + 1])
-            else:
+            ids = ids if stop is None else ids[: np.searchsorted(ids, stop)]
+            if view is None:
                 fill(ids, values := self._on_host(len(ids)))
                 self.write(ids, values)
+            elif len(ids):
+                fill(ids, view[ids[0] : ids[-1] + 1])
 
     def copy_from(self, other: "Span", *, is_update: bool = False) -> None:
         """Copy a table of the same shape, however either is stored.

@@ -11,6 +11,7 @@ from torch import Tensor
 from torchtpuemb import _torch
 from torchtpuemb.distributed.exchange import UNSHARDED, Exchange
 from torchtpuemb.plan.partition import Partition, lone_partition
+from torchtpuemb.storage.fingerprints import INTEGERS
 from torchtpuemb.storage.layout import Layout
 from torchtpuemb.storage.rounding import HALF_DTYPES, column_factors, rounded, salts_of
 from torchtpuemb.storage.runtime import Runtime, runtime_of
@@ -91,7 +92,15 @@ class Stack:
 
     def gather(self, index: Tensor) -> Tensor:
         """On each shard, the values of the rows `index`."""
-        return self._widened(self.runtime.gather(self.exchange.to_shard(self._buffer), self.layout, index))
+        return self._widened(self._gather_stored(index))
+
+    def gather_bits(self, index: Tensor) -> Tensor:
+        """`gather`, as the integers that have the bits which are stored."""
+        stored = self._gather_stored(index)
+        return stored if self.is_half else self.runtime.reinterpret(stored, INTEGERS[self.dtype.itemsize])
+
+    def _gather_stored(self, index: Tensor) -> Tensor:
+        return self.runtime.gather(self.exchange.to_shard(self._buffer), self.layout, index)
 
     def scatter(self, index: Tensor, leaders: Tensor | None, values: Tensor) -> None:
         """On each shard, set the distinct rows `index`. Rows that share lines need `Layout.leaders`.
