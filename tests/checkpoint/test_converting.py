@@ -11,6 +11,7 @@ import pytest
 import torch
 from support import GOLDEN
 
+from torchtpuemb._paths import as_path
 from torchtpuemb.checkpoint import pickles
 from torchtpuemb.cli import main
 
@@ -54,6 +55,13 @@ def test_inspect_lists_a_converted_module_as_it_lists_its_checkpoint(tmp_path, c
         assert main(["inspect", str(folder), "--verify"]) == 0
         listings.append(capsys.readouterr().out.partition("\n\n")[2])
     assert listings[0] == listings[1] != ""
+
+
+def test_a_pickle_in_a_bucket_converts_to_the_same_tensors(bucket, tmp_path):
+    (source := as_path(f"{bucket}/model.pt")).write_bytes((STORED / "module.pt").read_bytes())
+    assert convert(STORED / "module.pt", tmp_path) == convert(source, source.parent) == 0
+    local, remote = (next((folder / "out").glob("*.safetensors")) for folder in (tmp_path, source.parent))
+    assert remote.read_bytes() == local.read_bytes()
 
 
 def with_a_bit_flipped_in_a_tensor(content):

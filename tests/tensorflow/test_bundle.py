@@ -12,7 +12,7 @@ import google_crc32c
 import numpy as np
 import pytest
 
-from torchtpuemb.proto.tensorflow_bundle_pb2 import BundleEntry, BundleHeader
+from torchtpuemb.proto.tensorflow_bundle_pb2 import BundleEntry, BundleHeader, SparseCoreTableLayouts
 from torchtpuemb.tensorflow.bundle import Bundle, Variable
 from torchtpuemb.tensorflow.leveldb_table import read_table
 
@@ -186,7 +186,7 @@ def test_sparse_core_layouts_read(prefix):
     length = struct.pack("<I", len(layouts))
     rest = struct.pack("<I", checksum(length)) + layouts
     write_whole(prefix, varint(len(layouts)) + rest, [], dtype=7, summed=length + rest)
-    (layout,) = Bundle(prefix).read_sparse_core_layouts("t").tables
+    (layout,) = Bundle(prefix).read_message("t", SparseCoreTableLayouts).tables
     assert (layout.table_name, layout.num_sparse_cores) == ("user", 4)
 
 
@@ -206,7 +206,7 @@ def test_a_format_that_would_be_misread_is_refused(header, error, prefix):
 
 
 def test_a_wrong_prefix_is_answered_with_the_right_one(sharded):
-    for wrong in [sharded.parent, f"{sharded}.index", sharded.with_name(DATA)]:
+    for wrong in [sharded.parent, sharded.with_name(DATA)]:
         with pytest.raises(FileNotFoundError) as caught:
             Bundle(wrong)
         assert str(caught.value).endswith(f"such as {sharded}")

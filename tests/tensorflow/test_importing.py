@@ -47,7 +47,12 @@ def write_bundle(prefix, variables):
             shape, dtype, content = (), 7, varint(len(value)) + b"....%b" % value
             summed = len(value).to_bytes(4, "little") + b"....%b" % value
         else:
-            shape, dtype, content, summed = value.shape, 1, value.tobytes(), value.tobytes()
+            shape, dtype, content, summed = (
+                value.shape,
+                {"f": 1, "i": 9}[value.dtype.kind],
+                value.tobytes(),
+                value.tobytes(),
+            )
         records[key.encode()] = entry(
             shape, dtype, offset=len(data), size=len(content), crc32c=checksum(summed)
         )
@@ -67,6 +72,17 @@ def test_v1_names_need_the_config_and_mod_order_is_undone(tmp_path):
     with pytest.warns(UserWarning, match="dense"):
         te.checkpoint.import_tensorflow(tmp_path / "ckpt", model, optimizer, config=config)
     assert flat(model, optimizer).tolist() == [*range(13)] * 2
+
+
+def test_v1s_global_step_comes_along(tmp_path):
+    rows = np.ones((3, 1), np.float32)
+    write_bundle(
+        tmp_path / "ckpt", {"t": rows, "t/Adam/m": rows, "t/Adam/v": rows, "global_step": np.int64(7)}
+    )
+    model = te.EmbeddingCollection([te.Table("t", 3, 1)])
+    optimizer, config = te.optim.Adam(model.parameters()), model.to_proto(batch_size=1)
+    assert not te.checkpoint.import_tensorflow(tmp_path / "ckpt", model, optimizer, config=config).unused
+    assert optimizer.state[model.tables["t"].weight]["step"] == 7
 
 
 def test_a_sparse_core_stack_is_taken_apart(tmp_path):

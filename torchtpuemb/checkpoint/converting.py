@@ -3,7 +3,6 @@
 The names of classes and attributes here are those of that commit, whatever they are today.
 """
 
-import os
 import pickle
 import zipfile
 from collections.abc import Iterator
@@ -12,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchtpuemb._paths import local_path
+from torchtpuemb._paths import PathOrUrl, as_path
 from torchtpuemb.checkpoint import directory as files
 from torchtpuemb.checkpoint import pickles, saving
 from torchtpuemb.checkpoint.pickles import Pickled, entries, plain
@@ -29,7 +28,7 @@ _UNREADABLE = (
 
 
 def convert_pickle(
-    file: str | os.PathLike[str], directory: str | os.PathLike[str], *, weights_only: bool = False
+    file: PathOrUrl, directory: PathOrUrl, *, weights_only: bool = False
 ) -> tuple[list[str], list[str]]:
     """Write the module in `file` as a checkpoint. None of the file's code runs, and nothing is imported.
 
@@ -39,7 +38,7 @@ def convert_pickle(
     Returns:
         What was written, and the names of what else the file holds.
     """
-    file, directory, encoder, team = local_path(file), local_path(directory), Encoder(), Team()
+    file, directory, encoder, team = as_path(file), as_path(directory), Encoder(), Team()
     try:
         manifest, unused = _describe(encoder, _parts(pickles.read(file)), weights_only)
     except _UNREADABLE as error:

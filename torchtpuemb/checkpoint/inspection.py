@@ -2,18 +2,19 @@
 
 import math
 from collections import defaultdict
-from pathlib import Path
 from typing import NamedTuple
 
 from torchtpuemb import proto
-from torchtpuemb._paths import local_path
+from torchtpuemb._paths import AnyPath, PathOrUrl, as_path, reaching
 from torchtpuemb.checkpoint import directory
 from torchtpuemb.checkpoint.reader import Reader
 from torchtpuemb.nn.report import as_text, readable_size
 from torchtpuemb.proto.checks import table_names
+from torchtpuemb.proto.tensorflow_bundle_pb2 import SparseCoreTableLayouts
 from torchtpuemb.rules import protos
-from torchtpuemb.tensorflow import names as tensorflow_names
-from torchtpuemb.tensorflow.bundle import Bundle, Variable
+from torchtpuemb.tensorflow import keras, v1_names
+from torchtpuemb.tensorflow.bundle import Bundle, Variable, find_prefix
+from torchtpuemb.tensorflow.objects import ObjectGraph
 from torchtpuemb.transfer.catalog import WEIGHTS, dtype_name
 from torchtpuemb.transfer.shards import strategy_of
 
@@ -30,16 +31,19 @@ class Listed(NamedTuple):
     bytes: int  # with its slots
 
 
-def summary(path: Path, verify: bool = False) -> str:
-    """Describe a config file, a directory of `te.checkpoint.save`, or a TensorFlow checkpoint's prefix."""
-    if (local_path(path) / directory.MANIFEST).is_file():
+def summary(path: PathOrUrl, verify: bool = False) -> str:
+    """Describe a config file, a folder of `te.checkpoint.save`, a SavedModel or a TensorFlow checkpoint."""
+    path = as_path(path)
+    with reaching(path):
+        is_file, is_folder = path.is_file(), path.is_dir()
+    if directory.has_checkpoint(path):
         heading, tables = _checkpoint(path, verify)
-    elif path.is_file() and path.suffix != ".index":
+    elif is_file and path.suffix not in (".index", ".h5", ".keras"):
         heading, tables = _config(path)
-    elif path.is_dir() and not any(path.glob("*.index")):
+    elif is_file or find_prefix(path) or (is_folder and any(path.glob("*.index"))):
+        heading, tables = _tensorflow(Bundle(path), verify)
+    elif is_folder:
         raise FileNotFoundError(f"{path} has no checkpoint: neither {directory.MANIFEST} nor an .index file")
-    elif path.is_dir() or Path(f"{path}.index").exists() or path.is_file():
-        heading, tables = _tensorflow(Bundle(str(path).removesuffix(".index")), verify)
     else:
         raise FileNotFoundError(f"neither {path} nor {path}.index exists")
     rows = [
@@ -64,7 +68,7 @@ def summary(path: Path, verify: bool = False) -> str:
     return f"{heading}\n\n{as_text([['table', 'rows', 'dim', 'type', 'slots', 'bytes'], *rows, total])}"
 
 
-def _config(path: Path) -> tuple[str, list[Listed]]:
+def _config(path: AnyPath) -> tuple[str, list[Listed]]:
     config = proto.read(path, proto.TPUEmbeddingConfiguration)
     if not config.table_descriptor:
         raise ValueError(f"{path} has no table_descriptor")
@@ -78,7 +82,7 @@ def _config(path: Path) -> tuple[str, list[Listed]]:
     return f"TPUEmbeddingConfiguration: num_hosts {config.num_hosts}, {strategy} shards", tables
 
 
-def _checkpoint(path: Path, verify: bool) -> tuple[str, list[Listed]]:
+def _checkpoint(path: AnyPath, verify: bool) -> tuple[str, list[Listed]]:
     reader = Reader(path)
     if verify:
         reader.verify()
@@ -88,22 +92,35 @@ def _checkpoint(path: Path, verify: bool) -> tuple[str, list[Listed]]:
         size = sum(math.prod(tensor.shape) * tensor.dtype.itemsize for tensor in tensors)
         dtype = dtype_name(weights.dtype)
         tables.append(Listed(table["name"], weights.shape, dtype, list(table["tensors"])[1:], size))
-    stored = sum(file["bytes"] for file in manifest["files"].values())
+    files, increments = directory.files_of(manifest), len(directory.saves_of(manifest)) - 1
+    stored = sum(file["bytes"] for file in files.values())
     trained = manifest["optimizer"]["parameters"] if manifest["optimizer"] else []
     lines = [
         f"torchtpuemb checkpoint, format {manifest['version']}{', verified' * verify}",
-        f"{len(manifest['files'])} files, {readable_size(stored)}",
+        f"{len(files)} files, {readable_size(stored)}"
+        + f", {increments} incremental saves" * bool(increments),
         f"optimizer: {', '.join(dict.fromkeys(parameter['algorithm'] for parameter in trained)) or '-'}",
         f"extra: {', '.join(manifest['extra']) or '-'}",
     ]
     return "\n".join(lines), tables
 
 
+def _roles(graph: ObjectGraph) -> dict[str, tuple[str, str]]:
+    """What each variable of the graph is, by its key: of which table, and its weights or which slot."""
+    names = graph.names()
+    roles = {variable.key: (name, WEIGHTS) for variable, name in names.items()}
+    for slots in (graph.own_slots(), *(optimizer.slots for optimizer in keras.optimizers_of(graph))):
+        for table in slots.keys() & names.keys():
+            roles |= {slot.key: (names[table], name) for name, slot in slots[table].items()}
+    return roles
+
+
 def _tensorflow(bundle: Bundle, verify: bool) -> tuple[str, list[Listed]]:
     matrices = {k: v for k, v in bundle.variables.items() if len(v.shape) == 2 and v.dtype in _FLOAT_TYPES}
-    states: dict[str, dict[str, Variable]] = defaultdict(dict)
+    graph, states = ObjectGraph(bundle), defaultdict[str, dict[str, Variable]](dict)
+    roles = _roles(graph)
     for key, variable in matrices.items():
-        table, state = tensorflow_names.table_and_state(key, matrices)
+        table, state = roles.get(key) or v1_names.table_and_state(key, matrices)
         states[table][state] = variable
         if verify:
             bundle.verify(key)
@@ -118,9 +135,9 @@ def _tensorflow(bundle: Bundle, verify: bool) -> tuple[str, list[Listed]]:
         f"TensorFlow checkpoint{', verified' * verify}: the {len(matrices)} float matrices among its "
         f"{len(bundle.variables)} variables"
     ]
-    for key in tensorflow_names.sparse_core_layout_keys(bundle.variables):
+    for key in graph.sparse_core_layouts().values():
         lines += [
             f"stacked: {layout.table_name} {list(layout.unsharded_shape)} in {layout.stacked_table_name}"
-            for layout in bundle.read_sparse_core_layouts(key).tables
+            for layout in bundle.read_message(key, SparseCoreTableLayouts).tables
         ]
     return "\n".join(lines), tables

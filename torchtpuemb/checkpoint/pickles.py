@@ -4,12 +4,13 @@ import functools
 import io
 import pickle
 import zipfile
-from pathlib import Path
 from typing import IO, Any
 
 import numpy as np
 import torch
 from torch import Tensor
+
+from torchtpuemb._paths import AnyPath, reaching
 
 _CHUNK_BYTES = 1 << 24
 _FROM_A_TENSOR = ("_rebuild_parameter", "_rebuild_device_tensor_from_")  # how these functions' names begin
@@ -164,10 +165,12 @@ class _NamesStorages(_Unpickler):
         return saved
 
 
-def read(path: Path) -> Any:
+def read(path: AnyPath) -> Any:
     """What `torch.save` or `pickle.dump` wrote, with a `Pickled` in place of each object."""
-    with path.open("rb") as file:
-        if file.peek(2)[:2] != b"PK":
+    with reaching(path), path.open("rb") as file:
+        is_archive = file.read(2) == b"PK"
+        file.seek(0)
+        if not is_archive:
             return _Unpickler(file).load()
         with zipfile.ZipFile(file) as archive:
             folder = archive.namelist()[0].partition("/")[0] + "/"

@@ -1,24 +1,25 @@
 """Read the variables of a TensorFlow checkpoint, without TensorFlow.
 
 A checkpoint (a "bundle") is `<prefix>.index` and `<prefix>.data-SSSSS-of-NNNNN`. The index says where in
-the data files each variable lies, either whole or as slices that were saved by several hosts.
+the data files each variable lies, either whole or as slices that were saved by several hosts. A SavedModel
+has one in its folder.
 """
 
 import contextlib
 import io
 import itertools
 import math
-import os
+import stat
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
 import google_crc32c
 import numpy as np
-from google.protobuf.message import DecodeError
+from google.protobuf.message import DecodeError, Message
 
-from torchtpuemb._paths import local_path
-from torchtpuemb.proto.tensorflow_bundle_pb2 import BundleEntry, BundleHeader, SparseCoreTableLayouts
+from torchtpuemb._paths import AnyPath, PathOrUrl, as_path, reaching
+from torchtpuemb.proto.tensorflow_bundle_pb2 import BundleEntry, BundleHeader
 from torchtpuemb.tensorflow.leveldb_table import masked, read_table, read_varint
 
 BLOCK_BYTES = 16 * 2**20
@@ -72,20 +73,21 @@ class _Slice:
 class Bundle:
     """A TensorFlow checkpoint. It holds no open file, so it needs no closing.
 
-    Opening reads the index and checks that the data files are present and long enough. Damage, found then
-    or later, raises ValueError.
+    It is opened by its prefix, its index or a SavedModel's folder. That reads the index and checks that the
+    data files are present and long enough. Damage, found then or later, raises ValueError.
 
     Attributes:
         variables: Every variable, by its key.
     """
 
-    def __init__(self, prefix: str | os.PathLike[str]) -> None:
-        self.prefix = local_path(prefix)
-        index = Path(f"{self.prefix}.index")
-        if not index.is_file():
-            raise FileNotFoundError(f"{index} does not exist; {_advice_on_prefix(self.prefix)}")
-        with self._reading(index.name), index.open("rb") as file:
-            records = read_table(file)
+    def __init__(self, path: PathOrUrl) -> None:
+        if (prefix := find_prefix(path := as_path(path))) is None:
+            raise FileNotFoundError(f"{path}.index does not exist; {_advice_on_prefix(path)}")
+        self.prefix, index = prefix, _with_ending(prefix, ".index")
+        with reaching(index):
+            content = index.read_bytes()
+        with self._reading(index.name):
+            records = read_table(io.BytesIO(content))
             self._num_shards = _parse_header(records.pop(b"", None)).num_shards
             self._entries = {key: BundleEntry.FromString(value) for key, value in records.items()}
             # The keys of slices start with a zero byte.
@@ -151,11 +153,11 @@ class Bundle:
             self._check_crc(entry, google_crc32c.extend(crc, value))
             return value
 
-    def read_sparse_core_layouts(self, name: str) -> SparseCoreTableLayouts:
-        """The layouts stored in the string variable `name`."""
+    def read_message[MessageT: Message](self, name: str, message_type: type[MessageT]) -> MessageT:
+        """The proto that is stored in the string variable `name`."""
         content = self.read_string(name)
         with self._reading(f"variable {name!r}"):
-            return SparseCoreTableLayouts.FromString(content)
+            return message_type.FromString(content)
 
     @contextlib.contextmanager
     def _reading(self, part: str) -> Iterator[None]:
@@ -169,9 +171,9 @@ class Bundle:
             raise ValueError(f"TensorFlow checkpoint {self.prefix} has no variable {name!r}")
         return self.variables[name]
 
-    def _data_file(self, shard_id: int) -> Path:
+    def _data_file(self, shard_id: int) -> AnyPath:
         # Only numbers come from the index, so it cannot name a file outside the checkpoint.
-        return Path(f"{self.prefix}.data-{shard_id:05}-of-{self._num_shards:05}")
+        return _with_ending(self.prefix, f".data-{shard_id:05}-of-{self._num_shards:05}")
 
     def _check_data_files(self) -> None:
         """Entries lie apart, inside their files. No read can then ask for more than the files hold."""
@@ -182,13 +184,13 @@ class Bundle:
             if not 0 <= shard_id < self._num_shards:
                 raise ValueError(f"the index refers to data file {shard_id} of {self._num_shards}")
             path, end = self._data_file(shard_id), 0
-            if not path.is_file():
+            if (length := _file_size(path)) is None:
                 raise ValueError(f"{path.name} is missing; copy every file that starts with the prefix")
             for _, offset, size in shard_spans:
                 if offset < end or size < 0:
                     raise ValueError(f"the index misplaces {size} bytes at byte {offset} of {path.name}")
                 end = offset + size
-            if (length := path.stat().st_size) < end:
+            if length < end:
                 raise ValueError(f"{path.name} is cut short, at {length} of {end} bytes; copy it again")
 
     def _slices(self, variable: Variable, itemsize: int) -> list[_Slice]:
@@ -234,10 +236,14 @@ class Bundle:
     def _read_bytes(self, entry: BundleEntry, start: int, size: int) -> bytes:
         if size == 0:
             return b""
-        path = self._data_file(entry.shard_id)
-        with path.open("rb") as file:
-            file.seek(entry.offset + start)
-            content = file.read(size)
+        path, start = self._data_file(entry.shard_id), entry.offset + start
+        if isinstance(path, Path):
+            with path.open("rb") as file:
+                file.seek(start)
+                content = file.read(size)
+        else:
+            with reaching(path):
+                content = path.fs.cat_file(path.path, start=start, end=start + size)
         if len(content) < size:
             raise ValueError(f"{path.name} became shorter while it was being read")
         return content
@@ -248,11 +254,38 @@ class Bundle:
             raise ValueError(f"its bytes in {name} fail their checksum; restore that file from a copy")
 
 
-def _advice_on_prefix(path: Path) -> str:
-    directory = path if path.is_dir() else path.parent
-    prefixes = sorted(str(index.with_suffix("")) for index in directory.glob("*.index"))
+def find_prefix(path: AnyPath) -> AnyPath | None:
+    """The prefix of the checkpoint that `path` stands for, if there is one."""
+    prefixes = [
+        path,
+        path / "variables" / "variables",
+        *[path.parent / path.stem] * (path.suffix == ".index"),
+    ]
+    return next((p for p in prefixes if _file_size(_with_ending(p, ".index")) is not None), None)
+
+
+def _with_ending(prefix: AnyPath, ending: str) -> AnyPath:
+    return prefix.parent / (prefix.name + ending)
+
+
+def _file_size(path: AnyPath) -> int | None:
+    """None if there is no such file. A store's `is_file` would say so of any failure."""
+    try:
+        with reaching(path):
+            status = path.stat()
+    except (FileNotFoundError, NotADirectoryError):
+        return None
+    return status.st_size if stat.S_ISREG(status.st_mode) else None
+
+
+def _advice_on_prefix(path: AnyPath) -> str:
+    if path.suffix in (".h5", ".keras"):
+        return "Keras's own formats are not read, so load the model and save it with tf.train.Checkpoint"
+    with reaching(path):
+        directory = path if path.is_dir() else path.parent
+        prefixes = sorted(str(index.with_suffix("")) for index in directory.glob("*.index"))
     found = f", such as {', '.join(prefixes[-3:])}" if prefixes else ""
-    return f"give the path of a TensorFlow checkpoint's .index file without that suffix{found}"
+    return f"give a SavedModel's folder, or a TensorFlow checkpoint's .index file without that suffix{found}"
 
 
 def _parse_header(record: bytes | None) -> BundleHeader:

@@ -1,18 +1,24 @@
-"""Turn a TensorFlow checkpoint, or a pickled module, into a checkpoint that te.checkpoint.load opens."""
+"""Turn a TensorFlow checkpoint, a SavedModel or a pickled module into a checkpoint for te.checkpoint.load."""
 
 import sys
 import warnings
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
+from torch.optim import Optimizer
+
 from torchtpuemb import checkpoint, init, optim, proto
+from torchtpuemb._paths import check_writable
 from torchtpuemb.checkpoint.converting import convert_pickle
-from torchtpuemb.checkpoint.directory import MANIFEST
-from torchtpuemb.config import Feature
+from torchtpuemb.checkpoint.directory import has_checkpoint
+from torchtpuemb.config import Feature, Table
+from torchtpuemb.jobs.commands import options
 from torchtpuemb.jobs.errors import JobError
 from torchtpuemb.nn.collection import EmbeddingCollection
 from torchtpuemb.proto.checks import table_names
 from torchtpuemb.rules.protos import rate_tag
+from torchtpuemb.tensorflow.bundle import Bundle, find_prefix
+from torchtpuemb.tensorflow.objects import ObjectGraph
 
 _FLAGS = {"step=": "--step", "the weights alone": "with --weights-only"}
 
@@ -20,16 +26,17 @@ _FLAGS = {"step=": "--step", "the weights alone": "with --weights-only"}
 def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument(
         "source",
+        type=options.path,
         metavar="FILE",
-        help="a whole module from torch.save, or a TensorFlow checkpoint's .index file without that suffix",
+        help="a whole module from torch.save, a SavedModel's folder, or a TensorFlow checkpoint's prefix",
     )
-    parser.add_argument("--config", type=Path, help="the TensorFlow job's TPUEmbeddingConfiguration")
+    parser.add_argument("--config", type=options.path, help="the TensorFlow job's TPUEmbeddingConfiguration")
     parser.add_argument(
-        "--out", type=Path, required=True, metavar="DIR", help="where to write the checkpoint"
+        "--out", type=options.path, required=True, metavar="DIR", help="where to write the checkpoint"
     )
     parser.add_argument("--weights-only", action="store_true", help="leave the slots out")
     parser.add_argument("--scope", help="the path that the tables are under, if several fit")
-    parser.add_argument("--step", type=int, help="steps taken, for the optimizers that count them")
+    parser.add_argument("--step", type=int, help="steps taken, if the checkpoint does not say")
     parser.add_argument(
         "--lr", type=float, nargs="+", default=[], metavar="RATE", help="the dynamic learning rates, by tag"
     )
@@ -37,10 +44,13 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def execute(arguments: Namespace) -> None:
-    if (arguments.out / MANIFEST).exists() and not arguments.overwrite:
+    out = arguments.out
+    check_writable(out.parent if isinstance(out, Path) and not out.exists() else out)
+    if has_checkpoint(out) and not arguments.overwrite:
         raise JobError(f"{arguments.out} has a checkpoint already; choose another --out, or add --overwrite")
     try:
-        written, unused = (_from_tensorflow if arguments.config else _from_pickle)(arguments)
+        is_tensorflow = arguments.config or find_prefix(arguments.source)
+        written, unused = (_from_tensorflow if is_tensorflow else _from_pickle)(arguments)
     except ValueError as error:
         message = str(error)
         for argument, flag in _FLAGS.items():
@@ -52,13 +62,26 @@ def execute(arguments: Namespace) -> None:
 
 
 def _from_pickle(arguments: Namespace) -> tuple[list[str], list[str]]:
-    is_tensorflow = Path(f"{arguments.source.removesuffix('.index')}.index").exists()
-    if is_tensorflow or arguments.scope or arguments.step is not None or arguments.lr:
+    if arguments.scope or arguments.step is not None or arguments.lr:
         raise JobError("a TensorFlow checkpoint needs --config, and only that takes --scope, --step or --lr")
     return convert_pickle(arguments.source, arguments.out, weights_only=arguments.weights_only)
 
 
-def _from_tensorflow(arguments: Namespace) -> tuple[list[str], list[str]]:
+def _as_saved(arguments: Namespace) -> EmbeddingCollection:
+    """The tables that the checkpoint declares."""
+    graph = ObjectGraph(Bundle(arguments.source))
+    names = [] if graph.sparse_core_layouts() else graph.declared_tables(arguments.scope)
+    if not (names and arguments.weights_only):
+        advice = " for its optimizer, or else --weights-only" * bool(names)
+        raise JobError(f"a TensorFlow checkpoint needs --config{advice}")
+    tables = []
+    for name, variable in graph.find_tables(names, arguments.scope).items():
+        rows, dim = graph.bundle.variables[variable.key].shape
+        tables.append(Table(name, rows, dim, initializer=init.Constant(0)))
+    return EmbeddingCollection(tables)
+
+
+def _as_configured(arguments: Namespace) -> tuple[EmbeddingCollection, Optimizer | None]:
     config = proto.read(arguments.config, proto.TPUEmbeddingConfiguration)
     # A checkpoint holds neither combiners nor features, so any will do.
     features = [Feature(name, name) for name in table_names(config)]
@@ -74,14 +97,15 @@ def _from_tensorflow(arguments: Namespace) -> tuple[list[str], list[str]]:
                 f"the config's dynamic learning rates have the tags {tags}; give --lr one rate for each"
             )
         optimizer = optim.for_model(tables, lr=dict(zip(tags, arguments.lr, strict=True)))
+    return tables, optimizer
+
+
+def _from_tensorflow(arguments: Namespace) -> tuple[list[str], list[str]]:
+    tables, optimizer = _as_configured(arguments) if arguments.config else (_as_saved(arguments), None)
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", ".* are not imported")  # `execute` lists them all
         imported = checkpoint.import_tensorflow(
-            arguments.source.removesuffix(".index"),
-            tables,
-            optimizer,
-            scope=arguments.scope,
-            step=arguments.step,
+            arguments.source, tables, optimizer, scope=arguments.scope, step=arguments.step
         )
     checkpoint.save(arguments.out, tables, optimizer)
     return list(imported.keys), imported.unused

@@ -1,0 +1,83 @@
+"""What the Keras optimizers in a checkpoint hold: their slots, step counts and learning rates."""
+
+import re
+from collections import Counter
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from torchtpuemb.tensorflow.objects import Node, ObjectGraph
+
+_RMS_PROP = {"ms": ("rms", "velocity"), "mom": ("momentum",)}
+# By our algorithm: Keras's classes for it, and the names that Keras's versions have for each of our slots.
+_ALGORITHMS: dict[str | None, tuple[tuple[str, ...], dict[str, tuple[str, ...]]]] = {
+    "adagrad": (("adagrad",), {"accumulators": ("accumulator",)}),
+    "adadelta": (
+        ("adadelta",),
+        {
+            "accumulators": ("accum_grad", "accumulated_grad"),
+            "updates": ("accum_var", "accumulated_delta_var"),
+        },
+    ),
+    "adam": (("adam", "adamw"), {"momenta": ("m", "momentum"), "velocities": ("v", "velocity")}),
+    "ftrl": (("ftrl",), {"accumulators": ("accumulator",), "linears": ("linear",)}),
+    "lion": (("lion",), {"momenta": ("momentum", "m")}),
+    "momentum": (("sgd",), {"momenta": ("momentum", "m")}),
+    "rms_prop": (("rmsprop",), _RMS_PROP),
+    "centered_rms_prop": (("rmsprop",), _RMS_PROP | {"mg": ("mg", "average_gradient")}),
+}
+_CLASSES = {"adamax", "nadam", "lamb", "adafactor"}.union(*(classes for classes, _ in _ALGORITHMS.values()))
+_SLOTS = sorted({name for _, slots in _ALGORITHMS.values() for names in slots.values() for name in names})
+
+
+class KerasOptimizer(NamedTuple):
+    """One optimizer of a checkpoint."""
+
+    step: Node
+    learning_rate: Node | None  # a schedule may leave none
+    slots: dict[Node, dict[str, Node]]  # by variable, and then by Keras's name
+
+    def slots_for(self, table: Node, algorithm: str | None) -> dict[str, Node]:
+        """Those of the table's slots that mean what `algorithm`'s do, under our names."""
+        theirs, (classes, names) = self.slots.get(table, {}), _ALGORITHMS.get(algorithm, ((), {}))
+        # Adam's slots have the names of Adamax's and RMSprop's. Each slot's own name starts with its class.
+        made_by = {re.sub(r"/.*|[_\d]", "", slot.full_name).lower() for slot in theirs.values()}
+        if made_by & _CLASSES - set(classes):
+            return {}
+        return {ours: theirs[name] for ours in names for name in names[ours] if name in theirs}
+
+
+def optimizers_of(graph: ObjectGraph) -> list[KerasOptimizer]:
+    uses = Counter(node.full_name for node in graph.paths)
+    variables = [node for node in graph.paths if node.full_name and uses[node.full_name] == 1]
+    optimizers = []
+    for node in graph.paths:
+        if step := _scalar(graph, node, ("iter", "_iterations"), "int"):
+            rate = _scalar(
+                graph, node, ("learning_rate", "_learning_rate", "_current_learning_rate"), "float"
+            )
+            slots: dict[Node, dict[str, Node]] = {}
+            for variable, name, slot in [*node.slots, *_named_slots(node, variables)]:
+                if slot.key:
+                    slots.setdefault(variable, {})[name] = slot
+            optimizers.append(KerasOptimizer(step, rate, slots))
+    return optimizers
+
+
+def _scalar(graph: ObjectGraph, owner: Node, names: Sequence[str], kind: str) -> Node | None:
+    for child in filter(None, map(owner.children.get, names)):
+        variable = graph.bundle.variables.get(child.key)
+        if variable and not variable.shape and variable.dtype.startswith(kind):
+            return child
+    return None
+
+
+def _named_slots(optimizer: Node, variables: list[Node]) -> list[tuple[Node, str, Node]]:
+    """Since Keras 2.11, the graph ties a slot to its variable only by the name that it records for each."""
+    by_name = {node.full_name.partition("/")[2]: node for node in optimizer.held.values()}
+    return [
+        (variable, slot, by_name[name])
+        for variable in variables
+        for slot in _SLOTS
+        for name in (f"{slot}/{variable.full_name}", f"{variable.full_name.replace('/', '_')}_{slot}")  # 2, 3
+        if name in by_name
+    ]
