@@ -156,9 +156,9 @@ def test_the_object_that_has_every_table_is_chosen_and_steps_with_the_dense_opti
     assert optimizer.state[user]["step"] == 12
 
 
-def rewritten(prefix, change):
-    """The recommender's checkpoint, with what `change` makes of its variables and its graph."""
-    bundle = Bundle(TFRS / "after_fit/ckpt")
+def rewritten(prefix, change, source=TFRS / "after_fit/ckpt"):
+    """A checkpoint with what `change` makes of its variables and its graph."""
+    bundle = Bundle(source)
     variables = {key: bundle.read(key) for key in bundle.variables if key != GRAPH}
     graph = bundle.read_message(GRAPH, TrackableObjectGraph)
     content = change(variables, graph)
@@ -166,6 +166,21 @@ def rewritten(prefix, change):
         prefix, variables | {GRAPH: content if isinstance(content, bytes) else graph.SerializeToString()}
     )
     return prefix
+
+
+def test_keras_3s_slots_are_found_although_a_subclassed_model_names_its_tables_alike(tmp_path):
+    def rename(_, graph):
+        for value in (value for node in graph.nodes for value in node.attributes):
+            if value.full_name.endswith("/embeddings"):
+                value.full_name = "model/embeddings"
+
+    model, found = te.Embedding(3, 2), []
+    for prefix in (KERAS / "keras_3", rewritten(tmp_path / "ckpt", rename, KERAS / "keras_3")):
+        where = {"names": {"": "_embeddings"}, "scope": "adam"}
+        found.append(
+            te.checkpoint.import_tensorflow(prefix, model, te.optim.Adam(model.parameters()), **where)
+        )
+    assert found[0] == found[1]
 
 
 def test_slots_that_keras_trained_win_over_the_embedding_objects_own(tmp_path):

@@ -1,5 +1,6 @@
 """What the Keras optimizers in a checkpoint hold: their slots, step counts and learning rates."""
 
+import itertools
 import re
 from collections import Counter
 from collections.abc import Sequence
@@ -27,6 +28,16 @@ _ALGORITHMS: dict[str | None, tuple[tuple[str, ...], dict[str, tuple[str, ...]]]
 }
 _CLASSES = {"adamax", "nadam", "lamb", "adafactor"}.union(*(classes for classes, _ in _ALGORITHMS.values()))
 _SLOTS = sorted({name for _, slots in _ALGORITHMS.values() for names in slots.values() for name in names})
+_LISTS = {  # Keras 3's attributes, and the slots in them
+    "momentums": "momentum",
+    "_momentums": "momentum",
+    "_velocities": "velocity",
+    "_average_gradients": "average_gradient",
+    "_accumulators": "accumulator",
+    "_linears": "linear",
+    "_accumulated_grads": "accumulated_grad",
+    "_accumulated_delta_vars": "accumulated_delta_var",
+}
 
 
 class KerasOptimizer(NamedTuple):
@@ -56,7 +67,7 @@ def optimizers_of(graph: ObjectGraph) -> list[KerasOptimizer]:
                 graph, node, ("learning_rate", "_learning_rate", "_current_learning_rate"), "float"
             )
             slots: dict[Node, dict[str, Node]] = {}
-            for variable, name, slot in [*node.slots, *_named_slots(node, variables)]:
+            for variable, name, slot in [*node.slots, *_named_slots(node, variables), *_listed_slots(node)]:
                 if slot.key:
                     slots.setdefault(variable, {})[name] = slot
             optimizers.append(KerasOptimizer(step, rate, slots))
@@ -72,12 +83,23 @@ def _scalar(graph: ObjectGraph, owner: Node, names: Sequence[str], kind: str) ->
 
 
 def _named_slots(optimizer: Node, variables: list[Node]) -> list[tuple[Node, str, Node]]:
-    """Since Keras 2.11, the graph ties a slot to its variable only by the name that it records for each."""
+    """From Keras 2.11 until 3, only its name, such as `Adam/m/<variable>`, ties a slot to its variable."""
     by_name = {node.full_name.partition("/")[2]: node for node in optimizer.held.values()}
+    pairs = itertools.product(variables, _SLOTS)
     return [
-        (variable, slot, by_name[name])
-        for variable in variables
-        for slot in _SLOTS
-        for name in (f"{slot}/{variable.full_name}", f"{variable.full_name.replace('/', '_')}_{slot}")  # 2, 3
-        if name in by_name
+        (variable, name, slot)
+        for variable, name in pairs
+        if (slot := by_name.get(f"{name}/{variable.full_name}"))
+    ]
+
+
+def _listed_slots(optimizer: Node) -> list[tuple[Node, str, Node]]:
+    """Keras 3 has a list for each kind of slot, in the order of its list of variables."""
+    variables = optimizer.children.get("_trainable_variables", Node()).children
+    return [
+        (variables[index], _LISTS[attribute], slot)
+        for attribute, slots in optimizer.children.items()
+        if attribute in _LISTS
+        for index, slot in slots.children.items()
+        if index in variables
     ]
