@@ -9,7 +9,7 @@ from torchtpuemb.jobs.errors import JobError
 from torchtpuemb.jobs.job import spec
 from torchtpuemb.proto.job_pb2 import Job
 
-_HOLDOUT = 0.1
+_HOLDOUT, _LARGEST_HOLDOUT, _HELD_OUT_ROWS = 0.1, 0.25, 500  # few rows would choose an epoch by luck
 _STEPS = 300  # about what a small network needs
 _MOST_EPOCHS, _MOST_ROWS = 4, 10_000_000  # that a draft trains, if early stopping lets it
 _WIDEST_FULL_RANK, _RANK = 1024, 128  # a cross layer of full rank grows with the square of its inputs
@@ -26,9 +26,8 @@ def draft_start(sample: Sample, as_classes: bool | None, hints: spellings.Hints,
     has_unlabelled = label.drop_unlabelled(sample, notes)
     is_quantity = label.is_quantity(sample) if as_classes is None else not as_classes
     spellings.find_spellings(sample, hints, notes, with_label=is_quantity)
-    job = Job(
-        label=(label.draft_quantity if is_quantity else label.draft_classes)(sample, notes), holdout=_HOLDOUT
-    )
+    job = Job(label=(label.draft_quantity if is_quantity else label.draft_classes)(sample, notes))
+    job.holdout = round(float(np.clip(_HELD_OUT_ROWS / sample.file_rows, _HOLDOUT, _LARGEST_HOLDOUT)), 2)
     job.label.drop_missing, job.early_stopping.patience = has_unlabelled, 1
     return job
 

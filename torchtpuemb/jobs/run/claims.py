@@ -48,13 +48,13 @@ class Claim:
         check_writable(self._folder)
         with reaching(self._folder):
             earlier = self._claims()
-            age = min((time.time() - float(path.read_text()) for path in earlier), default=_LAPSE_SECONDS)
-            if age < _LAPSE_SECONDS and not takes_over:
-                raise JobError(
-                    f"another command is training into {self._folder}, or was {max(age, 0):.0f} seconds ago; "
-                    "choose another --out, or pass --overwrite"
-                )
-            self._renew()
+            renewals = [] if takes_over else [float(path.read_text() or 0) for path in earlier]
+        if (age := time.time() - max(renewals, default=0)) < _LAPSE_SECONDS:
+            raise JobError(
+                f"another command is training into {self._folder}, or was {max(age, 0):.0f} seconds ago; "
+                "choose another --out, or pass --overwrite"
+            )
+        self._renew()
         ended = threading.Event()
         renewing = threading.Thread(target=self._renew_until, args=[ended], daemon=True)
         renewing.start()
@@ -81,11 +81,12 @@ class Claim:
         return [path for path in found if path.name.startswith(_PREFIX) and path.name.endswith(_SUFFIX)]
 
     def _renew(self) -> None:
-        (self._folder / self._name).write_text(repr(time.time()))
+        with reaching(self._folder):
+            (self._folder / self._name).write_text(repr(time.time()))
 
     def _renew_until(self, ended: threading.Event) -> None:
         while not ended.wait(_RENEWAL_SECONDS):
             # The next save reports what is still wrong by then.
-            with contextlib.suppress(OSError, JobError), reaching(self._folder):
+            with contextlib.suppress(OSError, JobError):
                 self.check()
                 self._renew()

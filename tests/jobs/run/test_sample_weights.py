@@ -1,0 +1,72 @@
+import json
+import re
+
+import numpy as np
+import pytest
+from small_job import HEADER, JOB, LINES, ROWS
+
+from torchtpuemb.cli import main
+
+COUNTS = np.random.default_rng(1).integers(4, size=ROWS)
+WEIGHTED = JOB.replace('column: "y"', 'column: "y" weight_column: "w"')
+
+
+def weighted(path, weights=COUNTS):
+    path.write_text(
+        f"w,{HEADER}\n" + "".join(f"{w},{line}\n" for w, line in zip(weights, LINES, strict=True))
+    )
+    return path
+
+
+@pytest.mark.parametrize("kind", ["", "regression: true", 'classes: ["0", "1", "2"]'])
+def test_a_weight_counts_as_so_many_copies_of_its_row(train, job, data, tmp_path, capsys, kind):
+    def write_job(text):  # an epoch is one step
+        job.write_text(text.replace('"y"', f'"y" {kind}').replace("batch_size: 32", "batch_size: 256"))
+
+    copies = tmp_path / "copies.csv"
+    copies.write_text("\n".join([HEADER, *np.repeat(LINES, COUNTS), ""]))
+    write_job(JOB)
+    expected = train(job, "--data", copies, out=tmp_path / "plain")
+    write_job(WEIGHTED)
+    run, rows = tmp_path / "run", weighted(tmp_path / "weighted.csv")
+    found = train(job, "--data", rows, out=run)
+    capsys.readouterr()
+    assert main(["evaluate", str(run), "--data", str(rows)]) == 0
+    evaluated = json.loads(capsys.readouterr().out)
+    assert evaluated.pop("scored_rows") == found["scored_rows"] == ROWS
+    for name in evaluated:
+        assert found[name] == evaluated[name] == pytest.approx(expected[name], rel=1e-5)
+    logs = [
+        np.genfromtxt(own / "metrics.csv", delimiter=",", skip_header=1) for own in (run, tmp_path / "plain")
+    ]
+    np.testing.assert_allclose(*logs, rtol=1e-5)
+
+    assert main(["predict", str(run), "--data", str(data), "--out", str(tmp_path / "out.csv")]) == 0
+    assert len((tmp_path / "out.csv").read_text().splitlines()) == ROWS + 1
+    assert main(["evaluate", str(run), "--data", str(data)]) == 2
+    assert "no column 'w'" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("weight", ["-1", "", "nan", "inf", "1e39", "heavy"])
+def test_a_bad_weight_is_an_error_that_names_its_row(job, tmp_path, capsys, weight):
+    job.write_text(WEIGHTED)
+    data = weighted(tmp_path / "a.csv", [*COUNTS[:40], weight, *COUNTS[41:]])
+    assert main(["train", str(job), "--data", str(data), "--out", str(tmp_path / "run")]) == 2
+    assert "a.csv, row 42, column 'w'" in capsys.readouterr().err
+
+
+def test_whole_batches_may_have_no_weight_but_not_all_rows(train, job, tmp_path, capsys):
+    job.write_text(WEIGHTED)
+    some, none = (
+        weighted(tmp_path / "some.csv", np.arange(ROWS) // 64),
+        weighted(tmp_path / "none.csv", COUNTS * 0),
+    )
+    assert train(job, "--data", some)["auc"] > 0.5
+    for data, test, action in ((none, some, "train on"), (some, none, "score")):
+        assert (
+            main(
+                ["train", str(job), "--data", str(data), "--test", str(test), "--out", str(tmp_path / action)]
+            )
+            == 2
+        )
+        assert re.search(f"every row to {action} has 0 in 'w'", capsys.readouterr().err)
