@@ -27,24 +27,11 @@ own_parameters: Callable[[torch.nn.Module], dict[str, Any]] = operator.attrgette
 EXTRA_STATE = "_extra_state"  # the key of `get_extra_state()` in a `state_dict`
 
 _stock_only: list[Any] = []
-_frames: Any = torch._C._dynamo.eval_frame
 
 
 def never_compiled[Function: Callable[..., Any]](function: Function) -> Function:
-    """`torch.compiler.disable`, without importing the compiler before the first call.
-
-    Its wrapper is skipped while the compiler is idle, since it costs a tenth of a small lookup.
-    """
-    disabled = torch._disable_dynamo(function)
-
-    @functools.wraps(function)
-    def choose(*args: Any, **kwargs: Any) -> Any:
-        is_idle = not torch.compiler.is_compiling() and _frames.get_eval_frame_callback() is None
-        return (function if is_idle else disabled)(*args, **kwargs)
-
-    actions = _frames._FrameAction  # so that the compiler does not compile `choose` itself
-    _frames.set_code_exec_strategy(choose.__code__, _frames._FrameExecStrategy(actions.SKIP, actions.DEFAULT))
-    return choose  # type: ignore[return-value]
+    """`torch.compiler.disable`, without importing the compiler before the first call."""
+    return torch._disable_dynamo(function)  # type: ignore[return-value]
 
 
 def is_transforming() -> bool:
@@ -165,6 +152,17 @@ def enclosing_ddp() -> Any:
     return None if wrapper is None or wrapper.process_group.size() == 1 else wrapper
 
 
+def autograd_knows(device: torch.device) -> bool:
+    """Whether the engine has a queue for `device`. It makes them once, in the first backward pass."""
+    with torch.inference_mode(False):
+        leaf = torch.empty(0, dtype=torch.float32, device=device, requires_grad=True)
+        try:
+            leaf.backward(leaf.detach())
+        except RuntimeError as error:
+            return "device_ready_queues_" not in str(error)
+    return True
+
+
 def is_in_backward() -> bool:
     return torch._C._current_graph_task_id() != -1
 
@@ -237,9 +235,9 @@ def is_observed() -> bool:
 
 def wait_for_collectives(result: Any) -> None:
     """Wait for the work that a function of `torch.distributed`, or the operation under it, has returned."""
-    for part in tree_leaves(result):
-        if isinstance(part, torch.ScriptObject | torch.distributed.Work):
-            part.wait()  # type: ignore[union-attr]
+    for work in tree_leaves(result):
+        if isinstance(work, torch.ScriptObject | torch.distributed.Work):
+            work.wait()  # type: ignore[union-attr]
 
 
 def help_to_find_last(saver_class: Any, find: Callable[[Any, Any, Any], set[str] | None]) -> None:
@@ -251,3 +249,13 @@ def help_to_find_last(saver_class: Any, find: Callable[[Any, Any, Any], set[str]
         return look(saver, trainer) if found is None else found
 
     saver_class._find_last_checkpoints = find_or_look
+
+
+def averaged_model(callback: Any) -> Any:
+    """The `AveragedModel` of Lightning's `WeightAveraging`. It is None until a fit has begun."""
+    return callback._average_model
+
+
+def fabric_ddp_options(strategy: Any) -> dict[str, Any]:
+    """What Fabric's `DDPStrategy` would give to DDP."""
+    return {"device_ids": strategy._determine_ddp_device_ids(), **strategy._ddp_kwargs}

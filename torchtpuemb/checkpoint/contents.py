@@ -3,9 +3,12 @@
 from collections.abc import Iterator, Mapping
 from typing import Any, Protocol
 
+import torch.distributed as dist
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from torchtpuemb.backends import exchange_over
+from torchtpuemb.checkpoint.dtensors import is_dtensor
 from torchtpuemb.distributed.team import Team
 from torchtpuemb.optim.combined import Combined
 from torchtpuemb.optim.optimizer import RuleOptimizer
@@ -28,7 +31,16 @@ def is_table(value: object) -> bool:
 
 def team_of(model: nn.Module, extra: Mapping[str, Stateful]) -> Team:
     modules = [model, *(value for value in extra.values() if isinstance(value, nn.Module))]
-    return view.team_of(table.weight for module in modules for table in tables_of(module))
+    team = view.team_of(table.weight for module in modules for table in tables_of(module))
+    dense: list[Any] = [one for module in modules for one in module.parameters() if is_dtensor(one)]
+    if dense and team.size == 1:
+        team = exchange_over(dist.group.WORLD).team
+    if other := next((size for one in dense if (size := one.device_mesh.size()) != team.size), None):
+        raise ValueError(
+            f"dense layers are spread over {other} ranks, but {team.size} hold the model between them; "
+            "give both the same ranks"
+        )
+    return team
 
 
 def check_arguments(optimizer: Optimizer | None, extra: Mapping[str, Stateful]) -> None:

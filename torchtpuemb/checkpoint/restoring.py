@@ -10,7 +10,7 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from torchtpuemb._paths import PathOrUrl, as_path
-from torchtpuemb.checkpoint import contents, tree
+from torchtpuemb.checkpoint import contents, dtensors, tree
 from torchtpuemb.checkpoint.contents import Stateful
 from torchtpuemb.checkpoint.fit import Fill, Fit, Loaded
 from torchtpuemb.checkpoint.reader import Reader
@@ -105,7 +105,14 @@ class _SavedExtra:
 
     def restore(self, undo: contextlib.ExitStack) -> list[Fill]:
         undo.callback(self._value.load_state_dict, copy.deepcopy(self._value.state_dict()))
-        self._value.load_state_dict(tree.decode(self._saved["state"], self._reader.read))
+        state = tree.decode(self._saved["state"], self._reader.read)
+        if isinstance(self._value, Optimizer):
+            parameters = (parameter for group in self._value.param_groups for parameter in group["params"])
+            keys = (key for group in state["param_groups"] for key in group["params"])
+            for key, parameter in zip(keys, parameters, strict=False):
+                if dtensors.is_dtensor(parameter) and (own := state["state"].get(key)):
+                    own |= {name: dtensors.spread_like(parameter, value) for name, value in own.items()}
+        self._value.load_state_dict(state)
         return []
 
 

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from torchtpuemb import _torch
-from torchtpuemb.checkpoint import contents, tree
+from torchtpuemb.checkpoint import contents, dtensors, tree
 from torchtpuemb.checkpoint.fit import Fill, Fit
 from torchtpuemb.checkpoint.reader import Reader, Stored
 from torchtpuemb.keys.map import KeyMap, SavedMap
@@ -146,7 +146,9 @@ class SavedModule:
         keyed = [start for start, holder in self._holders.items() if isinstance(holder, StoredKeyedTable)]
         now = self.taken.keys() - self.fills - {start + _torch.EXTRA_STATE for start in keyed}
         state = {
-            key: tree.decode(self._saved[unwrapped(key)], self._reader.read)
+            key: dtensors.spread_like(
+                current[key], tree.decode(self._saved[unwrapped(key)], self._reader.read)
+            )
             for key in current
             if unwrapped(key) in now
         }
@@ -173,6 +175,8 @@ class SavedModule:
 
 
 def _snapshot(value: Any) -> Any:
+    if dtensors.is_dtensor(value):
+        return value.detach().clone()
     if isinstance(value, Tensor) and not nn.parameter.is_lazy(value):
         return value.detach().to("cpu", copy=True)
     return copy.deepcopy(value)

@@ -1,6 +1,7 @@
 """An optimizer, matched with its saved state parameter by parameter."""
 
 import contextlib
+import functools
 import itertools
 from collections.abc import Callable
 from typing import Any
@@ -9,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from torchtpuemb.checkpoint import contents, tree
+from torchtpuemb.checkpoint import contents, dtensors, tree
 from torchtpuemb.checkpoint.fit import Fill, Fit
 from torchtpuemb.checkpoint.reader import Reader, Stored
 from torchtpuemb.checkpoint.saved_module import SavedModule
@@ -70,12 +71,13 @@ class SavedOptimizer:
 
     def _state_dict(
         self,
-        read: Callable[[str], Tensor],
+        read: Callable[..., Tensor],
         place_slots: Callable[[Tensor, dict[str, Stored]], dict[str, Tensor]],
     ) -> dict[str, Any]:
         """The state to load, which knows the parameters by their positions now.
 
         Args:
+            read: Gives the tensor of a name, and is told the `parameter` whose state it is in.
             place_slots: Gives the tensors that stand for the saved slots of a table.
         """
         whole = {key: tree.decode(value, read) for key, value in self._saved.items() if key != "state"}
@@ -90,7 +92,10 @@ class SavedOptimizer:
                 if parameter in self._optimizer.state and (id(parameter) in self._left or not has_slots):
                     whole["state"][position] = dict(self._optimizer.state[parameter])
             elif keys[source] in states:
-                state = tree.decode(states[keys[source]], self._reader.tensors.get if has_slots else read)
+                read_own = (
+                    self._reader.tensors.get if has_slots else functools.partial(read, parameter=parameter)
+                )
+                state = tree.decode(states[keys[source]], read_own)
                 if has_slots and (slots := {k: v for k, v in state.items() if isinstance(v, Stored)}):
                     state |= place_slots(parameter, slots)
                 whole["state"][position] = state
@@ -112,7 +117,10 @@ class SavedOptimizer:
             groups.append(now | settings | {"params": list(positions)})
         return groups
 
-    def _outline(self, name: str) -> Tensor:
+    def _read(self, name: str, parameter: Tensor | None = None) -> Tensor:
+        return dtensors.spread_like(parameter, self._reader.read(name))
+
+    def _outline(self, name: str, parameter: Tensor | None = None) -> Tensor:
         """Enough of a tensor to check its shape."""
         stored = self._reader.tensors[name]
         return torch.ones((), dtype=stored.dtype, device="cpu").expand(stored.shape)
@@ -128,7 +136,7 @@ class SavedOptimizer:
             streamed.append((table, slots))
             return self._slots(table)  # given its own slots, it keeps them
 
-        self._optimizer.load_state_dict(self._state_dict(self._reader.read, own_slots))
+        self._optimizer.load_state_dict(self._state_dict(self._read, own_slots))
         return [
             Fill(slot, slots[name], self._module.sources_of(table))
             for table, slots in streamed

@@ -11,7 +11,7 @@ from torch.optim import Optimizer
 
 from torchtpuemb._paths import AnyPath, PathOrUrl, as_path
 from torchtpuemb.backends import backend_of
-from torchtpuemb.checkpoint import contents, increments, tensor_file
+from torchtpuemb.checkpoint import contents, dtensors, increments, tensor_file
 from torchtpuemb.checkpoint import directory as files
 from torchtpuemb.checkpoint.committing import Draft
 from torchtpuemb.checkpoint.contents import Stateful
@@ -120,9 +120,11 @@ def _spans(manifest: files.Manifest, tensors: Mapping[str, Tensor], team: Team) 
 
 
 def _is_read_by_all(tensor: Tensor, team: Team) -> bool:
-    """Whether the first rank writes `tensor`, but reading it may run a program on every host."""
+    """Whether reading `tensor` takes every rank, though only the first writes it."""
     is_own = exchange_of(tensor).spans_processes
-    return not is_own and backend_of(tensor.device).fixed_shapes and team.size > 1
+    return dtensors.is_dtensor(tensor) or (
+        not is_own and backend_of(tensor.device).fixed_shapes and team.size > 1
+    )
 
 
 def _describe(
@@ -202,7 +204,11 @@ def streams_of(tensors: Mapping[str, Tensor], team: Team) -> tuple[dict[str, Any
         catalog.check_has_values(name, tensor)
         shape, dtype = tuple(tensor.shape), storage_dtype_of(tensor)
         described[name] = {"dtype": catalog.dtype_name(dtype), "shape": list(shape)}
-        if exchange_of(tensor).spans_processes:
+        if dtensors.is_dtensor(tensor) and (own := dtensors.own_rows(tensor)):
+            ids = described[name]["ids"] = f"ids/{name}"
+            streams[ids] = Stream(torch.int64, tuple(own[0].shape), own[:1])
+            streams[name] = Stream(dtype, tuple(own[1].shape), _chunks(own[1]))
+        elif exchange_of(tensor).spans_processes:
             # The ids are written out, so that the format does not depend on how rows are dealt.
             ids = described[name]["ids"] = f"ids/{shape[0]}"
             if ids not in streams:
@@ -221,5 +227,7 @@ def streams_of(tensors: Mapping[str, Tensor], team: Team) -> tuple[dict[str, Any
 def _chunks(tensor: Tensor) -> Iterator[Tensor]:
     if contents.is_table(tensor):
         yield from span_of(tensor).local_chunks()
+    elif dtensors.is_dtensor(tensor):
+        yield fetch(tensor.full_tensor().detach())  # type: ignore[attr-defined]
     else:
         yield fetch((tensor.read() if isinstance(tensor, Proxy) else tensor).detach())

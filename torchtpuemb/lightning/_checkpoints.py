@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 from lightning.pytorch import Trainer
-from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.callbacks import ModelCheckpoint, WeightAveraging
 from lightning.pytorch.plugins import TorchCheckpointIO
 from lightning.pytorch.strategies import SingleDeviceStrategy, Strategy
 from lightning.pytorch.trainer.states import TrainerFn
@@ -31,6 +31,7 @@ from torchtpuemb.storage.runtime import fetch
 from torchtpuemb.storage.view import exchange_of
 
 _TRAINER = "lightning"  # the extra that holds the loops, callbacks, schedulers and hyperparameters
+_AVERAGE = "average"  # the extra that holds the averaged model of a `WeightAveraging`
 
 
 @dataclass
@@ -165,21 +166,34 @@ class ShardedCheckpoints(Strategy):
                 self._optimizers_to_store() if "optimizer_states" in checkpoint else (None, {})
             )
             folder = path if is_in_place or isinstance(path, UPath) else _replacing.draft_of(path)
-            extra = {_TRAINER: Note(pickled), **others}
+            extra = {_TRAINER: Note(pickled), **others, **self._average()}
             te.checkpoint.save(folder, self.lightning_module, optimizer, extra=extra, incremental=True)
             with team.together():
                 drafting.close()
 
+    def _average(self) -> dict[str, nn.Module]:
+        """The averaged model as an extra, if a callback has one."""
+        callbacks = self.lightning_module.trainer.callbacks
+        found = [
+            _torch.averaged_model(callback) for callback in callbacks if isinstance(callback, WeightAveraging)
+        ]
+        return {_AVERAGE: found[0].module} if found and found[0] is not None else {}
+
     def _trainer_state(self, checkpoint: dict[str, Any]) -> bytes:
         """All of `checkpoint` but the model and the optimizers, pickled."""
         given, self._weights_given = self._weights_given, {}
-        weights = checkpoint["state_dict"]
+        # `WeightAveraging` has put the average there, and the model's own state under another key.
+        weights = checkpoint["current_model_state" if self._average() else "state_dict"]
         if weights.keys() != given.keys() or any(weights[name] is not given[name] for name in given):
             raise ValueError(
                 "an on_save_checkpoint hook changed checkpoint['state_dict'], but sharded tables are saved "
                 "straight from the module; keep its changes under another key"
             )
-        rest = {key: value for key, value in checkpoint.items() if key != "state_dict"}
+        rest = {
+            key: value
+            for key, value in checkpoint.items()
+            if key not in ("state_dict", "current_model_state")
+        }
         if "optimizer_states" in rest:
             rest["optimizer_states"] = []  # Lightning looks for the key before it asks to load them
         if isinstance(settings := rest.get("hyper_parameters"), dict):
@@ -220,19 +234,31 @@ class ShardedCheckpoints(Strategy):
             return super().load_checkpoint(path, weights_only), None
         reader = Reader(path := as_path(path))
         pickled = io.BytesIO(_note(path, reader.manifest, _TRAINER))
-        return torch.load(pickled, weights_only=weights_only is not False), reader
+        checkpoint = torch.load(pickled, weights_only=weights_only is not False)
+        if self.lightning_module is not None and (average := self._average()):
+            # The callback loads these, which changes nothing: the folder is read into both models afterwards.
+            checkpoint["state_dict"] = average[_AVERAGE].state_dict()
+            checkpoint["current_model_state"] = self.lightning_module.state_dict()
+        return checkpoint, reader
 
     def load_model_state_dict(self, checkpoint: Mapping[str, Any], strict: bool = True) -> None:
         if self._reader is None:
             super().load_model_state_dict(checkpoint, strict)
         elif self.lightning_module.trainer.state.fn != TrainerFn.FITTING:  # else with the optimizer
+            manifest = self._reader.manifest
+            if average := manifest["extra"].get(_AVERAGE):  # which Lightning's file has as its weights
+                self._reader.manifest = manifest | {"model": average["state"]}
             self._restore(self._reader, None, {})
 
     def load_optimizer_state_dict(self, checkpoint: Mapping[str, Any]) -> None:
         if self._reader is None:
             super().load_optimizer_state_dict(checkpoint)
         else:
-            self._restore(self._reader, *self._optimizers_to_store())
+            (optimizer, others), average = self._optimizers_to_store(), self._average()
+            has_average = _AVERAGE in self._reader.manifest["extra"]
+            self._restore(self._reader, optimizer, others | (average if has_average else {}))
+            if average and not has_average:
+                average[_AVERAGE].load_state_dict(self.lightning_module.state_dict())
 
     def _restore(self, reader: Reader, optimizer: Any, others: dict[str, Any]) -> None:
         self._reader = None

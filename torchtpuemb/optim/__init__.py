@@ -22,6 +22,7 @@ from torchtpuemb.optim._generated import (
     RowWiseAdagrad,
 )
 from torchtpuemb.optim.building import for_model, from_proto
+from torchtpuemb.optim.clipping import clip_grad_norm_
 from torchtpuemb.optim.combined import Combined
 from torchtpuemb.optim.functional import apply
 from torchtpuemb.optim.optimizer import RuleOptimizer
@@ -54,6 +55,7 @@ __all__ = [
     "RuleOptimizer",
     "Slot",
     "apply",
+    "clip_grad_norm_",
     "for_model",
     "from_proto",
     "rule",

@@ -90,6 +90,12 @@ class Proxy(Tensor):
         """Store a changed copy."""
         raise NotImplementedError
 
+    def run_on_own_rows(
+        self, function: Any, operation: Any, args: Sequence[Any], kwargs: dict[str, Any]
+    ) -> Any:
+        """The result of a function that has this among its arguments, or `NotImplemented`."""
+        return NotImplemented
+
     def stays(self, *args: Any, **kwargs: Any) -> bool:
         """Whether `to` with these arguments has nothing to do."""
         probe = torch.empty(0, dtype=self.dtype, device=self.device)
@@ -122,6 +128,9 @@ def _call(function: Any, operation: Any, args: Sequence[Any], kwargs: dict[str, 
     shortcut = next((one.shortcuts.get(operation) for one in subjects if isinstance(one, Proxy)), None)
     if shortcut and kwargs.get("out") is None and (result := shortcut(*args, **kwargs)) is not NotImplemented:
         return result
+    for proxy in [one for one in _torch.tree_leaves((args, kwargs)) if isinstance(one, Proxy)]:
+        if (result := proxy.run_on_own_rows(function, operation, args, kwargs)) is not NotImplemented:
+            return result
     return _call_on_values(function, args, kwargs)
 
 

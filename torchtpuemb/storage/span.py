@@ -1,7 +1,7 @@
 """Moving one table's rows between its stack and the host, in chunks of bounded size."""
 
 from collections.abc import Callable, Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -10,14 +10,15 @@ from torch import Tensor
 from torchtpuemb.plan.capacity import OUTSIDE
 from torchtpuemb.storage import fingerprints
 from torchtpuemb.storage.rounding import check_range, column_factors, salts_of
+from torchtpuemb.storage.runtime import fetch
 from torchtpuemb.storage.stack import Stack
 
 _CHUNK_BYTES = 1 << 24  # how much of a table passes through the host at a time
 
 SPREAD_OVER_PROCESSES = (
     "this table is sharded over processes, and no rank has all of it. Train it with te.optim, wrap the model "
-    "with te.distributed_data_parallel, save it with te.checkpoint.save, and read or write rows with "
-    "te.retrieve and te.load"
+    "with te.distributed_data_parallel or give fully_shard the table among its ignored_params, use "
+    "te.checkpoint.save and te.checkpoint.load, and read or write rows with te.retrieve and te.load"
 )
 
 
@@ -78,6 +79,16 @@ class Span(NamedTuple):
         for start in range(0, partition.starts[self.number + 1] - partition.starts[self.number], step):
             parts = [partition.ids(self.number, shard, start, start + step) for shard in shards]
             yield parts[0] if len(parts) == 1 else np.sort(np.concatenate(parts))
+
+    def ids_of(self, index: Any) -> np.ndarray | None:
+        """The rows that an index of torch's takes, if it is a slice, an id or a vector of ids."""
+        if isinstance(index, slice):
+            return np.arange(*index.indices(self.length)) if (index.step or 1) > 0 else None
+        if type(index) not in (int, list, np.ndarray, Tensor):
+            return None
+        ids, length = np.asarray(fetch(index) if isinstance(index, Tensor) else index), self.length
+        is_rows = ids.dtype == np.int64 and ids.ndim < 2 and ((-length <= ids) & (ids < length)).all()
+        return np.asarray(ids % length) if is_rows else None
 
     def in_chunks(self, ids: np.ndarray) -> Iterator[np.ndarray]:
         """`ids` in chunks to `read`. Hosts that run one program get as many, so some may be empty."""

@@ -12,6 +12,7 @@ from torch import Tensor
 from torchtpuemb import _torch
 from torchtpuemb.distributed.exchange import UNSHARDED, Exchange
 from torchtpuemb.distributed.team import Team
+from torchtpuemb.storage import spread
 from torchtpuemb.storage.proxy import GET_DATA, SET_DATA, Proxy, ReadOnly, Shortcuts, by_function
 from torchtpuemb.storage.rounding import HALF_DTYPES
 from torchtpuemb.storage.runtime import Runtime, fetch, runtime_of
@@ -54,6 +55,13 @@ class TableView(Proxy):
     def write(self, value: Tensor) -> None:
         self.span.copy_from(span_of(value.cpu()), is_update=True)
 
+    @_torch.never_compiled
+    def run_on_own_rows(
+        self, function: Any, operation: Any, args: Sequence[Any], kwargs: dict[str, Any]
+    ) -> Any:
+        is_spread = self.span.stack.exchange.spans_processes
+        return spread.run(function, operation, args, kwargs, TableView) if is_spread else NotImplemented
+
     def to_host(self) -> Tensor:
         if self.span.stack.exchange.spans_processes:
             raise RuntimeError(SPREAD_OVER_PROCESSES)
@@ -81,15 +89,8 @@ class TableView(Proxy):
     def _ids(self, index: Any) -> np.ndarray | None:
         """The rows that `index` takes of a half-precision table, if they can be reached alone."""
         stack, is_tracked = self.span.stack, self.requires_grad and torch.is_grad_enabled()
-        if not stack.is_half or stack.exchange.spans_processes or is_tracked:
-            return None
-        if isinstance(index, slice):
-            return np.arange(*index.indices(len(self))) if (index.step or 1) > 0 else None
-        if type(index) not in (int, list, np.ndarray, Tensor):
-            return None
-        ids = np.asarray(fetch(index) if isinstance(index, Tensor) else index)
-        is_rows = ids.dtype == np.int64 and ids.ndim < 2 and ((-len(self) <= ids) & (ids < len(self))).all()
-        return np.asarray(ids % len(self)) if is_rows else None
+        is_reachable = stack.is_half and not (stack.exchange.spans_processes or is_tracked)
+        return self.span.ids_of(index) if is_reachable else None
 
     def _get_rows(self, index: Any) -> Any:
         if (ids := self._ids(index)) is None:
