@@ -59,7 +59,8 @@ def reaching(path: AnyPath) -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        if isinstance(path, Path) or isinstance(error, MemoryError) or str(path) in str(error):
+        is_named = isinstance(error, OSError) and str(path) in str(error)
+        if isinstance(path, Path) or isinstance(error, MemoryError) or is_named:
             raise
         kind = type(error) if isinstance(error, FileNotFoundError | PermissionError) else OSError
         raise kind(f"{path}: {type(error).__name__}: {error}") from error
@@ -89,12 +90,3 @@ def check_writable(folder: AnyPath) -> None:
         probe = folder / f".torchtpuemb-{secrets.token_hex(8)}.probe"
         probe.write_bytes(b"")
         probe.unlink()
-
-
-def local_path(path: str | os.PathLike[str]) -> Path:
-    """`path` as a `Path`. A URL is refused, as `Path` would take "gs://bucket" for a folder named "gs:"."""
-    if is_url(path):
-        raise ValueError(
-            f"{path} is a URL, and only local paths are supported; mount it, or use a local copy"
-        )
-    return Path(path)

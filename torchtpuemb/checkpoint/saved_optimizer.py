@@ -36,7 +36,7 @@ class SavedOptimizer:
             if then != now:
                 fit.allow(f"its optimizer has {_show(then)} where this one has {_show(now)}")
         self._saved, self._then = tree.entries(saved["state"]), saved["parameters"]
-        self._parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
+        self._members = [parameter for group in optimizer.param_groups for parameter in group["params"]]
         self._left = {id(value) for value in module.left.values()} - set(map(id, module.taken.values()))
         # For each parameter, the position of the saved one whose state it takes.
         self._sources = [self._find(position, now, fit) for position, now in enumerate(described)]
@@ -50,7 +50,7 @@ class SavedOptimizer:
             optimizer.check_state_dict(outline)
 
     def _find(self, position: int, now: Described, fit: Fit) -> int | None:
-        parameter = self._parameters[position]
+        parameter = self._members[position]
         if id(parameter) in self._left:
             return None
         if self._then[position : position + 1] == [now]:
@@ -85,7 +85,7 @@ class SavedOptimizer:
         states = tree.entries(self._saved["state"])
         whole["state"] = {key: tree.decode(states[key], read) for key in states.keys() - keys}
         whole["param_groups"] = self._groups(whole["param_groups"])
-        for position, (parameter, source) in enumerate(zip(self._parameters, self._sources, strict=True)):
+        for position, (parameter, source) in enumerate(zip(self._members, self._sources, strict=True)):
             has_slots = catalog.rule_owner(self._optimizer, parameter) is not None
             if source is None:
                 # Slots that are of other rows than those loaded would spoil their updates.
