@@ -1,4 +1,4 @@
-"""Processes that run functions on a mesh of virtual XLA devices, or as gloo ranks on this machine."""
+"""Processes that run functions on a mesh of virtual XLA devices, as its hosts, or as gloo ranks."""
 
 import datetime
 import functools
@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import pytest
 import torch
 import torch.distributed as dist
+from distributed import hosts_double
 
 import torchtpuemb as te
 
@@ -39,6 +40,10 @@ def _serve(connection, kind, shards, rank, folder, timeout, environment):
     if kind == "mesh":
         os.environ["CPU_NUM_DEVICES"] = str(shards)
         place = Place(te.xla_mesh(shards, tpu_layout=bool(tiled)), te.xla_device())
+    elif kind == "hosts":
+        hosts_double.become_host(rank, shards, folder)
+        place = Place(te.xla_mesh(tpu_layout=bool(tiled)), te.xla_device(), rank, shards)
+        dist.init_process_group("gloo", "xla://", datetime.timedelta(seconds=timeout))
     elif kind == "device":
         place = Place(None, te.xla_device(tpu_layout=bool(tiled)))
     else:
@@ -50,15 +55,18 @@ def _serve(connection, kind, shards, rank, folder, timeout, environment):
         function, arguments = call
         torch.manual_seed(0)
         try:
-            connection.send_bytes(pickle.dumps((True, function(place, *arguments))))
+            result = function(place, *arguments)
+            if kind == "hosts":
+                hosts_double.check()
+            connection.send_bytes(pickle.dumps((True, result)))
         except BaseException:
             connection.send_bytes(pickle.dumps((False, traceback.format_exc())))
 
 
 class Cluster:
-    """`kind` is "ranks", or for one process on XLA "mesh" or "device", to which ", tiled" may be added.
+    """`kind` is "ranks", or on XLA "mesh", "device" or "hosts", to which ", tiled" may be added.
 
-    Functions must be importable.
+    For "hosts", `shards` counts the hosts of `hosts_double`, which have two each. Functions must be importable.
     """
 
     def __init__(self, kind, shards, timeout=60, environment=()):
@@ -68,7 +76,7 @@ class Cluster:
         environment = {k: v for k, v in os.environ.items() if k.startswith(("AWS_", "no_"))} | dict(
             environment
         )
-        for rank in range(shards if kind == "ranks" else 1):
+        for rank in range(shards if kind.startswith(("ranks", "hosts")) else 1):
             ours, theirs = _CONTEXT.Pipe()
             arguments = (theirs, kind, shards, rank, self._folder.name, timeout, dict(environment))
             self.processes.append(_CONTEXT.Process(target=_serve, args=arguments, daemon=True))
