@@ -33,7 +33,7 @@ def carry_over(run: Run, module: TrainingModule) -> list[str]:
         loaded = te.checkpoint.load(folder, old, both, extra={"history": history}, strict=False)
     for group, own in zip(both.param_groups[1:], settings, strict=True):
         group.update(own)  # the rates are the new job's
-    states = {parameter: both.state.pop(parameter, {}) for parameter in dense}
+    states: dict[Tensor, dict[str, Any]] = {parameter: both.state.pop(parameter, {}) for parameter in dense}
     module.optimizer = te.optim.Combined([new_optimizer, *of_tables])
     module.optimizer.relink()
     module.history.earlier_steps = steps = history.earlier_steps + history.steps
