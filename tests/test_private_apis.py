@@ -61,6 +61,14 @@ def test_disable_dynamo_keeps_a_function_out_of_compiled_graphs():
     assert function(torch.ones(1))[1:] == (True, False)
 
 
+def test_the_base_of_function_applies_it():
+    class Doubling(torch.autograd.Function):
+        forward = backward = staticmethod(lambda context, x: 2 * x)
+
+    (result := _torch.untransformed_apply(Doubling)(leaf := torch.ones((), requires_grad=True))).backward()
+    assert (result.item(), leaf.grad.item()) == (2, 2)
+
+
 class Idle(torch.optim.Optimizer):
     @_torch.watched_only_if_needed
     def step(self, closure=None):

@@ -61,8 +61,8 @@ def _imported_code(namespace: Mapping[str, Any]) -> set[str]:
     """Checksums of the modules whose compiled functions a module can call, which Numba does not watch."""
     compiled = [one for one in namespace.values() if type(one).__module__.startswith("numba.core.")]
     package = namespace["__name__"].partition(".")[0]
-    homes = {one.__module__ for one in compiled if one.__module__.startswith(f"{package}.")}
-    return set().union(*map(_checksums, homes - {namespace["__name__"]}))
+    modules = {one.__module__ for one in compiled if one.__module__.startswith(f"{package}.")}
+    return set().union(*map(_checksums, modules - {namespace["__name__"]}))
 
 
 @functools.cache

@@ -90,7 +90,7 @@ def _next_task(_typing: Any, counter: Any) -> Any:
 def claim_one(queues: np.ndarray, thread: int, tasks: int) -> int:
     """One of `tasks` that no thread has taken, or -1.
 
-    Each thread does its own run of them before it helps the others, so that rows are mostly updated by the
+    Each thread does its own share of them before it helps the others, so that rows are mostly updated by the
     core whose cache they were looked up into.
     """
     threads = len(queues)
@@ -105,7 +105,7 @@ def claim_one(queues: np.ndarray, thread: int, tasks: int) -> int:
 
 @inline
 def claim(queues: np.ndarray, thread: int, first_tasks: np.ndarray) -> tuple[int, int]:
-    """`claim_one` as (item, part of the item), where item `i` has the tasks `first_tasks[i:i + 2]`."""
+    """`claim_one` as (item, number among its tasks), where item `i` has the tasks `first_tasks[i:i + 2]`."""
     task = claim_one(queues, thread, first_tasks[-1])
     if task < 0:
         return -1, 0

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 _CACHE_LINE = 64
-_LARGE = 1 << 16  # elements; the C allocator keeps smaller pieces itself
+WORTH_RECYCLING = 1 << 16  # elements; the C allocator keeps smaller arrays itself
 
 
 def aligned_bytes(size: int) -> np.ndarray:
@@ -29,7 +29,7 @@ class Recycler:
 
     def empty(self, shape: tuple[int, ...], dtype: Any) -> np.ndarray:
         count = math.prod(shape)
-        if count < _LARGE:
+        if count < WORTH_RECYCLING:
             return np.empty(shape, dtype)
         memory = self._take(count * np.dtype(dtype).itemsize)
         # Through a `memoryview`, so that every view keeps `array` itself alive, and not just `memory`.

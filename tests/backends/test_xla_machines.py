@@ -19,6 +19,24 @@ from torchtpuemb.checkpoint import saving
 pytestmark = pytest.mark.xla
 
 
+def start_xla_late(place):
+    torch.ones((), requires_grad=True).backward()
+    for on_host in (False, True):
+        bag = te.EmbeddingBag.from_pretrained(torch.ones(4, 2), freeze=False, device="xla", on_host=on_host)
+        with pytest.raises(RuntimeError, match=r"call te.xla_device\(\)"):
+            bag(torch.tensor([[1, 2]]))
+        with torch.no_grad():
+            assert bag(torch.tensor([[1, 2]])).tolist() == [[1, 1]]
+
+
+def test_training_on_xla_that_was_started_after_a_backward_pass_says_what_to_do():
+    process = launch.Cluster("ranks", 1)
+    try:
+        process.run(start_xla_late)
+    finally:
+        process.close()
+
+
 def test_a_tpu_without_its_runtime_is_not_left_idle(monkeypatch):
     start, find_spec = xla._torch_xla.__wrapped__, importlib.util.find_spec
     monkeypatch.setattr(xla, "has_tpu", lambda: True)

@@ -71,7 +71,7 @@ def test_a_gradient_that_nothing_else_holds_is_not_copied(between):
 
     (table, output), addresses = table_and_output(), []
     backward_from(between(output), make_gradient)
-    assert [block.data_ptr() for block in table.weight.grad.value.sparse.lookups[0].blocks] == addresses
+    assert [block.data_ptr() for block in table.weight.grad.value.sparse.joined()[1]] == addresses
     assert after_a_step(table) == [-1] * 8
 
 

@@ -47,6 +47,15 @@ def test_max_gives_a_tie_to_the_first_row(device):
     compare(theirs, te.EmbeddingBag(10, 2, mode="max", device=device), device, IDS, OFFSETS)
 
 
+def test_max_gives_the_gradient_to_the_first_nan_and_to_a_bag_of_minus_infinity():
+    rows = torch.tensor([[1, -torch.inf], [torch.nan, -torch.inf], [torch.nan, -torch.inf], [5, 2]])
+    bag = te.EmbeddingBag.from_pretrained(rows, freeze=False, mode="max")
+    (out := bag(te.Bags.from_lists([[0, 1, 2], [], [2, 3]]))).sum().backward()
+    wanted = torch.tensor([[torch.nan, -torch.inf], [0, 0], [torch.nan, 2]])
+    torch.testing.assert_close(out, wanted, equal_nan=True)
+    assert bag.weight.grad.to_dense().tolist() == [[0, 1], [1, 0], [1, 0], [0, 1]]
+
+
 @pytest.mark.parametrize("inputs", [(IDS, OFFSETS), (IDS.view(3, 3), None)])
 def test_per_sample_weights_and_their_gradient(device, inputs):
     theirs = nn.EmbeddingBag(10, 3, mode="sum")

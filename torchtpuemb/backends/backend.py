@@ -57,6 +57,8 @@ class Backend(Runtime, ABC):
     space_class: ClassVar[type[RowSpace]] = RowSpace
     inspection_class: ClassVar[type[Inspection]] = Inspection
     takes_narrow_plans: ClassVar[bool] = True  # or it needs 64 bits for each id and gain
+    index_dtype: ClassVar[torch.dtype] = torch.int32  # for torch's own indexing
+    why_no_backward: str | None = None  # if autograd cannot reach this device
 
     def check_weight(self, weight: Tensor) -> None:
         """Raise unless lookups can read `weight`."""
@@ -88,6 +90,14 @@ class Backend(Runtime, ABC):
     @abstractmethod
     def pooling(self, space: RowSpace, lineup: Any, training: bool) -> Pooling:
         """Get ready to sum the bags of what `line_up` returned."""
+
+    def first_maxima(self, plan: Plan, bags: Tensor, vectors: Tensor) -> Tensor:
+        """A mark on the largest value of each bag and column: the first NaN, or else the first of equals."""
+        maximum = self.bag_maximum(plan, bags)
+        is_largest = (vectors == maximum(vectors)) | vectors.isnan()
+        earliness = torch.arange(len(vectors), 0, -1, dtype=torch.int32, device=vectors.device)[:, None]
+        candidates = torch.where(is_largest, earliness, 0)
+        return candidates == maximum(candidates)
 
     def bag_maximum(self, plan: Plan, bags: Tensor) -> Callable[[Tensor], Tensor]:
         """A function that gives each of the plan's vectors the largest values of its bag in `bags`."""

@@ -86,7 +86,7 @@ class Exchange:
         return torch.cat([part for _, part in sorted(parts, key=lambda pair: pair[0])])
 
     def all_to_all(self, values: Tensor, sent: Sequence[int], received: Sequence[int]) -> Tensor:
-        """Give each shard its run of `values`, and return the runs that they give to this one."""
+        """Give each shard its slice of `values`, and return the slices that they give to this one."""
         return values
 
     def gather(self, totals: Tensor) -> Tensor:

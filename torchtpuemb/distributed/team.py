@@ -149,7 +149,7 @@ class Team:
         received = torch.empty(sum(sizes), dtype=torch.int64, device="cpu")
         sent = torch.from_numpy(np.concatenate(packed))
         dist.all_to_all_single(received, sent, sizes, list(map(len, packed)), self._group)
-        return [_unpack(part.numpy()) for part in received.split(sizes)]
+        return [_unpack(one.numpy()) for one in received.split(sizes)]
 
 
 def _pack(message: Message) -> np.ndarray:

@@ -77,7 +77,7 @@ class RowSpace:
         return self.send(list(map(torch.from_numpy, packed)))
 
     def unpack(self, packed: Tensor, sizes: Sequence[int]) -> list[Tensor]:
-        """Each shard's part of a whole tensor, cut into runs of `sizes`."""
+        """Each shard's part of a whole tensor, cut into slices of `sizes`."""
         shard = self.exchange.to_shard(packed)
         starts = itertools.accumulate(sizes, initial=0)
         return [shard.narrow(0, start, size) for start, size in zip(starts, sizes, strict=False)]

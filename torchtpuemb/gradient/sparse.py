@@ -237,21 +237,21 @@ def zeros_at(space: RowSpace, tables: frozenset[int], rows: list[np.ndarray], si
     return RowValues(space, tables, rows, zeros)
 
 
-def merged(parts: Sequence[RowValues], *, repeats: bool) -> RowValues:
+def merged(terms: Sequence[RowValues], *, repeats: bool) -> RowValues:
     """The sum of gradients, or with `repeats` their entries one after another."""
-    space, rows, targets = parts[0].space, [], []
+    space, rows, targets = terms[0].space, [], []
     for shard in range(len(space.exchange.local_shards)):
-        joined = np.concatenate([part.rows[shard] for part in parts])
+        joined = np.concatenate([term.rows[shard] for term in terms])
         own_rows, positions = (joined, np.arange(len(joined))) if repeats else distinct(joined)
         rows.append(own_rows)
         targets.append(
-            np.split(positions, np.cumsum([len(part.rows[shard]) for part in parts[:-1]], dtype=int))
+            np.split(positions, np.cumsum([len(term.rows[shard]) for term in terms[:-1]], dtype=int))
         )
-    capacities = [part.capacity for part in parts]
+    capacities = [term.capacity for term in terms]
     size = space.fit_sum(max(map(len, rows)))
-    indices = space.send_indices(list(zip(*targets, strict=True)), capacities, padding=[size] * len(parts))
+    indices = space.send_indices(list(zip(*targets, strict=True)), capacities, padding=[size] * len(terms))
     values = space.zeros(size)
-    for part, index in zip(parts, indices, strict=True):
-        values = values.index_add_(0, index, space.exchange.to_shard(part.values))
-    tables = frozenset().union(*(part.tables for part in parts))
+    for term, index in zip(terms, indices, strict=True):
+        values = values.index_add_(0, index, space.exchange.to_shard(term.values))
+    tables = frozenset().union(*(term.tables for term in terms))
     return RowValues(space, tables, rows, space.exchange.to_whole(values), repeats)

@@ -3,7 +3,6 @@
 Every process has the whole map. They tell each other what they saw, so all make the same decisions.
 """
 
-import contextlib
 import zlib
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
@@ -68,7 +67,7 @@ class _Missing(NamedTuple):
 
 
 class _Use:
-    """The runs of one lookup's plans that read one table."""
+    """The segments of one lookup's plans that read one table."""
 
     def __init__(self, member: Member) -> None:
         self.member = member
@@ -90,7 +89,7 @@ class _Use:
                 self.missing.append(_Missing(keys[is_absent], rows, positions[is_absent]))
 
     def sighting(self) -> _Sighting:
-        keys, missing = self.member.keys, _join([part.keys for part in self.missing])
+        keys, missing = self.member.keys, _join([missing.keys for missing in self.missing])
         keys.settle()
         if not keys.config.evict:
             return _Sighting(NOTHING, missing, NOTHING, keys.holds.open_calls())
@@ -108,18 +107,26 @@ class KeyedTables:
         self._has_compared = self._exchange.is_sharded
 
     def map(
-        self, plans: Sequence[tuple[int, Plan]], tag: Tag, training: bool
+        self, plans: Sequence[tuple[int, Plan]], tag: Tag | None, training: bool
     ) -> tuple[list[Mapped | None], Watch]:
-        """The rows of each (cohort, plan) that has keys, and what has to follow the lookup's output."""
+        """The rows of each (cohort, plan) that has keys, and what has to follow the lookup's output.
+
+        Args:
+            tag: That of the messages, if the tables are sharded over processes.
+        """
         uses: dict[Address, _Use] = {}
-        rows, watch = [self._find(cohort, plan, uses) for cohort, plan in plans], Watch()
+        rows, watch = [(cohort, self._find(cohort, plan, uses)) for cohort, plan in plans], Watch()
         if not self._has_compared and torch.is_grad_enabled() and (ddp := _torch.enclosing_ddp()):
             self._compare_replicas(exchange_over(ddp.process_group).team)
-        # A frozen table is only read: an eviction would lose a row that nothing can train again.
-        trainable = {address: use for address, use in uses.items() if use.member.parameter.requires_grad}
-        counted = {address: use for address, use in trainable.items() if training and _can_admit(use)}
-        for address in trainable.keys() - counted.keys():
-            _hold_without_counting(trainable[address], watch)
+        counted = {}
+        for address, use in uses.items():
+            # A frozen table is only read: an eviction would lose a row that nothing can train again.
+            if not use.member.parameter.requires_grad:
+                continue
+            if training and _can_admit(use):
+                counted[address] = use
+            else:
+                _hold_without_counting(use, watch)
         if counted and _torch.is_in_backward():
             for use in counted.values():
                 _replay(use, watch)
@@ -131,15 +138,12 @@ class KeyedTables:
         may_miss = set()
         for address, use in uses.items():
             keys = use.member.keys
-            keys.latest_misses = sum(len(part.keys) for part in use.missing)
+            keys.latest_misses = sum([len(missing.keys) for missing in use.missing])
             # Bags that lose a key are ragged, and a compiled program must serve whether any does or not.
             admits_all = address in counted and keys.config.admit_after == 1
             if use.missing or (use.member.space.runtime.fixed_shapes and not admits_all):
                 may_miss.add(address[0])
-        return [
-            None if own is None else Mapped(own, cohort in may_miss)
-            for (cohort, _), own in zip(plans, rows, strict=True)
-        ], watch
+        return [None if own is None else Mapped(own, cohort in may_miss) for cohort, own in rows], watch
 
     def _compare_replicas(self, team: Team) -> None:
         """Raise unless all ranks have the same keys. DDP has given them the first's rows, but no keys."""
@@ -152,21 +156,21 @@ class KeyedTables:
         self._has_compared = True
 
     def _find(self, cohort: int, plan: Plan, uses: dict[Address, _Use]) -> np.ndarray | None:
-        tables = plan.segments[:, TABLE].tolist()
-        if not any((cohort, table) in self._members for table in tables):
+        members = [self._members.get((cohort, table)) for table in plan.segments[:, TABLE].tolist()]
+        if not any(members):
             return None
         rows = FOR_PLANS.empty(plan.ids.shape, np.int64)
-        for table, part in zip(tables, plan.segment_slices(), strict=True):
-            if member := self._members.get(address := (cohort, table)):
-                if address not in uses:
+        for segment, own in enumerate(plan.segment_slices()):
+            if member := members[segment]:
+                if (address := (cohort, plan.segments.item(segment, TABLE))) not in uses:
                     uses[address] = _Use(member)
-                uses[address].find(plan.ids[part], rows[part])
+                uses[address].find(plan.ids[own], rows[own])
             else:
-                rows[part] = plan.ids[part]
+                rows[own] = plan.ids[own]
         return rows
 
-    def _of_all_ranks(self, sightings: dict[Address, _Sighting], tag: Tag) -> dict[Address, _Sighting]:
-        if not self._exchange.spans_processes:
+    def _of_all_ranks(self, sightings: dict[Address, _Sighting], tag: Tag | None) -> dict[Address, _Sighting]:
+        if tag is None:
             if not self._exchange.is_sharded and _torch.enclosing_ddp():
                 raise RuntimeError(
                     f"table {self._members[next(iter(sightings))].keys.config.name!r} is keyed, and under "
@@ -179,7 +183,7 @@ class KeyedTables:
             key_map = self._members[address].keys.map
             message += [*address, key_map.seed, key_map.totals.clock, key_map.totals.admissions], *sighting
         tag = Tag(tag.module, ADMISSION, zlib.crc32(repr([*sightings]).encode(), tag.checksum))
-        return self._merge(self._exchange.team.share([np.asarray(part, np.int64) for part in message], tag))
+        return self._merge(self._exchange.team.share([np.asarray(field, np.int64) for field in message], tag))
 
     def serve(self, messages: Sequence[Message]) -> None:
         """Follow the other ranks' lookup, in a rank that has none of its own."""
@@ -192,7 +196,7 @@ class KeyedTables:
     def _merge(self, messages: Sequence[Message]) -> dict[Address, _Sighting]:
         merged, by_field = {}, list(zip(*filter(None, messages), strict=True))
         for start in range(0, len(by_field), 1 + len(_Sighting._fields)):
-            headers, *parts = by_field[start : start + 1 + len(_Sighting._fields)]
+            headers, *fields = by_field[start : start + 1 + len(_Sighting._fields)]
             cohort, number, seed, *progress = headers[0].tolist()
             key_map = self._members[cohort, number].keys.map
             if any(header[3:].tolist() != progress for header in headers):
@@ -201,34 +205,38 @@ class KeyedTables:
                     "same state, and reset the table together"
                 )
             key_map.seed = seed  # the ranks may have been seeded differently
-            merged[cohort, number] = _Sighting(*map(np.concatenate, parts))
+            merged[cohort, number] = _Sighting(*map(np.concatenate, fields))
         return merged
 
     def _admit(self, sightings: Mapping[Address, _Sighting]) -> dict[Address, Decision]:
-        """Decide for all tables and only then change any, so that an error leaves them as they were."""
         for runtime in self._runtimes:
             runtime.launch()  # so that the model's program is cut alike with new keys and without
-        has_new_keys = any(len(seen.missing) for seen in sightings.values())
-        with uninterrupted() if has_new_keys else contextlib.nullcontext():
-            decisions = {
-                address: _decide(self._members[address], seen) for address, seen in sightings.items()
-            }
-            by_space = defaultdict(list)
-            for (cohort, number), decision in decisions.items():
-                space, parameter, keys, *_ = self._members[cohort, number]
-                if len(decision.rows) or space.runtime.fixed_shapes:  # writing all keeps to one program
-                    fill = starting_fill(keys, decision.keys)
-                    by_space[space].append(
-                        Admitted(number, parameter, keys, decision.keys, decision.rows, fill)
-                    )
-            for address, decision in decisions.items():
-                keys = self._members[address].keys
-                if len(decision.rows) and decision.rows[-1] < keys.map.totals.size:
-                    keys.holds.note_eviction()
-                keys.map.apply(decision)
-            for space, tables in by_space.items():
-                if any(len(table.rows) for table in tables):
-                    start_rows(space, tables)
+        if sum([len(seen.missing) for seen in sightings.values()]):
+            with uninterrupted():
+                return self._admit_new_keys(sightings)
+        decisions = {}
+        for address, seen in sightings.items():  # with no new key, nothing can be refused
+            decisions[address] = _decide(member := self._members[address], seen)
+            member.keys.map.apply(decisions[address])
+        return decisions
+
+    def _admit_new_keys(self, sightings: Mapping[Address, _Sighting]) -> dict[Address, Decision]:
+        """Decide for all tables and only then change any, so that an error leaves them as they were."""
+        decisions = {address: _decide(self._members[address], seen) for address, seen in sightings.items()}
+        by_space = defaultdict(list)
+        for (cohort, number), decision in decisions.items():
+            space, parameter, keys, *_ = self._members[cohort, number]
+            if len(decision.rows) or space.runtime.fixed_shapes:  # writing all keeps to one program
+                fill = starting_fill(keys, decision.keys)
+                by_space[space].append(Admitted(number, parameter, keys, decision.keys, decision.rows, fill))
+        for address, decision in decisions.items():
+            keys = self._members[address].keys
+            if len(decision.rows) and decision.rows[-1] < keys.map.totals.size:
+                keys.holds.note_eviction()
+            keys.map.apply(decision)
+        for space, tables in by_space.items():
+            if any(len(table.rows) for table in tables):
+                start_rows(space, tables)
         return decisions
 
 

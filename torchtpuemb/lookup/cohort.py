@@ -6,7 +6,7 @@ import weakref
 import zlib
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,7 +18,7 @@ from torchtpuemb.backends import backend_of, exchange_over
 from torchtpuemb.distributed.exchange import UNSHARDED, Exchange
 from torchtpuemb.distributed.team import Tag
 from torchtpuemb.gradient.table_gradient import TableGradient
-from torchtpuemb.keys.admission import KeyedTables, Mapped, Member
+from torchtpuemb.keys.admission import KeyedTables, Member
 from torchtpuemb.keys.keys import Keys
 from torchtpuemb.keys.tensors import keys_of
 from torchtpuemb.lookup.crossing import Crossing, CrossingRouter
@@ -55,7 +55,8 @@ class BagOptions(NamedTuple):
     sparse: bool = False
 
 
-class LastLookup(NamedTuple):
+@dataclass(slots=True)
+class LastLookup:
     """What `describe()` reports of a cohort."""
 
     plan: Plan
@@ -126,15 +127,15 @@ class Cohort:
         """The weights that a plan reads, by their number."""
         return {bound.table: self.weights[bound.table] for bound in planned.features}
 
-    def route(
-        self, planned: CohortPlan, mapped: Mapped | None, module: int, weights: Mapping[int, Tensor]
-    ) -> Lookup:
+    def route(self, planned: CohortPlan, module: int, weights: Mapping[int, Tensor]) -> Lookup:
         """Ask the shards for a plan's rows."""
         plan = self._of_single_ids(planned) if planned.is_composed else planned.plan
-        if mapped:
+        if mapped := planned.mapped:
             plan = plan.with_ids(mapped.rows)
             plan = plan.only(mapped.rows >= 0) if mapped.may_miss else plan
         needs_gradient = torch.is_grad_enabled() and any(map(_REQUIRES_GRAD, weights.values()))
+        if needs_gradient and self.output_backend.why_no_backward:
+            raise RuntimeError(self.output_backend.why_no_backward)
         lookup = self._start_lookup(
             self.space,
             plan,

@@ -76,18 +76,18 @@ class Embeddings(Mapping[str, Tensor]):
             raise KeyError(f"concat() needs every combined feature, but {missing} were not looked up")
         if not names:
             raise ValueError("concat() needs a combined feature, and this collection has none")
-        parts = []
-        for number, run in itertools.groupby(names, key=lambda name: self._columns[name].block):
-            run_names = list(run)
-            if len(run_names) == self._columns[run_names[0]].count:
-                parts.append(self._blocks[number].flatten(1))
+        tensors = []
+        for number, group in itertools.groupby(names, key=lambda name: self._columns[name].block):
+            adjacent = list(group)
+            if len(adjacent) == self._columns[adjacent[0]].count:
+                tensors.append(self._blocks[number].flatten(1))
             else:
-                parts += [self[name] for name in run_names]
-        if any(part.shape[0] != parts[0].shape[0] for part in parts):
+                tensors += [self[name] for name in adjacent]
+        if any(tensor.shape[0] != tensors[0].shape[0] for tensor in tensors):
             raise ValueError(
                 f"concat() needs one batch size, not { {name: len(self[name]) for name in names} }"
             )
-        return parts[0] if len(parts) == 1 else torch.cat(parts, dim=1)
+        return tensors[0] if len(tensors) == 1 else torch.cat(tensors, dim=1)
 
     @_torch.never_compiled
     def mask(self, name: str) -> Tensor:

@@ -6,10 +6,11 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from torchtpuemb import _torch
 from torchtpuemb.distributed.team import Message, Tag
-from torchtpuemb.keys.admission import ADMISSION, Mapped
+from torchtpuemb.keys.admission import ADMISSION
 from torchtpuemb.keys.holds import Watch
 from torchtpuemb.lookup import composed
 from torchtpuemb.lookup.cohort import Cohorts
@@ -39,14 +40,14 @@ def look_up(cohorts: Cohorts, read_batch: Callable[[], Any], module: int, traini
 
     with cohorts.lock, _torch.without_subclasses():  # or stacked tables would answer from Python
         # Turn keys into rows.
-        all_mapped, watch = _map_keys(cohorts, plans, module, training)
+        plans, watch = _map_keys(cohorts, plans, module, training)
 
         # Send each plan to the shards that hold its rows, and sum the bags.
         pooled = []
-        for planned, mapped in zip(plans, all_mapped, strict=True):
+        for planned in plans:
             cohort = cohorts[planned.cohort]
             weights = cohort.weights_of(planned)
-            lookup = cohort.route(planned, mapped, module, weights)
+            lookup = cohort.route(planned, module, weights)
             cohort.renormalize(lookup)
             if training and cohort.settings.counts_hits:
                 cohort.count_hits(lookup, weights)
@@ -56,11 +57,11 @@ def look_up(cohorts: Cohorts, read_batch: Callable[[], Any], module: int, traini
         all_blocks = track(pooled, watch)
 
     # Combine by torch's own operations what has to pass through autograd.
-    outputs = []
-    for planned, mapped, blocks in zip(plans, all_mapped, all_blocks, strict=True):
-        cohort = cohorts[planned.cohort]
+    outputs: list[Tensor] = []
+    for number, planned in enumerate(plans):
+        cohort, blocks = cohorts[planned.cohort], all_blocks[number]
         if planned.is_composed:
-            blocks = [composed.compose(cohort, planned, mapped, blocks[0])]
+            blocks = [composed.compose(cohort, planned, blocks[0])]
         outputs += [block.to(cohort.half) for block in blocks] if cohort.half else blocks
 
     masks = functools.partial(mask_of, plans, cohorts.exchange)
@@ -68,13 +69,15 @@ def look_up(cohorts: Cohorts, read_batch: Callable[[], Any], module: int, traini
 
 
 def _map_keys(
-    cohorts: Cohorts, plans: Sequence[CohortPlan], module: int, training: bool
-) -> tuple[Sequence[Mapped | None], Watch | None]:
+    cohorts: Cohorts, plans: list[CohortPlan], module: int, training: bool
+) -> tuple[list[CohortPlan], Watch | None]:
     if not cohorts.keyed:
-        return [None] * len(plans), None
-    checksums = [planned.checksum for planned in plans if cohorts.exchange.spans_processes]
-    tag = Tag(module, checksum=zlib.crc32(repr(checksums).encode()))
-    return cohorts.keyed.map([(planned.cohort, planned.plan) for planned in plans], tag, training)
+        return plans, None
+    tag = None
+    if cohorts.exchange.spans_processes:
+        tag = Tag(module, checksum=zlib.crc32(repr([planned.checksum for planned in plans]).encode()))
+    rows, watch = cohorts.keyed.map([(planned.cohort, planned.plan) for planned in plans], tag, training)
+    return list(map(CohortPlan.with_rows, plans, rows)), watch
 
 
 def serve(cohorts: Cohorts, tag: Tag, messages: Sequence[Message]) -> None:

@@ -28,8 +28,8 @@ def look_up_feature(weight: Tensor, feature: Feature, combiner: str, given: Any)
     shape = [-1, *feature.bags_per_example] if feature.bags_per_example else shape
     if feature.max_sequence_length:
         ids, is_real = (
-            part.reshape(*shape, feature.max_sequence_length)
-            for part in _sequences(feature, ids, is_real, offsets)
+            flat.reshape(*shape, feature.max_sequence_length)
+            for flat in _sequences(feature, ids, is_real, offsets)
         )
         return _vectors(weight, ids, is_real), is_real
 

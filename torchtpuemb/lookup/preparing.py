@@ -2,10 +2,9 @@
 
 import copy
 import functools
-import itertools
 import zlib
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,6 +13,7 @@ from torch import Tensor
 
 from torchtpuemb._recycling import FOR_PLANS
 from torchtpuemb.bags import Bags
+from torchtpuemb.keys.admission import Mapped
 from torchtpuemb.lookup.crossing import Crossed, CrossingRouter
 from torchtpuemb.lookup.plain import is_real_id
 from torchtpuemb.lookup.routing import Routed, Router
@@ -40,7 +40,8 @@ class LearnedWeights(NamedTuple):
     positions: np.ndarray  # of the plan's ids among them, since padding is left out
 
 
-class CohortPlan(NamedTuple):
+@dataclass(slots=True)
+class CohortPlan:
     """The plan of some features of one cohort. A composed one is of a single feature."""
 
     cohort: int
@@ -49,6 +50,12 @@ class CohortPlan(NamedTuple):
     is_composed: bool = False
     learned: LearnedWeights | None = None
     routed: Routed | Crossed | None = None  # if a preparer has done that too
+    mapped: Mapped | None = None  # once its keys, if it has any, have been turned into rows
+
+    def with_rows(self, mapped: Mapped | None) -> "CohortPlan":
+        return CohortPlan(
+            self.cohort, self.features, self.plan, self.is_composed, self.learned, self.routed, mapped
+        )
 
     @property
     def checksum(self) -> int:
@@ -60,8 +67,7 @@ class Preparer:
 
     def __init__(self, cohorts: Sequence[CohortSpec]) -> None:
         self._cohorts = cohorts
-        self._names_by_cohort = [[bound.feature.name for bound in cohort.features] for cohort in cohorts]
-        self._names = dict.fromkeys(itertools.chain(*self._names_by_cohort))
+        self._names = dict.fromkeys(bound.feature.name for cohort in cohorts for bound in cohort.features)
         self._description = repr(list(cohorts))
 
     def __call__(self, batch: Mapping[str, Any]) -> "Prepared":
@@ -73,8 +79,8 @@ class Preparer:
     def _work_ahead(self, planned: CohortPlan) -> CohortPlan:
         if planned.is_composed or any(bound.length == ANY_KEY for bound in planned.features):
             return planned  # keys get their rows only in `forward`
-        return planned._replace(
-            routed=self._cohorts[planned.cohort].router.route(planned.plan, training=True)
+        return replace(
+            planned, routed=self._cohorts[planned.cohort].router.route(planned.plan, training=True)
         )
 
     def plans(self, batch: Any, learn_weights: bool) -> list[CohortPlan]:
@@ -83,22 +89,30 @@ class Preparer:
             return batch.plans
         batch, plans = read_batch(batch, self._names), []
         for number, cohort in enumerate(self._cohorts):
-            given = list(map(batch.get, self._names_by_cohort[number]))
-            if not cohort.is_composed and (plan := plan_tensors(cohort.features, given, cohort.types)):
-                plans.append(CohortPlan(number, cohort.features, plan))
+            features, given = [], []
+            for bound in cohort.features:
+                if (name := bound.feature.name) in batch:
+                    features.append(bound)
+                    given.append(batch[name])
+            if not features:
+                continue
+            if not cohort.is_composed and (plan := plan_tensors(own := tuple(features), given, cohort.types)):
+                plans.append(CohortPlan(number, own, plan))
             else:
-                plans += _plans_of(number, cohort, batch, learn_weights)
+                plans += _plans_of(number, cohort, features, batch, learn_weights)
         return plans
 
 
 def _plans_of(
-    number: int, cohort: CohortSpec, batch: Mapping[str, Any], learn_weights: bool
+    number: int,
+    cohort: CohortSpec,
+    features: list[BoundFeature],
+    batch: Mapping[str, Any],
+    learn_weights: bool,
 ) -> list[CohortPlan]:
-    """The plans of those of a cohort's features that are in a batch, however they are given."""
+    """The plans of some of a cohort's features, however they are given."""
     plans, fused_features, fused_inputs = [], [], []
-    for bound in cohort.features:
-        if bound.feature.name not in batch:
-            continue
+    for bound in features:
         given = inputs.read(bound.feature, batch[bound.feature.name], fetch)
         if learn_weights and given.weights is not None and given.weights.requires_grad:
             plans.append(_with_learned_weights(number, bound, given, given.weights))
@@ -127,12 +141,13 @@ class Prepared:
 
 def read_batch(batch: Any, names: Mapping[str, Any]) -> Mapping[str, Any]:
     """A batch as a mapping from some of the features `names` to their ids."""
-    batch = batch.batch if isinstance(batch, Prepared) else batch
-    if type(batch) is not dict and not isinstance(batch := inputs.by_feature(batch), Mapping):
-        raise TypeError(f"expected a dict from feature names to ids, not {type(batch).__name__}")
-    if not batch.keys() <= names.keys():
-        unknown = next(name for name in batch if name not in names)
-        raise KeyError(f"unknown feature {unknown!r}; the features are {', '.join(map(repr, names))}")
+    if type(batch) is not dict:
+        batch = batch.batch if isinstance(batch, Prepared) else inputs.by_feature(batch)
+        if not isinstance(batch, Mapping):
+            raise TypeError(f"expected a dict from feature names to ids, not {type(batch).__name__}")
+    for name in batch:
+        if name not in names:
+            raise KeyError(f"unknown feature {name!r}; the features are {', '.join(map(repr, names))}")
     return batch
 
 
@@ -153,8 +168,8 @@ def _own_copy(batch: Mapping[str, Any], plans: Sequence[CohortPlan]) -> dict[str
     """A batch in memory of its own, since a loader may fill its buffers again. The plans have most of it."""
     in_plans = {}
     for planned in plans:
-        for bound, part in zip(planned.features, planned.plan.segment_slices(), strict=True):
-            in_plans[bound.feature.name] = planned.plan.ids[part]
+        for bound, segment in zip(planned.features, planned.plan.segment_slices(), strict=True):
+            in_plans[bound.feature.name] = planned.plan.ids[segment]
     copied = {}
     for name, given in batch.items():
         bags, ids = inputs.as_bags(given), in_plans.get(name)
@@ -164,12 +179,12 @@ def _own_copy(batch: Mapping[str, Any], plans: Sequence[CohortPlan]) -> dict[str
     return copied
 
 
-def _copied(part: Any) -> Any:
-    if not isinstance(part, Tensor):
-        return copy.deepcopy(part)
-    if part.requires_grad:
-        return part.clone()
+def _copied(given: Any) -> Any:
+    if not isinstance(given, Tensor):
+        return copy.deepcopy(given)
+    if given.requires_grad:
+        return given.clone()
     # An array, because a `DataLoader` would give each tensor a shared-memory file of its own.
-    array = (part.float() if part.dtype is torch.bfloat16 else fetch(part)).numpy(force=True)
+    array = (given.float() if given.dtype is torch.bfloat16 else fetch(given)).numpy(force=True)
     np.copyto(own := FOR_PLANS.empty(array.shape, array.dtype), array)
     return own

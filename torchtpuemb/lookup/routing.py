@@ -2,7 +2,8 @@
 
 import functools
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple, Self
+from dataclasses import dataclass
+from typing import Any, Self
 
 import torch
 from torch import Tensor
@@ -20,7 +21,8 @@ from torchtpuemb.plan.pieces import parts_of
 from torchtpuemb.plan.plan import Block, Plan
 
 
-class Routed(NamedTuple):
+@dataclass(slots=True)
+class Routed:
     """The host's work for a lookup, as far as it needs no other process.
 
     An unsharded lookup has only `answering`. One whose shards are all local has `combining` too. Any other
@@ -32,7 +34,8 @@ class Routed(NamedTuple):
     routes: list[route.Route] | None = None  # of each local shard
 
 
-class Router(NamedTuple):
+@dataclass(frozen=True, slots=True)
+class Router:
     """What does that work for one cohort. It can be pickled."""
 
     backend: type[Backend]
@@ -90,8 +93,8 @@ def start_lookup(
     keep_repeats: bool,
 ) -> Lookup:
     """Tell the shards what a plan asks of them."""
-    answering, combining, routes = routed
-    if routes is None and combining is None:
+    answering, routes = routed.answering, routed.routes
+    if routes is None and routed.combining is None:
         return Lookup(space, answering, needs_gradient)
     if routes is None:
         rooms = [answering.size // space.partition.shards] * space.partition.shards

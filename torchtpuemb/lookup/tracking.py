@@ -1,11 +1,13 @@
 """The autograd node of a lookup, which gives each table its gradient."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from torchtpuemb import _torch
 from torchtpuemb.gradient.ownership import are_unshared
 from torchtpuemb.gradient.row_gradient import RowGradient
 from torchtpuemb.gradient.table_gradient import TableGradient
@@ -16,7 +18,8 @@ from torchtpuemb.lookup.routing import Lookup
 _WORTH_KEEPING = 1 << 15  # elements; fewer are copied sooner than their holders are counted
 
 
-class Pooled(NamedTuple):
+@dataclass(slots=True)
+class Pooled:
     """One plan's blocks, with the cohort, the lookup and the weights that they came from."""
 
     cohort: Cohort
@@ -25,29 +28,40 @@ class Pooled(NamedTuple):
     blocks: list[Tensor]
 
 
-def track(pooled: Sequence[Pooled], watch: Watch | None) -> list[list[Tensor]]:
+def track(pooled: Sequence[Pooled], watch: Watch | None) -> list[Sequence[Tensor]]:
     """The blocks of each, which now depend on its weights if it needs a gradient.
 
     It is one node for all, so that a feature that the loss ignores is sent zeros, as in TensorFlow.
     """
-    if not (tracked := [one for one in pooled if one.lookup.needs_gradient]):
+    tracked = []
+    weights: list[Tensor] = []
+    for one in pooled:
+        if one.lookup.needs_gradient:
+            tracked.append(one)
+            weights += one.weights.values()
+    if not tracked:
         return [one.blocks for one in pooled]
-    outputs = _Track.apply(tracked, *[weight for one in tracked for weight in one.weights.values()])
+    outputs = _track(tracked, *weights)
     if watch:
         watch.follow(outputs[0].grad_fn)
-    remaining = iter(outputs)
-    return [
-        [next(remaining) for _ in one.blocks] if one.lookup.needs_gradient else one.blocks for one in pooled
-    ]
+    all_blocks: list[Sequence[Tensor]] = []
+    for one in pooled:
+        count = len(one.blocks) * one.lookup.needs_gradient
+        all_blocks.append(outputs[:count] or one.blocks)
+        outputs = outputs[count:]
+    return all_blocks
 
 
 class _Track(torch.autograd.Function):
     @staticmethod
     def forward(context: Any, tracked: Sequence[Pooled], *_weights: Tensor) -> Any:
-        # Not the blocks themselves, which would then keep their own node alive.
-        context.lookups = [(one.cohort, one.lookup, list(one.weights), len(one.blocks)) for one in tracked]
-        blocks = [block for one in tracked for block in one.blocks]
-        is_large = sum(map(Tensor.numel, blocks)) >= _WORTH_KEEPING
+        context.lookups = []
+        blocks: list[Tensor] = []
+        for one in tracked:
+            # Not the blocks themselves, which would then keep their own node alive.
+            context.lookups.append((one.cohort, one.lookup, list(one.weights), len(one.blocks)))
+            blocks += one.blocks
+        is_large = sum([block.numel() for block in blocks]) >= _WORTH_KEEPING
         context.may_keep = is_large and all(one.cohort.output_backend.is_host for one in tracked)
         return tuple(blocks)
 
@@ -71,3 +85,6 @@ class _Track(torch.autograd.Function):
                     gradient.to_sparse() if cohort.gives_coo and gradient is not None else gradient
                 )
         return tuple(results)
+
+
+_track = _torch.untransformed_apply(_Track)

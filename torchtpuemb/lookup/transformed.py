@@ -32,16 +32,16 @@ def look_up_plainly(
         values = tensor_of_ids(bags.values) if isinstance(bags.values, list | tuple) else bags.values
         if torch.as_tensor(values).is_floating_point():
             raise TypeError(f"feature {bound.feature.name!r}: ids must be integers")
-        parts = [
-            part if part is None else torch.as_tensor(part, dtype=dtype, device=weight.device)
-            for part, dtype in (
+        tensors = [
+            given if given is None else torch.as_tensor(given, dtype=dtype, device=weight.device)
+            for given, dtype in (
                 (values, torch.int64),
                 (bags.offsets, torch.int64),
                 (bags.weights, weight.dtype),
             )
         ]
         vectors, masks[bound.feature.name] = plain.look_up_feature(
-            weight, bound.feature, bound.combiner, parts
+            weight, bound.feature, bound.combiner, tensors
         )
         outputs.append(vectors.to(device, half or vectors.dtype))
     columns = {name: Column(number, 0, 1) for number, name in enumerate(masks)}

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from torchtpuemb import _torch, init
 from torchtpuemb._threading import Lock
-from torchtpuemb.backends import backend_of, exchange_over
+from torchtpuemb.backends import HOST, backend_of, exchange_over
 from torchtpuemb.bags import Bags
 from torchtpuemb.config import MAX_DIM, MAX_ROWS, Feature, Table, check_choice, check_size
 from torchtpuemb.lookup.cohort import BagOptions
@@ -89,6 +89,9 @@ class _OneTable(TableModule, Holder):
     def _holders(self) -> Sequence[Holder]:
         return (self,)
 
+    def _declaration(self) -> Any:
+        return self.padding_idx, self.max_norm, self.norm_type, self.scale_grad_by_freq, self.sparse
+
     def _options(self) -> BagOptions:
         return BagOptions(self.max_norm, self.norm_type, self.scale_grad_by_freq, self.sparse)
 
@@ -154,18 +157,20 @@ class EmbeddingBag(_OneTable, nn.EmbeddingBag):
         return self._look_up(lambda: {"input": self._bags(input, offsets, per_sample_weights)})["input"]
 
     def _bags(self, input: Any, offsets: Tensor | None, weights: Tensor | None) -> Any:
+        if offsets is weights is None and type(input) is Tensor and input.dim() > 1 and not input.is_nested:
+            return input  # which is the quickest to plan
         bags = as_bags(input)
         if offsets is None and bags.offsets is None and np.ndim(bags.values) < 2:
             raise ValueError("feature 'input': ids of shape [N] need offsets; B bags of one id are [B, 1]")
         if offsets is not None:
-            if bags.offsets is not None or np.ndim(offsets) != 1:
+            offsets = offsets if isinstance(offsets, Tensor) else torch.as_tensor(offsets)
+            if bags.offsets is not None or offsets.dim() != 1:
                 raise ValueError(
                     "feature 'input': offsets must be [B], and only plain ids of shape [N] take them"
                 )
-            offsets = torch.as_tensor(offsets)
-            offsets = offsets if offsets.is_meta else fetch(offsets)
+            offsets = offsets if offsets.device == HOST.device or offsets.is_meta else fetch(offsets)
             if not self.include_last_offset:
-                offsets = torch.cat([offsets, offsets.new_full((1,), len(bags.values))])
+                offsets = torch.constant_pad_nd(offsets, (0, 1), len(bags.values))
         if weights is not None and bags.weights is not None:
             raise ValueError(
                 "feature 'input': weights were given twice, in the bags and as per_sample_weights"
@@ -173,12 +178,10 @@ class EmbeddingBag(_OneTable, nn.EmbeddingBag):
         weights = bags.weights if weights is None else as_bags(weights).values  # type: ignore[assignment]
         if weights is not None and self.mode == "max":
             raise ValueError("feature 'input': mode='max' takes no weights")
-        if offsets is None and bags.offsets is None and weights is None:
-            return bags.values  # which is the quickest to plan
         return Bags(bags.values, bags.offsets if offsets is None else offsets, weights)
 
     def _declaration(self) -> Any:
-        return self.mode, self.padding_idx, self._options()
+        return self.mode, super()._declaration()
 
     def _features(self) -> Sequence[BoundFeature]:
         feature = Feature("input", self._table.name, padding_id=self.padding_idx)
@@ -256,9 +259,6 @@ class Embedding(_OneTable, nn.Embedding):
             return vectors
         is_padding = backend_of(row.device).send(self._exchange.for_outputs(is_padding))
         return torch.where(is_padding[..., None], row, vectors)
-
-    def _declaration(self) -> Any:
-        return self.padding_idx, self._options()
 
     def _features(self) -> Sequence[BoundFeature]:
         features = [

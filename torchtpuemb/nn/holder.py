@@ -15,7 +15,7 @@ from torchtpuemb.distributed.exchange import Exchange
 from torchtpuemb.init import Initializer, naming
 from torchtpuemb.keys.tensors import keys_of, with_keys
 from torchtpuemb.lookup.cohort import TableInUse
-from torchtpuemb.nn.homes import Home, OutputDevice, empty_weights, table_dtype
+from torchtpuemb.nn.homes import Home, OutputDevice, empty_weights, exchange_for, table_dtype
 from torchtpuemb.stock_optimizers import watch_stock_optimizers
 from torchtpuemb.storage.rounding import HALF_DTYPES, check_range
 from torchtpuemb.storage.span import Span
@@ -34,7 +34,7 @@ class Holder(nn.Module):
     _exchange: Exchange  # how it was asked to be sharded, which a weight on the meta device does not show
     _half: torch.dtype | None = None  # the type of its outputs, in a half-precision model
     _loaded_rounding: int | None = None  # until `load_state_dict(assign=True)` has stored the rows anew
-    _outputs: OutputDevice | None = None  # if its rows are on the host
+    _outputs: OutputDevice | None = None  # where its vectors go, if that need not be where its rows are
 
     def in_use(self, weight: Tensor) -> TableInUse:
         return TableInUse(self._table, weight, None, self._half, self._output_device(weight), self._exchange)
@@ -48,10 +48,9 @@ class Holder(nn.Module):
 
     def _arrive(self, backend: Backend) -> None:
         """The module has gone to this back end, and the weight to its `_home`."""
-        self._outputs = (
-            OutputDevice(backend.device) if self._table.config.on_host and backend.holds_values else None
-        )
-        if self._outputs:
+        self._outputs = None
+        if self._table.config.on_host and backend.holds_values:
+            self._outputs = OutputDevice(backend.device)
             watch_stock_optimizers()
         if (span := span_of(self.weight)).stack.is_half and not span.rounding_state:
             # Not a drawn seed, which the ranks that share a table might draw differently.
@@ -124,14 +123,18 @@ class Holder(nn.Module):
             span.set_rounding_state(self._loaded_rounding)
             self._loaded_rounding = None
 
-    def _check_home(self) -> None:
-        """Raise if a parameter was assigned to `weight` that is not stored as the table was declared."""
-        config, weight = self._table.config, self._table.weight
-        lacks_precision = config.storage_dtype not in (None, storage_dtype_of(weight))
-        if (lacks_precision or (config.on_host and weight.device != HOST.device)) and not weight.is_meta:
+    def _check_home(self, weight: Tensor) -> None:
+        """Raise unless the table is stored as it was declared, and `weight`, which is read, is sharded so."""
+        config, own = self._table.config, self._table.weight
+        lacks_precision = config.storage_dtype not in (None, storage_dtype_of(own))
+        if (lacks_precision or (config.on_host and own.device != HOST.device)) and not own.is_meta:
             raise RuntimeError(
                 f"table {config.name!r} has a storage_dtype or is on_host, but a parameter that is stored "
                 "otherwise was assigned or tied to it; use weight.copy_()"
+            )
+        if not weight.is_meta and exchange_of(weight) is not exchange_for(config, self._exchange):
+            raise RuntimeError(
+                "a parameter that is sharded differently was assigned to a table; use weight.copy_()"
             )
 
 

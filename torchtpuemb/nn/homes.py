@@ -33,7 +33,7 @@ class Home(NamedTuple):
                 f"cannot be {dtype}"
             )
         if config.on_host and backend.holds_values:
-            backend, exchange = HOST, exchange.for_host_tables()
+            backend, exchange = HOST, exchange_for(config, exchange)
         return cls(dtype, config.storage_dtype or dtype, backend, exchange)
 
     def holds(self, weight: Tensor) -> bool:
@@ -42,6 +42,11 @@ class Home(NamedTuple):
         return (weight.dtype, weight.device) == (self.dtype, self.backend.device) and (
             is_stored_so or weight.is_meta
         )
+
+
+def exchange_for(config: Table | KeyedTable, exchange: Exchange) -> Exchange:
+    """How a table is sharded in a module that has this exchange."""
+    return exchange.for_host_tables() if config.on_host else exchange
 
 
 class OutputDevice(NamedTuple):

@@ -1,7 +1,5 @@
 """The base class of the lone tables and the collection."""
 
-import itertools
-import operator
 from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Callable, Sequence
@@ -24,10 +22,6 @@ from torchtpuemb.nn.report import Report, describe
 from torchtpuemb.plan.planner import BoundFeature
 from torchtpuemb.stock_optimizers import watch_stock_optimizers
 from torchtpuemb.storage.rounding import HALF_DTYPES
-from torchtpuemb.storage.stack import signature_of
-from torchtpuemb.storage.view import exchange_of
-
-_SETTINGS = operator.attrgetter("_table.settings", "_half", "_outputs")
 
 
 class TableModule(nn.Module, ABC):
@@ -64,27 +58,25 @@ class TableModule(nn.Module, ABC):
         return table_dtype(dtype), dtype if dtype in HALF_DTYPES else None, backend
 
     def _cohorts(self) -> Cohorts:
-        holders = self._holders()
-        # Reading `weight` takes several times as long, and is needed only if something computes it.
-        weights = [
-            own["weight"] if "weight" in (own := _torch.own_parameters(h)) else h.weight for h in holders
-        ]
+        holders, weights, key = self._holders(), [], [self._declaration()]
         with _torch.without_subclasses():  # or a stacked table would answer from Python
-            key = [
-                self._declaration(),
-                *map(id, weights),
-                *map(signature_of, weights),
-                *map(_SETTINGS, holders),
-            ]
-        key += map(getattr, weights, itertools.repeat("row_keys"), itertools.repeat(None))
+            for holder in holders:
+                # Reading `weight` takes several times as long, and is needed only if something computes it.
+                if (weight := _torch.own_parameters(holder).get("weight")) is None:
+                    with _torch.with_subclasses():
+                        weight = holder.weight
+                weights.append(weight)
+                key += (
+                    id(weight),
+                    weight.shape,
+                    weight.dtype,
+                    weight.device,
+                    getattr(weight, "row_keys", None),
+                )
+                key += holder._table.settings, holder._half, holder._outputs
         if (cohorts := self._sorted) is None or cohorts.made_from != key:
             for holder, weight in zip(holders, weights, strict=True):
-                holder._check_home()
-                wanted = self._exchange.for_host_tables() if holder._outputs else self._exchange
-                if exchange_of(weight) is not wanted and not weight.is_meta:
-                    raise RuntimeError(
-                        "a parameter that is sharded differently was assigned to a table; use weight.copy_()"
-                    )
+                holder._check_home(weight)
             tables = [holder.in_use(weight) for holder, weight in zip(holders, weights, strict=True)]
             self._sorted = cohorts = Cohorts(tables, self._features(), self._options())
             cohorts.made_from = None if cohorts.has_stand_ins else key

@@ -206,15 +206,15 @@ def _sizes(holder: Holder, shards: int, tpu_layout: bool) -> tuple[int, int, int
         shards, tpu_layout = shards if isinstance(holder._exchange, GroupExchange) else 1, False
     (length, dim), shard_length = weight.shape, Partition([len(weight)], shards).shard_length
     slots = holder._table.slots.items()
-    parts = [
+    stored = [
         (weight, dim, (config.storage_dtype or weight.dtype).itemsize),
         *((made.get(name), 1 if slot.per_row else dim, weight.element_size()) for name, slot in slots),
     ]
     if not (tpu_layout or span_of(weight).stack.layout.is_tiled):
-        row_bytes = sum(width * itemsize for _, width, itemsize in parts)
+        row_bytes = sum(width * itemsize for _, width, itemsize in stored)
         return length * row_bytes, shard_length, shard_length * row_bytes
     shard_bytes = 0
-    for tensor, width, itemsize in parts:
+    for tensor, width, itemsize in stored:
         if (
             tensor is not None
             and (span := span_of(tensor)).stack.layout.is_tiled

@@ -1,7 +1,6 @@
 """The optimizer that runs a rule."""
 
-import operator
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -36,7 +35,6 @@ _TORCH_KEYS = (
     "maximize",
     "lr_decay",
 )
-_DEVICE = operator.attrgetter("device")
 _MAY_CHANGE_IN_PLACE = {list, tuple, Tensor}
 
 
@@ -74,11 +72,11 @@ class RowOptimizer(torch.optim.Optimizer):
 
     @_torch.never_compiled
     def _step(self) -> None:
-        parameters = [parameter for group in self.param_groups for parameter in group["params"]]
         with _torch.without_subclasses():
-            backends = [*map(backend_of, set(map(_DEVICE, parameters)))]
-            for backend in backends:
-                backend.launch_before_update(p.nbytes for p in parameters if table_of(p))
+            devices = {parameter.device for group in self.param_groups for parameter in group["params"]}
+        backends = [*map(backend_of, devices)]
+        for backend in backends:
+            backend.launch_before_update(self._table_bytes())
         if torch.is_inference_mode_enabled():  # slots that were made in it could not be trained outside it
             with torch.inference_mode(False):
                 _torch.call_without_grad(self._update)
@@ -86,6 +84,11 @@ class RowOptimizer(torch.optim.Optimizer):
             _torch.call_without_grad(self._update)
         for backend in backends:
             backend.end_step()
+
+    def _table_bytes(self) -> Iterator[int]:
+        with _torch.without_subclasses():
+            sizes = [one.nbytes for group in self.param_groups for one in group["params"] if table_of(one)]
+        yield from sizes  # lazily, since most back ends do not ask
 
     def _update(self) -> None:
         raise NotImplementedError
@@ -271,13 +274,13 @@ class RuleOptimizer(RowOptimizer):
                     count = int(state.get("step", 0)) + 1
                     counts[id(state)] = state, count
                 if gradient is not None:
-                    if not state.keys() >= rule.slots.keys():
-                        self._slots(parameter, self.param_groups[number])
-                    if (number, count) not in collected:
+                    states = [parameter] + [state[name] for name in rule.slots if name in state]
+                    if len(states) <= len(rule.slots):
+                        states[1:] = self._slots(parameter, self.param_groups[number])
+                    if (updates := collected.get((number, count))) is None:
                         group, update = self.param_groups[number], self._update_for(number, count)
-                        collected[number, count] = Updates(rule, group, update)
-                    states = [parameter, *map(state.__getitem__, rule.slots)]
-                    collected[number, count].add(gradient, states, link.table if link else None, checked)
+                        collected[number, count] = updates = Updates(rule, group, update)
+                    updates.add(gradient, states, link.table if link else None, checked)
             for updates in collected.values():
                 updates.run()
         for state, count in counts.values():
@@ -286,7 +289,8 @@ class RuleOptimizer(RowOptimizer):
 
     def _bind(self) -> _Bound:
         """What a step needs to know of the parameters, worked out again only if they or any table change."""
-        version = [registry_version(), *[list(map(id, group["params"])) for group in self.param_groups]]
+        version: list[Any] = [[id(parameter) for parameter in group["params"]] for group in self.param_groups]
+        version.append(registry_version())
         if self._bound is None or self._bound.version != version:
             self.relink()
             members = []

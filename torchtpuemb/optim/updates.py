@@ -1,7 +1,6 @@
 """Applying an update to tensors, by the fastest way that their gradient and storage allow."""
 
 import functools
-from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
@@ -35,10 +34,10 @@ class Updates:
     """Tensors that take the same update. They are collected first, so that many cost about what one does."""
 
     def __init__(self, rule: Rule, settings: Settings, update: Update) -> None:
-        self._slots, self._update = rule.slots.values(), update
+        self._slots, self._update = rule.slots, update
         self._is_lazy, self._sums_repeats = is_lazy(settings), sums_repeats(settings)
-        self._sparse: dict[SparseGradient, dict[int, Sequence[Tensor]]] = defaultdict(dict)
-        self._dense: dict[torch.device, list[Sequence[Tensor]]] = defaultdict(list)
+        self._sparse: dict[SparseGradient, dict[int, Sequence[Tensor]]] = {}
+        self._dense: dict[torch.device, list[Sequence[Tensor]]] = {}
         self._masked: list[tuple[Tensor, Sequence[Tensor]]] = []
         # Tables in half precision, and the copies that are updated.
         self._widened: list[tuple[Span, Tensor]] = []
@@ -52,20 +51,22 @@ class Updates:
             checked: What was last found to fit for this weight, which is updated. It may start empty.
         """
         value = gradient.value if type(gradient) is RowGradient else None
-        kind = signature_of(gradient) if value is None else (value.space, value.table)
-        if checked != (found := [kind, *map(signature_of, states), *map(id, states)]):
+        found: list[Any] = [signature_of(gradient)] if value is None else [value.space, value.table]
+        for state in states:
+            found += id(state), state.shape, state.dtype, state.device
+        if checked != found:
             self._check_fit(gradient, states)
             checked[:] = found
 
         if value is not None:
             sparse = value.sparse
             is_usual = self._is_lazy and value.dense is None and sparse is not None and not sparse.repeats
-            if is_usual and value.table not in (others := self._sparse[sparse]):  # type: ignore[index]
+            if is_usual and value.table not in (others := self._sparse.setdefault(sparse, {})):  # type: ignore[arg-type]
                 others[value.table] = states
             else:
                 self.add_rows(value, states)
         elif table is None and type(states[0]) is Parameter and gradient.layout is torch.strided:
-            self._dense[gradient.device].append([gradient, *states])
+            self._dense.setdefault(gradient.device, []).append([gradient, *states])
         elif gradient.is_sparse and gradient.sparse_dim() == 1 and states[0].dtype in TABLE_DTYPES:
             gradient, states = gradient.coalesce(), list(map(as_matrix, states))
             self.add_rows(gradient_of_ids(states[0], gradient.indices()[0], gradient.values()), states)
@@ -92,12 +93,12 @@ class Updates:
         if sparse is not None:
             if sparse.repeats and self._sums_repeats:  # they were kept for another optimizer
                 sparse = sparse.summed()
-            if gradient.table in self._sparse[sparse]:  # one gradient was assigned to two parameters
+            if gradient.table in self._sparse.get(sparse, ()):  # one gradient was assigned to two parameters
                 sparse = sparse.summed().replaced(torch.clone)
-            self._sparse[sparse][gradient.table] = states
+            self._sparse.setdefault(sparse, {})[gradient.table] = states
 
     def _add_dense(self, gradient: Tensor, states: Sequence[Tensor]) -> None:
-        self._dense[gradient.device].append([gradient, *self._values(states)])
+        self._dense.setdefault(gradient.device, []).append([gradient, *self._values(states)])
 
     def _values(self, states: Sequence[Tensor]) -> list[Tensor]:
         """The states as plain tensors that can be updated whole."""
@@ -117,7 +118,7 @@ class Updates:
             shape, dtype, device = gradient.shape, slot_dtype(weight), gradient.device
             signature, exchange = (shape, weight.dtype, device), exchange_of(weight)
         fits = signature_of(weight) == signature and exchange_of(weight) is exchange
-        for state, slot in zip(states[1:], self._slots, strict=True):
+        for state, slot in zip(states[1:], self._slots.values(), strict=True):
             wanted = slot_shape(weight, slot) if slot.per_row else shape, dtype, device
             fits = fits and signature_of(state) == wanted and exchange_of(state) is exchange
         if not fits:

@@ -16,9 +16,9 @@ from numba import prange
 from torchtpuemb._jit import copy_values, inline, kernel, prefetch
 from torchtpuemb._parallel import claim_one, threaded, threads_for
 from torchtpuemb._recycling import FOR_PLANS
-from torchtpuemb.plan.distinct import cells_for, number_keys, part_of, write_leaders
+from torchtpuemb.plan.distinct import bin_of, cells_for, number_keys, write_leaders
 from torchtpuemb.plan.partition import Partition, place_of, quotient
-from torchtpuemb.plan.pieces import FIRST_ID, PIECE_IDS, PIECE_START, PIECE_STOP, RUN, SOURCE, Pieces
+from torchtpuemb.plan.pieces import FIRST_ID, PIECE_IDS, PORTION, SOURCE, Pieces, claim_piece
 from torchtpuemb.plan.plan import TABLE
 
 _IDS_PER_BIN, _MOST_BINS = 1 << 13, 128
@@ -27,9 +27,9 @@ _ELEMENTS_PER_ID = 1  # what an id costs, in the terms of `threads_for`
 
 
 class _Work(NamedTuple):
-    """What the passes hand on. A piece's part of an array begins at its first id."""
+    """What the passes hand on. In each array, a piece's values begin at its first id."""
 
-    runs: np.ndarray
+    portions: np.ndarray
     pieces: np.ndarray
     bins_per_owner: int
     # By piece.
@@ -37,12 +37,12 @@ class _Work(NamedTuple):
     entries: np.ndarray  # their rows, sorted by bin; later their places in the request of that bin
     origins: np.ndarray  # the position of each entry before that sorting
     bounds: np.ndarray  # [piece, bin + 1], of each bin's entries
-    # By bin. Its part begins at `starts[bin]`.
+    # By bin. Its values begin at `starts[bin]`.
     starts: np.ndarray
     rows: np.ndarray  # the distinct ones
     row_counts: np.ndarray
     asked: np.ndarray  # each source's request in turn, as positions among the bin's rows
-    asked_counts: np.ndarray  # [bin, run]
+    asked_counts: np.ndarray  # [bin, portion]
 
 
 class Demand:
@@ -59,7 +59,7 @@ class Demand:
         bins = owners * per_owner
         row_type = np.int32 if partition.shard_length < 2**31 else np.int64
         self._work = work = _Work(
-            pieces.runs,
+            pieces.portions,
             pieces.bounds,
             per_owner,
             positions=FOR_PLANS.empty(ids.shape, np.uint16),
@@ -70,7 +70,7 @@ class Demand:
             rows=FOR_PLANS.empty(ids.shape, row_type),
             row_counts=np.empty(bins, np.int64),
             asked=FOR_PLANS.empty(ids.shape, np.int32),
-            asked_counts=np.zeros((bins, len(pieces.runs)), np.int32),
+            asked_counts=np.zeros((bins, len(pieces.portions)), np.int32),
         )
         _sift(self._threads, work, ids, partition.length_array, partition.starts, math.lcm(*per_lines))
         _merge(self._threads, work)
@@ -82,18 +82,18 @@ class Demand:
         self.asked: np.ndarray = self._asked_by_bin.sum(1)  # [owner, source]
         self.rows: list[int] = work.row_counts.reshape(owners, -1).sum(1).tolist()  # of each owner
 
-    def write_places(self, out: np.ndarray, run_starts: np.ndarray, reply_starts: np.ndarray) -> None:
-        """Write for each id the place of its reply, with each run of ids at `run_starts[run]`.
+    def write_places(self, out: np.ndarray, portion_starts: np.ndarray, reply_starts: np.ndarray) -> None:
+        """Write for each id the place of its reply, with each portion's ids at `portion_starts[portion]`.
 
         Args:
             reply_starts: `[owner, source]`, the place of the first reply to each request.
         """
-        _write_places(self._threads, self._work, out, run_starts, self._by_bin(reply_starts))
+        _write_places(self._threads, self._work, out, portion_starts, self._by_bin(reply_starts))
 
     def places(self, reply_starts: np.ndarray, dtype: type[np.integer]) -> np.ndarray:
         """`write_places` in the order of the plan's ids."""
         out = FOR_PLANS.empty(self._work.positions.shape, dtype)
-        self.write_places(out, self._work.runs[:, FIRST_ID].copy(), reply_starts)
+        self.write_places(out, self._work.portions[:, FIRST_ID].copy(), reply_starts)
         return out
 
     def write_rows(
@@ -133,18 +133,17 @@ def _sift_pieces(
     cells, found = np.empty(cells_for(most), np.uint16), np.empty(most + 1, ids.dtype)
     rows, bins, order = np.empty(most, work.rows.dtype), np.empty(most, np.uint32), np.empty(most, np.uint16)
     while True:
-        piece = claim_one(queues, thread, len(work.pieces))
-        if piece < 0:
+        piece, portion, start, stop = claim_piece(queues, thread, work.pieces)
+        if portion < 0:
             return
-        start, stop = work.pieces[piece, PIECE_START], work.pieces[piece, PIECE_STOP]
-        table = work.runs[work.pieces[piece, RUN], TABLE]
+        table = work.portions[portion, TABLE]
         length, first_row = lengths[table], starts[table]
         own_cells = cells[: cells_for(min(stop - start, 2 * length))]
         keys = number_keys(ids[start:stop], own_cells, found, work.positions[start:stop])
         for k in range(len(keys)):
             owner, row = place_of(keys[k], length, shards)
             rows[k] = first_row + row
-            bins[k] = owner * per_owner + np.int64(part_of(quotient(first_row + row, line), per_owner))
+            bins[k] = owner * per_owner + np.int64(bin_of(quotient(first_row + row, line), per_owner))
         # Sorted in this thread's own memory, which is in the cache, and only then written out in order.
         _sort_by_bin(bins[: len(keys)], order, work.bounds[piece], start)
         entries, origins = work.entries[start:], work.origins[start:]
@@ -220,16 +219,16 @@ def _number_requests(work: _Work, number: int, positions: np.ndarray, asked: np.
     count = first = done = np.uint64(0)
     source, entries, bounds = -1, work.entries, work.bounds
     for piece in range(len(bounds)):
-        run, before = work.pieces[piece, RUN], count
-        if work.runs[run, SOURCE] != source:
-            source, first = work.runs[run, SOURCE], count
+        portion, before = work.pieces[piece, PORTION], count
+        if work.portions[portion, SOURCE] != source:
+            source, first = work.portions[portion, SOURCE], count
         for k in _entries_of(bounds, piece, number):
             position = asked[count] = positions[done]
             is_new = np.uint64(latest[position] <= first)
             count, done = count + is_new, done + np.uint64(1)
             latest[position] = place = max(np.uint64(latest[position]), count * is_new)
             entries[k] = place - first - np.uint64(1)
-        work.asked_counts[number, run] += count - before
+        work.asked_counts[number, portion] += count - before
 
 
 @threaded(_merge_bins)
@@ -240,22 +239,26 @@ def _merge(queues: np.ndarray, work: _Work) -> None:
 
 @kernel
 def _places_of_pieces(
-    thread: int, queues: np.ndarray, work: _Work, out: np.ndarray, run_starts: np.ndarray, firsts: np.ndarray
+    thread: int,
+    queues: np.ndarray,
+    work: _Work,
+    out: np.ndarray,
+    portion_starts: np.ndarray,
+    firsts: np.ndarray,
 ) -> None:
     entries, origins, bounds, pieces = work.entries, work.origins, work.bounds, work.pieces
     places = np.empty(min(len(entries), PIECE_IDS), out.dtype)
     while True:
-        piece = claim_one(queues, thread, len(pieces))
-        if piece < 0:
+        piece, portion, start, stop = claim_piece(queues, thread, pieces)
+        if portion < 0:
             return
-        run, start, stop = pieces[piece, RUN], pieces[piece, PIECE_START], pieces[piece, PIECE_STOP]
         for number in range(len(firsts)):
-            first = firsts[number, work.runs[run, SOURCE]]
+            first = firsts[number, work.portions[portion, SOURCE]]
             for k in _entries_of(bounds, piece, number):
                 places[origins[k]] = first + entries[k]
         positions, target = (
             work.positions[start:stop],
-            out[run_starts[run] + start - work.runs[run, FIRST_ID] :],
+            out[portion_starts[portion] + start - work.portions[portion, FIRST_ID] :],
         )
         for k in range(len(positions)):
             target[k] = places[positions[k]]
@@ -263,10 +266,10 @@ def _places_of_pieces(
 
 @threaded(_places_of_pieces)
 def _write_places(
-    queues: np.ndarray, work: _Work, out: np.ndarray, run_starts: np.ndarray, firsts: np.ndarray
+    queues: np.ndarray, work: _Work, out: np.ndarray, portion_starts: np.ndarray, firsts: np.ndarray
 ) -> None:
     for thread in prange(len(queues)):
-        _places_of_pieces(np.int64(thread), queues, work, out, run_starts, firsts)
+        _places_of_pieces(np.int64(thread), queues, work, out, portion_starts, firsts)
 
 
 @kernel

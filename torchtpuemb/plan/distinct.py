@@ -20,9 +20,9 @@ def _spread_bits(key: Any) -> Any:
 
 
 @inline
-def part_of(key: Any, parts: int) -> Any:
-    """One of `parts`, by other bits of the hash than choose a cell. Or each part would crowd into a few."""
-    return ((_spread_bits(key) >> np.uint64(8)) & np.uint64(0xFFFF)) * np.uint64(parts) >> np.uint64(16)
+def bin_of(key: Any, bins: int) -> Any:
+    """One of `bins`, by other bits of the hash than choose a cell. Or each bin would crowd into a few."""
+    return ((_spread_bits(key) >> np.uint64(8)) & np.uint64(0xFFFF)) * np.uint64(bins) >> np.uint64(16)
 
 
 @inline
@@ -33,18 +33,18 @@ def cells_for(count: int) -> int:
 
 @kernel
 def number_keys(keys: np.ndarray, cells: np.ndarray, found: np.ndarray, positions: np.ndarray) -> np.ndarray:
-    """`distinct` in the caller's memory. The result is a part of `found`, which is one longer than `keys`."""
+    """`distinct` in the caller's memory. It gives a slice of `found`, which is one longer than `keys`."""
     cells[:] = 0  # each has a place in `found`, or 0
     size, count = np.uint64(len(cells)), np.uint64(1)
-    homes, address = np.zeros(_HASHED_TOGETHER + _AHEAD, np.uint64), np.int64(cells.ctypes.data)
+    first_cells, address = np.zeros(_HASHED_TOGETHER + _AHEAD, np.uint64), np.int64(cells.ctypes.data)
     for start in range(0, len(keys), _HASHED_TOGETHER):
-        coming, own_positions = keys[start : start + len(homes)], positions[start:]
+        coming, own_positions = keys[start : start + len(first_cells)], positions[start:]
         for k in range(len(coming)):  # a loop of its own, so that it is vectorised
-            homes[k] = ((_spread_bits(coming[k]) >> np.uint64(33)) * size) >> np.uint64(31)
+            first_cells[k] = ((_spread_bits(coming[k]) >> np.uint64(33)) * size) >> np.uint64(31)
         for k in range(min(len(coming), _HASHED_TOGETHER)):
-            prefetch(address + cells.itemsize * np.int64(homes[k + _AHEAD]))
+            prefetch(address + cells.itemsize * np.int64(first_cells[k + _AHEAD]))
             key = found[0] = coming[k]  # an empty cell now matches, so that only collisions take a branch
-            cell = homes[k]
+            cell = first_cells[k]
             while found[cells[cell]] != key:
                 cell = (cell if cell else size) - np.uint64(1)
             place = np.uint64(cells[cell])

@@ -79,9 +79,12 @@ def _integers(feature: Feature, role: str, given: Any, fetch: Fetch) -> Tensor:
         raise ValueError(
             f"feature {feature.name!r}: {given.numel():,} {role} in one call; the limit is {MAX_IDS:,}"
         )
-    if given.is_meta:
-        raise ValueError(f"feature {feature.name!r}: the {role} are on the meta device, but the table is not")
-    given = given if given.device == _HOST else fetch(given)
+    if given.device != _HOST:
+        if given.is_meta:
+            raise ValueError(
+                f"feature {feature.name!r}: the {role} are on the meta device, but the table is not"
+            )
+        given = fetch(given)
     if type(given) is Tensor and given.dtype is torch.int64:
         return given.contiguous()
     if given.numel() and (given.is_floating_point() or given.is_complex() or given.dtype is torch.bool):

@@ -9,11 +9,11 @@ from torchtpuemb._jit import copy_values, inline, kernel, pointer
 from torchtpuemb._parallel import claim, claim_one, threaded
 from torchtpuemb.plan.combiners import SUM, divisor, term
 
-# What came for a feature: addresses of int64 ids and offsets (0 for none), and whether it has weights.
-INPUT_FIELDS = 5
-VALUES, OFFSETS, HAS_WEIGHTS, ID_COUNT, BAG_COUNT = range(INPUT_FIELDS)
-# How the feature was declared, and its first bag in the plan.
-LENGTH, HAS_PADDING, PADDING_ID, COMBINER, SEQUENCE_LENGTH, KEEP, FIRST_BAG = range(7)
+# What came for a feature in this call: the addresses of its int64 ids and offsets (0 for none), and a count.
+_INPUT_FIELDS = 3
+VALUES, OFFSETS, ID_COUNT = range(_INPUT_FIELDS)
+# How the feature was declared, and what the shapes of the inputs say of it.
+LENGTH, HAS_PADDING, PADDING_ID, COMBINER, SEQUENCE_LENGTH, KEEP, FIRST_BAG, BAG_COUNT, HAS_WEIGHTS = range(9)
 ANY_KEY = 0  # in place of the length of a keyed table
 KEEP_ALL, KEEP_FIRST, KEEP_LAST = range(3)
 # What a task has done: where its ids begin, how many it kept, and its bags. The last row has the flags.
@@ -33,22 +33,22 @@ def _pack_tasks(thread: int, queues: np.ndarray, job: Any) -> None:
     inputs, declared, ids, offsets, gains, tasks = job
     first_tasks, first_ids = np.zeros((2, len(declared) + 1), np.int64)
     for feature in range(len(declared)):
-        count = inputs[feature * INPUT_FIELDS + ID_COUNT]
+        count = inputs[feature * _INPUT_FIELDS + ID_COUNT]
         first_tasks[feature + 1] = first_tasks[feature] + count // IDS_PER_TASK + 1
         first_ids[feature + 1] = first_ids[feature] + count
     offsets[0] = 0
-    feature, part = claim(queues, thread, first_tasks)
+    feature, number = claim(queues, thread, first_tasks)
     while feature >= 0:
         given, spec, task = (
-            inputs[feature * INPUT_FIELDS :],
+            inputs[feature * _INPUT_FIELDS :],
             declared[feature],
-            tasks[first_tasks[feature] + part],
+            tasks[first_tasks[feature] + number],
         )
-        parts, places = first_tasks[feature + 1] - first_tasks[feature], max(spec[SEQUENCE_LENGTH], 1)
-        first, stop = given[BAG_COUNT] * part // parts, given[BAG_COUNT] * (part + 1) // parts
+        own_tasks, places = first_tasks[feature + 1] - first_tasks[feature], max(spec[SEQUENCE_LENGTH], 1)
+        first, stop = spec[BAG_COUNT] * number // own_tasks, spec[BAG_COUNT] * (number + 1) // own_tasks
         task[START_BAG], task[STOP_BAG] = spec[FIRST_BAG] + first * places, spec[FIRST_BAG] + stop * places
         bounds = np.empty(stop - first + 1, np.int64)
-        skipped = _copy_bounds(given, first, bounds)
+        skipped = _copy_bounds(given, spec, first, bounds)
         if skipped < 0:
             tasks[-1, IS_FAULTY] = True
         else:
@@ -58,7 +58,7 @@ def _pack_tasks(thread: int, queues: np.ndarray, job: Any) -> None:
             task[START], task[KEPT] = start, _pack_bags(given, spec, skipped, own, ends, start)
             if task[KEPT] < count:
                 tasks[-1, IS_FAULTY if task[KEPT] < 0 else HAS_DROPPED] = True
-        feature, part = claim(queues, thread, first_tasks)
+        feature, number = claim(queues, thread, first_tasks)
 
 
 @threaded(_pack_tasks)
@@ -68,14 +68,14 @@ def pack(queues: np.ndarray, job: Any) -> None:
 
 
 @inline
-def _copy_bounds(given: np.ndarray, first: int, bounds: np.ndarray) -> int:
+def _copy_bounds(given: np.ndarray, spec: np.ndarray, first: int, bounds: np.ndarray) -> int:
     """Write the bounds of the bags from `first` on, counted from 0. Return the ids before, or -1 if wrong."""
     if not given[OFFSETS]:
-        size = given[ID_COUNT] // max(given[BAG_COUNT], 1)
+        size = given[ID_COUNT] // max(spec[BAG_COUNT], 1)
         for bag in range(len(bounds)):
             bounds[bag] = bag * size
         return first * size
-    offsets = carray(pointer(given[OFFSETS]), given[BAG_COUNT] + 1, np.int64)
+    offsets = carray(pointer(given[OFFSETS]), spec[BAG_COUNT] + 1, np.int64)
     own, skipped = offsets[first:], offsets[first]
     for bag in range(len(bounds)):
         bounds[bag] = own[bag] - skipped
@@ -95,7 +95,7 @@ def _pack_bags(
         carray(pointer(given[VALUES]), given[ID_COUNT], np.int64)[skipped:],
         np.uint64(spec[LENGTH]),
     )
-    if not given[HAS_WEIGHTS]:
+    if not spec[HAS_WEIGHTS]:
         gains[:] = 1
     outside = 0
     if spec[HAS_PADDING]:

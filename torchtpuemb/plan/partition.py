@@ -12,7 +12,7 @@ from torchtpuemb._jit import inline, kernel, scramble
 class Partition:
     """The place of every row of some tables: they are laid end to end, and each is dealt over the shards.
 
-    Every run of `shards` ids gives one row to each shard, beginning at a shard chosen by a hash. So
+    Each `shards` adjacent ids give one row to each shard, beginning at a shard chosen by a hash. So
     neither neighbouring nor strided ids pile up, and the row within the shard is `id // shards`.
     """
 
@@ -31,9 +31,9 @@ class Partition:
 
     def locate(self, table: int, ids: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The shard of each id, and its row within the table's part of that shard."""
-        return self.locate_runs(np.array([table]), np.array([len(ids)]), ids)
+        return self.locate_segments(np.array([table]), np.array([len(ids)]), ids)
 
-    def locate_runs(
+    def locate_segments(
         self, tables: np.ndarray, counts: np.ndarray, ids: np.ndarray
     ) -> tuple[np.ndarray, np.ndarray]:
         """`locate` for ids of which the first `counts[0]` are of `tables[0]`, and so on."""
@@ -62,8 +62,8 @@ def lone_partition(length: int) -> Partition:
 
 
 @inline
-def _first_shard(run: int, salt: int, shards: int) -> int:
-    return np.int64(((scramble(run + (salt << 20)) >> np.uint64(32)) * np.uint64(shards)) >> np.uint64(32))  # type: ignore[return-value]
+def _first_shard(row: int, length: int, shards: int) -> int:
+    return np.int64(((scramble(row + (length << 20)) >> np.uint64(32)) * np.uint64(shards)) >> np.uint64(32))  # type: ignore[return-value]
 
 
 @inline
@@ -75,9 +75,9 @@ def quotient(number: Any, divisor: int) -> Any:
 @inline
 def place_of(id_: Any, length: int, shards: int) -> Any:
     """The shard of an id in a table of `length` rows, and its row within the table's part of that shard."""
-    run = quotient(id_, shards)
-    owner = id_ - run * shards + _first_shard(run, length, shards)
-    return owner - shards * (owner >= shards), run
+    row = quotient(id_, shards)
+    owner = id_ - row * shards + _first_shard(row, length, shards)
+    return owner - shards * (owner >= shards), row
 
 
 @kernel

@@ -10,7 +10,7 @@ import numpy as np
 from torchtpuemb._jit import kernel
 from torchtpuemb.plan.distinct import distinct
 
-# A segment is a run of bags that read one table. Its bag `b` goes to the position `START + b` of an output
+# A segment is adjacent bags that read one table. Its bag `b` goes to the position `START + b` of an output
 # block, as the vector number `COLUMN` there. `BAG_SIZE` is 0 unless the input's shape fixes it.
 TABLE, FIRST_BAG, BAGS, BLOCK, START, COLUMN, BAG_SIZE = range(7)
 SEGMENT_FIELDS = 7
@@ -77,7 +77,7 @@ class Plan:
 
     def segment_slices(self) -> list[slice]:
         """Where each segment's ids are."""
-        bounds = self.offsets[[*self.segments[:, FIRST_BAG].tolist(), -1]].tolist()
+        bounds = [*map(self.offsets.item, self.segments[:, FIRST_BAG].tolist()), len(self.ids)]
         return list(map(slice, bounds, bounds[1:]))
 
     def rows(self, starts: np.ndarray) -> np.ndarray:
@@ -92,7 +92,8 @@ class Plan:
 
     def with_ids(self, ids: np.ndarray) -> "Plan":
         """The same bags of other ids."""
-        return replace(self, ids=ids)
+        # `replace` would add a fiftieth to a small step of a keyed table.
+        return Plan(ids, self.offsets, self.gains, self.segments, self.blocks, self.weighted, self.has_gaps)
 
     def with_table(self, table: int) -> "Plan":
         """The same bags and ids, all of one table."""

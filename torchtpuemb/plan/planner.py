@@ -2,7 +2,6 @@
 
 import functools
 import math
-import operator
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -18,7 +17,8 @@ from torchtpuemb.plan import combiners, packing
 from torchtpuemb.plan.inputs import MAX_IDS, Input, bags_in, is_ready
 from torchtpuemb.plan.plan import SEGMENT_FIELDS, Block, Plan
 
-_KIND, _IS_NESTED = operator.attrgetter("shape", "dtype", "device"), operator.attrgetter("is_nested")
+_Tensors = tuple[Tensor, Tensor | None, Tensor | None]  # the values, offsets and weights of an `Input`
+
 _NO_GAINS: dict[type, np.ndarray] = {kind: np.empty(0, kind) for kind in (np.float32, np.float64)}
 _KEEP = {None: packing.KEEP_ALL, "first": packing.KEEP_FIRST, "last": packing.KEEP_LAST}
 
@@ -56,54 +56,43 @@ WIDE = NumberTypes()
 
 def make_plan(features: Sequence[BoundFeature], inputs: Sequence[Input], types: NumberTypes = WIDE) -> Plan:
     """The checked plan of some features' inputs. Its segment `i` is that of `features[i]`."""
-    described: list[int] = []
-    shapes = []
-    for values, offsets, weights, shape, bag_size in inputs:
-        address = 0 if offsets is None else offsets.data_ptr()
-        described += values.data_ptr(), address, weights is not None, values.numel(), math.prod(shape)
-        shapes.append((shape, bag_size, weights is not None))
-    count = sum(described[packing.ID_COUNT :: packing.INPUT_FIELDS])
-    outline = _outline(tuple(features), tuple(shapes))
-    if (plan := _packed(outline, np.array(described), count, inputs, types)) is None:
+    shapes = tuple([(given.shape, given.bag_size, given.weights is not None) for given in inputs])
+    if (plan := _packed(_outline(tuple(features), shapes), [given[:3] for given in inputs], types)) is None:
         raise _first_fault(features, inputs)
     return plan
 
 
-def plan_tensors(features: tuple[BoundFeature, ...], given: list[Any], types: NumberTypes) -> Plan | None:
+def plan_tensors(features: tuple[BoundFeature, ...], given: Sequence[Any], types: NumberTypes) -> Plan | None:
     """`make_plan` of the usual batch, which is plain tensors of ids, without a call for each feature.
 
     It is None for any other batch, and for one with a fault.
     """
-    if (
-        set(map(type, given)) != {Tensor}
-        or any(map(_IS_NESTED, given))
-        or not all(map(Tensor.is_contiguous, given))
-    ):
-        return None
-    if (known := _outline_of_tensors(features, *map(_KIND, given))) is None:
-        return None
-    outline, described, count = known[0], known[1].copy(), known[2]
-    described[packing.VALUES :: packing.INPUT_FIELDS] = list(map(Tensor.data_ptr, given))
-    return _packed(outline, described, count, (), types)
+    kinds, inputs = [], []
+    for ids in given:
+        if type(ids) is not Tensor or ids.is_nested or not ids.is_contiguous():
+            return None
+        kinds.append((ids.shape, ids.dtype, ids.device))
+        inputs.append((ids, None, None))
+    outline = _outline_of_tensors(features, *kinds)
+    return outline and _packed(outline, inputs, types)
 
 
 @functools.lru_cache(maxsize=256)
-def _outline_of_tensors(
-    features: tuple[BoundFeature, ...], *kinds: Any
-) -> tuple[_Outline, np.ndarray, int] | None:
+def _outline_of_tensors(features: tuple[BoundFeature, ...], *kinds: Any) -> _Outline | None:
     if not all(is_ready(*kind) for kind in kinds):
         return None
     bags = [bags_in(bound.feature, shape) for bound, (shape, *_) in zip(features, kinds, strict=True)]
-    described = np.array([(0, 0, False, math.prod(shape) * size, math.prod(shape)) for shape, size in bags])
-    outline = _outline(features, tuple((shape, size, False) for shape, size in bags))
-    return outline, described.ravel(), int(described[:, packing.ID_COUNT].sum())
+    return _outline(features, tuple((shape, size, False) for shape, size in bags))
 
 
-def _packed(
-    outline: _Outline, described: np.ndarray, count: int, inputs: Sequence[Input], types: NumberTypes
-) -> Plan | None:
-    """The plan of `count` ids, or None if any is wrong. Only the weights are taken from `inputs`."""
+def _packed(outline: _Outline, inputs: Sequence[_Tensors], types: NumberTypes) -> Plan | None:
+    """The plan, or None if an id is wrong."""
     declared, segments, blocks, bags, weighted = outline
+    described: list[int] = []
+    count = 0
+    for values, offsets, _ in inputs:
+        described += values.data_ptr(), 0 if offsets is None else offsets.data_ptr(), values.numel()
+        count += described[-1]
     if count > MAX_IDS or bags > MAX_IDS:
         raise ValueError(
             f"{count:,} ids in {bags:,} bags in one call, for tables of one width; "
@@ -113,7 +102,7 @@ def _packed(
     gains = _weights(inputs, count, types.gains) if weighted else _NO_GAINS[types.gains]
     tasks = np.zeros((count // packing.IDS_PER_TASK + len(segments) + 1, packing.TASK_FIELDS), np.int64)
     threads = threads_for(count // 2)
-    packing.pack(threads, (described, declared, ids, bounds, gains, tasks))
+    packing.pack(threads, (np.array(described, np.int64), declared, ids, bounds, gains, tasks))
     if tasks.item(-1, packing.IS_FAULTY):
         return None
     if tasks.item(-1, packing.HAS_DROPPED):
@@ -124,10 +113,10 @@ def _packed(
     return Plan(ids, bounds, gains, segments, blocks, weighted)
 
 
-def _weights(inputs: Sequence[Input], count: int, dtype: type) -> np.ndarray:
+def _weights(inputs: Sequence[_Tensors], count: int, dtype: type) -> np.ndarray:
     """Room for a gain for each id, with the weights that were given in their places."""
     gains, start = FOR_PLANS.empty((count,), dtype), 0
-    for values, _, weights, *_ in inputs:
+    for values, _, weights in inputs:
         stop = start + values.numel()
         if weights is not None:
             torch.from_numpy(gains[start:stop]).view(weights.shape).copy_(weights.detach().cpu())
@@ -147,9 +136,15 @@ def _outline(
         feature, length = bound.feature, bound.feature.max_sequence_length or 0
         combiner = combiners.CODES[bound.combiner] if feature.is_combined else combiners.SUM
         has_padding = feature.padding_id is not None
-        declared.append(
-            (bound.length, has_padding, feature.padding_id or 0, combiner, length, _KEEP[feature.keep], bags)
+        declaration = (
+            bound.length,
+            has_padding,
+            feature.padding_id or 0,
+            combiner,
+            length,
+            _KEEP[feature.keep],
         )
+        declared.append((*declaration, bags, math.prod(shape), has_weights))
         weighted |= has_weights or (combiner != combiners.SUM and bag_size != 1)
         fixed_size = 0 if has_padding or length else bag_size
 

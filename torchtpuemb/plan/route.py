@@ -38,7 +38,7 @@ def routes_of(plan: Plan, sizing: Sizing, keep_repeats: bool, partial_sums: bool
     """The route of each local shard's part of a plan.
 
     It asks for each distinct row once, or, where that moves less and `partial_sums` allows, for each
-    owner's part of each bag.
+    owner's sum of each bag.
     """
     partition, pieces = sizing.partition, Pieces(plan, sizing.local_shards)
     if keep_repeats:
@@ -53,7 +53,7 @@ def routes_of(plan: Plan, sizing: Sizing, keep_repeats: bool, partial_sums: bool
 
 
 def _located(plan: Plan, partition: Partition) -> tuple[np.ndarray, np.ndarray]:
-    return partition.locate_runs(plan.segments[:, TABLE].copy(), plan.ids_in_segments(), plan.ids)
+    return partition.locate_segments(plan.segments[:, TABLE].copy(), plan.ids_in_segments(), plan.ids)
 
 
 def _ask_for_distinct_rows(pieces: Pieces, partition: Partition) -> list[Route]:
@@ -65,10 +65,10 @@ def _ask_for_distinct_rows(pieces: Pieces, partition: Partition) -> list[Route]:
     for source in range(pieces.sources):
         requests = []
         for owner, by_segment in enumerate(demand.asked_by_segment[:, :, source]):
-            run_tables, run_counts = np.tile(tables, len(by_segment)), by_segment.ravel()
+            segment_tables, segment_counts = np.tile(tables, len(by_segment)), by_segment.ravel()
             rows = asked[starts[owner, source] :][: counts[owner, source]]
-            rows -= np.repeat(partition.starts[run_tables], run_counts)
-            requests.append(Plan.of_single_ids(rows, run_tables, run_counts))
+            rows -= np.repeat(partition.starts[segment_tables], segment_counts)
+            requests.append(Plan.of_single_ids(rows, segment_tables, segment_counts))
         routes.append(Route(requests, pieces.plan_of(source, replies).with_table(0)))
     return routes
 

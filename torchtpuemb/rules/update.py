@@ -43,9 +43,9 @@ class Update:
 
     def scalars_as(self, dtype: torch.dtype, send: Callable[[Tensor], Tensor]) -> Tensor:
         """`scalars` where `send` puts them. They make the trip once."""
-        if (dtype, send) not in self._sent:
-            self._sent[dtype, send] = send(self.scalars.to(dtype))
-        return self._sent[dtype, send]
+        if (sent := self._sent.get((dtype, send))) is None:
+            sent = self._sent[dtype, send] = send(self.scalars.to(dtype))
+        return sent
 
     def run(self, gradient: Tensor, states: Sequence[Tensor], scalars: Sequence[Tensor]) -> list[Tensor]:
         """The new `states` (the weight, then the slots), given `scalars` on their device."""

@@ -37,8 +37,8 @@ def unwrapped_names(model: nn.Module) -> Callable[[str], str]:
     }
 
     def unwrapped(path: str) -> str:
-        parts = tuple(path.split("."))
-        return ".".join(part for end, part in enumerate(parts, 1) if parts[:end] not in hidden)
+        names = tuple(path.split("."))
+        return ".".join(name for end, name in enumerate(names, 1) if names[:end] not in hidden)
 
     return unwrapped
 

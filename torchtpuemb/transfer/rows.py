@@ -16,9 +16,9 @@ from torchtpuemb.storage.rounding import check_range
 from torchtpuemb.storage.view import empty_tables, exchange_of, span_of, storage_dtype_of, team_of
 from torchtpuemb.transfer import catalog
 from torchtpuemb.transfer.catalog import NamedTable, TableState
+from torchtpuemb.transfer.givers import Givers, Selection, givers_of
 from torchtpuemb.transfer.id_list import GivenIds, IdList
 from torchtpuemb.transfer.shards import Shard, Strategy, strategy_of
-from torchtpuemb.transfer.sources import Selection, Sources, sources_of
 
 Array = Tensor | np.ndarray
 Ids = range | np.ndarray
@@ -182,30 +182,30 @@ class Transfer:
             raise ValueError(f"every rank must give the same step, but they give {steps}")
         step = next(iter(steps), None)
         calls = [
-            (part, given, sources_of(self.team, part.state.table, selections, given))
+            (part, given, givers_of(self.team, part.state.table, selections, given))
             for part, given, selections in zip(parts, values, self._selections_of_ranks(parts), strict=True)
         ]
-        checked_keys = [self._keys_of_sources(*call) for call in calls]
+        checked_keys = [self._keys_of_givers(*call) for call in calls]
         with self.team.together():  # there may be no room for new slots
             for part in parts:
                 part.state.check_step(step)
             targets = [part.state.tensors() for part in parts]
-        for (part, given, sources), keys, tensors in zip(calls, checked_keys, targets, strict=True):
+        for (part, given, givers), keys, tensors in zip(calls, checked_keys, targets, strict=True):
             key_map = part.state.key_map
-            for selection, ranks in sources.items():
+            for selection, ranks in givers.items():
                 rows = key_map.insert(keys[selection]) if key_map else _rows(part.state, selection)
                 for name, tensor in tensors.items():
                     self._write(tensor, rows, given and given[name], ranks)
             part.state.set_step(step)
 
-    def _keys_of_sources(
-        self, part: Part, given: Values | None, sources: Sources
+    def _keys_of_givers(
+        self, part: Part, given: Values | None, givers: Givers
     ) -> dict[Selection, np.ndarray]:
         """The keys that each rank loads. Every rank has the whole map, so it needs them all."""
         if not part.state.key_map:
             return {}
         of_ranks = self.team.gather(given and given[KEYS])
-        keys = {selection: of_ranks[ranks[0]] for selection, ranks in sources.items()}
+        keys = {selection: of_ranks[ranks[0]] for selection, ranks in givers.items()}
         check_fit(part.state.key_map, list(keys.values()))
         return keys
 

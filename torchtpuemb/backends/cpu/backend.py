@@ -2,17 +2,16 @@
 
 import dataclasses
 import functools
-import itertools
 from collections import defaultdict
-from collections.abc import Collection, Hashable, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Hashable, Iterable, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from torchtpuemb._parallel import threads_for
-from torchtpuemb._recycling import Recycler
+from torchtpuemb._recycling import WORTH_RECYCLING, Recycler
 from torchtpuemb.backends.backend import Backend, Pooling, States
 from torchtpuemb.backends.cpu import kernels
 from torchtpuemb.backends.cpu.inner_loop import ASSIGN, inner_loop
@@ -30,7 +29,8 @@ from torchtpuemb.storage.view import TableView, exchange_of, span_of, stack_id, 
 _MOST_PENDING = 8  # lookups whose gradients wait as they are; more are summed, to bound the memory
 _MOST_KEPT = 8  # buffers of outputs, and as many of gradients
 _NO_ROUNDING = np.empty((0, 4), np.int64)
-_PLAIN_TYPES = {Tensor, torch.nn.Parameter}
+
+_Pending = tuple[Plan, list[Tensor]]  # with its blocks' gradients, as matrices with contiguous rows
 
 
 class CpuSpace(RowSpace):
@@ -41,7 +41,7 @@ class CpuSpace(RowSpace):
         self.row_bytes = self.dim * self.dtype.itemsize
         # If outputs and gradients took turns in one memory, each would push the other out of the cache.
         self.output_memory, self.gradient_memory = Recycler(_MOST_KEPT), Recycler(_MOST_KEPT)
-        self._latest: tuple[Formula, torch.dtype, int, np.ndarray] | None = None
+        self._latest: tuple[Formula, torch.dtype, int, list[int]] | None = None
 
     def empty(self, memory: Recycler, shape: tuple[int, ...]) -> Tensor:
         return torch.from_numpy(memory.empty(shape, host_memory.NUMPY_TYPES[self.dtype]))
@@ -57,46 +57,46 @@ class CpuSpace(RowSpace):
             return self.assign
         return inner_loop(self.dim, self.dtype.itemsize, ASSIGN, half_terms=self.storage_dtype)
 
-    def loop_and_strides(self, formula: Formula, storage_dtype: torch.dtype) -> tuple[int, np.ndarray]:
-        """A formula's loop, and for each table the (address, stride) of its states, with addresses of 0."""
+    def loop_and_strides(self, formula: Formula, storage_dtype: torch.dtype) -> tuple[int, list[int]]:
+        """A formula's loop, and the (address, stride) of each table's states in turn, with addresses of 0."""
         latest = self._latest
         if latest is None or latest[0] is not formula or latest[1] is not storage_dtype:  # hashing is slow
-            strides = np.zeros((len(self.signatures), 2 * len(formula.per_row)), np.int64)
-            strides[:, 1::2] = np.where(formula.per_row, self.dtype.itemsize, self.row_bytes)
-            strides[:, 1] = self.dim * storage_dtype.itemsize
+            strides = [0, self.dim * storage_dtype.itemsize]
+            for per_row in formula.per_row[1:]:
+                strides += 0, self.dtype.itemsize if per_row else self.row_bytes
             half = None if storage_dtype is self.dtype else storage_dtype
             loop = inner_loop(self.dim, self.dtype.itemsize, formula, half_weight=half)
             self._latest = latest = formula, storage_dtype, loop, strides
-        return latest[2], latest[3].copy()
+        return latest[2], latest[3] * len(self.signatures)
 
-    def run(
+    def apply(
         self,
         loop: int,
         plan: Plan,
         blocks: list[Tensor],
-        states: np.ndarray,
+        states: list[int],
+        width: int,
         scalars: int = 0,
         roundings: np.ndarray = _NO_ROUNDING,
     ) -> None:
-        """Sum the blocks' gradient for each row that `plan` reads, and hand each sum to `loop`."""
-        addresses: list[int] = []
+        """Sum the blocks' gradient for each row that `plan` reads, and hand each sum to `loop`.
+
+        Args:
+            states: As `loop_and_strides` has them, for `width` states of each table.
+        """
+        addresses = states.copy()
         for block in blocks:
             addresses += block.data_ptr(), block.stride(0) * self.dtype.itemsize
+        places = np.array(addresses, np.int64), len(states), 2 * width, self.row_bytes
         kernels.update(
-            threads_for(len(plan.ids) * self.dim * states.shape[1] // 2),
-            (loop, *plan.arrays, np.array(addresses), self.row_bytes, states, scalars, roundings),
+            threads_for(len(plan.ids) * self.dim * width), (loop, *plan.arrays, *places, scalars, roundings)
         )
 
     def summed(self, plan: Plan, blocks: list[Tensor], length: int) -> Tensor:
         """The gradient of a table of `length` rows, all of which `plan` reads."""
         values = self.empty(self.gradient_memory, (length, self.dim))
-        self.run(self.assign, plan, blocks, np.array([[values.data_ptr(), self.row_bytes]]))
+        self.apply(self.assign, plan, blocks, [values.data_ptr(), self.row_bytes], 1)
         return values
-
-
-class _Pending(NamedTuple):
-    plan: Plan
-    blocks: list[Tensor]  # their gradients, as matrices with contiguous rows
 
 
 class BagGradients(SparseGradient):
@@ -120,13 +120,13 @@ class BagGradients(SparseGradient):
         plan = Plan.of_single_ids(
             rows - partition.starts[tables], tables[firsts], np.diff(firsts, append=len(rows))
         )
-        return BagGradients(gradient.space, [_Pending(plan, [summed.values.contiguous()])])
+        return BagGradients(gradient.space, [(plan, [summed.values.contiguous()])])
 
     def joined(self) -> tuple[Plan, list[Tensor]]:
         if len(self.lookups) == 1:
             return self.lookups[0]
-        plan = concatenate([lookup.plan for lookup in self.lookups])
-        return plan, [block for lookup in self.lookups for block in lookup.blocks]
+        plan = concatenate([plan for plan, _ in self.lookups])
+        return plan, [block for _, blocks in self.lookups for block in blocks]
 
     def listed(self) -> RowValues:
         if self._listed is None:
@@ -153,42 +153,35 @@ class CpuPooling(Pooling):
 
     def __init__(self, space: CpuSpace, plan: Plan) -> None:
         self._space, self._plan, self.ids = space, plan, len(plan.ids)
-        self.rows_read = lambda: [plan.distinct_rows(space.partition.starts)[0]]
+
+    def rows_read(self) -> list[np.ndarray]:
+        return [self._plan.distinct_rows(self._space.partition.starts)[0]]
 
     def pool(self, weights: Mapping[int, Tensor]) -> list[Tensor]:
-        found, _copies = _addresses(weights.values())
         addresses = [0] * len(self._space.signatures)
-        for number, address in zip(weights, found, strict=True):
-            addresses[number] = address
-        return self._pool(np.array(addresses), self._space.look_up, self._space.storage_dtype)
+        _copies = _write_addresses(addresses, weights.items())
+        return self._pool(addresses, self._space.look_up, self._space.storage_dtype)
 
     def combine(self, replies: Tensor) -> list[Tensor]:
-        return self._pool(np.array([replies.data_ptr()]), self._space.assign, self._space.dtype)
+        return self._pool([replies.data_ptr()], self._space.assign, self._space.dtype)
 
-    def _pool(self, tables: np.ndarray, loop: int, storage_dtype: torch.dtype) -> list[Tensor]:
-        space, plan = self._space, self._plan
-        blocks: list[Tensor] = []
-        addresses: list[int] = []
+    def _pool(self, addresses: list[int], loop: int, storage_dtype: torch.dtype) -> list[Tensor]:
+        """The blocks, from tables at these `addresses`. Those of the blocks are added to the list."""
+        space, plan, tables, blocks = self._space, self._plan, len(addresses), []
         for shape, columns in plan.blocks:
             blocks.append(space.empty(space.output_memory, (*shape, columns * space.dim)))
             addresses += blocks[-1].data_ptr(), columns * space.row_bytes
+        stored_bytes = space.dim * storage_dtype.itemsize
         kernels.pool(
-            threads_for((len(plan.ids) + plan.bags) * space.dim),
-            (
-                loop,
-                *plan.arrays,
-                np.array(addresses),
-                space.row_bytes,
-                tables,
-                space.dim * storage_dtype.itemsize,
-            ),
+            threads_for((len(plan.ids) + len(plan.offsets)) * space.dim),
+            (loop, *plan.arrays, np.array(addresses, np.int64), tables, space.row_bytes, stored_bytes),
         )
         return blocks
 
     def gradient(self, blocks: Sequence[Tensor], are_own: bool) -> SparseGradient:
         # Another holder may change them before `step()`: autograd can make one a dense layer's `grad` too.
-        kept = map(self._addressable if are_own else self._copy, blocks)
-        return BagGradients(self._space, [_Pending(self._plan, [*kept])])
+        kept = [self._addressable(block) if are_own else self._copy(block) for block in blocks]
+        return BagGradients(self._space, [(self._plan, kept)])
 
     def reply_gradient(self, blocks: Sequence[Tensor], length: int) -> Tensor:
         return self._space.summed(self._plan, [*map(self._addressable, blocks)], length)
@@ -197,7 +190,7 @@ class CpuPooling(Pooling):
         space = self._space
         plan = dataclasses.replace(self._plan, gains=NO_GAINS, weighted=False)  # 0 times infinity is not 0
         zeros = [space.zeros(block.columns).view(-1).expand(2, -1) for block in plan.blocks]
-        return BagGradients(space, [_Pending(plan, zeros)])  # with a stride of 0, every bag reads one row
+        return BagGradients(space, [(plan, zeros)])  # with a stride of 0, every bag reads one row
 
     def _addressable(self, block: Tensor) -> Tensor:
         """`block` as a matrix with contiguous rows."""
@@ -206,25 +199,28 @@ class CpuPooling(Pooling):
 
     def _copy(self, block: Tensor) -> Tensor:
         matrix = _by_position(block)
+        if type(matrix) is Tensor and matrix.numel() < WORTH_RECYCLING and matrix.layout is torch.strided:
+            return matrix.clone(memory_format=torch.contiguous_format)
         is_one_row = matrix.stride(0) == 0 and len(matrix)  # as in the gradient of a sum or a mean
         rows = matrix[:1] if is_one_row else matrix
         copy = self._space.empty(self._space.gradient_memory, rows.shape).copy_(rows)
         return copy.expand(matrix.shape) if is_one_row else copy
 
 
-def _addresses(tables: Collection[Tensor]) -> tuple[list[int], list[tuple[Tensor, Tensor]]]:
-    """Where this process's rows of each table are. One that is not contiguous comes with a copy that is."""
-    if _PLAIN_TYPES.issuperset(map(type, tables)) and all(map(Tensor.is_contiguous, tables)):
-        return list(map(Tensor.data_ptr, tables)), []
-    addresses, copies = [], []
-    for table in tables:
+def _write_addresses(out: list[int], tables: Iterable[tuple[int, Tensor]]) -> list[tuple[Tensor, Tensor]]:
+    """Write at each place where this process's rows of its table are.
+
+    A table that is not contiguous is returned, with the copy whose address was written.
+    """
+    copies = []
+    for place, table in tables:
         if isinstance(table, TableView):
-            addresses.append(table.span.stack.address(table.span.number))
+            out[place] = table.span.stack.address(table.span.number)
             continue
         if not table.is_contiguous():
             copies.append((table, table := table.contiguous()))
-        addresses.append(table.data_ptr())
-    return addresses, copies
+        out[place] = table.data_ptr()
+    return copies
 
 
 def _roundings(states: States, tables: int) -> np.ndarray:
@@ -248,12 +244,6 @@ def _is_addressable(tensor: Tensor) -> bool:
     return is_plain and tensor.data_ptr() != 0 and not tensor.is_neg()
 
 
-@functools.lru_cache(maxsize=256)
-def _places(tables: tuple[int, ...], states: int) -> np.ndarray:
-    """Where the addresses of these tables' states are among the (address, stride) pairs of all."""
-    return 2 * np.add.outer(np.multiply(tables, states), np.arange(states)).ravel()
-
-
 def _by_position(block: Tensor) -> Tensor:
     return block if block.dim() == 2 else block.reshape(-1, block.shape[-1])
 
@@ -263,6 +253,7 @@ class CpuBackend(Backend, device_type="cpu"):
 
     space_class = CpuSpace
     stacks_tables = takes_narrow_plans = False
+    index_dtype = torch.int64  # `index_add` is several times slower with 32 bits
     is_host = rebinds_parameters = True
 
     def memory(self) -> tuple[int, int] | None:
@@ -309,23 +300,27 @@ class CpuBackend(Backend, device_type="cpu"):
 
     def update_distinct(self, gradient: SparseGradient, states: States, update: Update) -> None:
         bags = BagGradients.of(gradient)
-        tensors, width = list(itertools.chain(*states.values())), len(update.formula.per_row)
-        storage_dtype = bags.space.dtype
-        if not _PLAIN_TYPES.issuperset(map(type, weights := tensors[::width])):
-            storage_dtype, *others = dict.fromkeys(map(storage_dtype_of, weights))
-            if others:  # one table's gradient was assigned to another
-                for table, own in states.items():
-                    self.update_distinct(bags, {table: own}, update)
-                return
-        loop, targets = bags.space.loop_and_strides(update.formula, storage_dtype)
-        scalars = update.scalars_as(bags.space.dtype, self.send)
-        roundings = _NO_ROUNDING if storage_dtype is bags.space.dtype else _roundings(states, len(targets))
-        addresses, copies = _addresses(tensors)
-        targets.ravel()[_places(tuple(states), width)] = addresses
-        bags.space.run(loop, *bags.joined(), targets, scalars.data_ptr(), roundings)
+        space, weights = bags.space, [own[0] for own in states.values()]
+        stored = {storage_dtype_of(one) if isinstance(one, TableView) else space.dtype for one in weights}
+        if len(stored) > 1:  # one table's gradient was assigned to another
+            for table, own in states.items():
+                self.update_distinct(bags, {table: own}, update)
+            return
+        storage_dtype, width = stored.pop(), len(update.formula.per_row)
+        loop, targets = space.loop_and_strides(update.formula, storage_dtype)
+        placed = [(2 * k, one) for table, own in states.items() for k, one in enumerate(own, table * width)]
+        copies = _write_addresses(targets, placed)
+        scalars = update.scalars_as(space.dtype, self.send)
+        roundings = (
+            _NO_ROUNDING if storage_dtype is space.dtype else _roundings(states, len(space.signatures))
+        )
+        space.apply(loop, *bags.joined(), targets, width, scalars.data_ptr(), roundings)
         for original, copy in copies:
             original.copy_(copy)
         torch.autograd.graph.increment_version(weights)
+
+    def first_maxima(self, plan: Plan, bags: Tensor, vectors: Tensor) -> Tensor:
+        return torch.from_numpy(kernels.first_maxima(vectors.contiguous().numpy(), plan.offsets))
 
     def update_dense(self, update: Update, operands: Sequence[Sequence[Tensor]]) -> None:
         by_dtype = defaultdict(list)  # None for those that the kernel cannot take

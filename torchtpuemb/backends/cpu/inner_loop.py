@@ -1,4 +1,4 @@
-"""The one loop that touches rows: sum a run of them, and apply a formula to the sum.
+"""The one loop that touches rows: sum some of them, and apply a formula to the sum.
 
 A lookup sums rows of a table and assigns them to the output. An update sums rows of the output's gradient
 and applies a rule to the table. The loop is compiled for each width and formula, and the kernels that call
@@ -46,16 +46,16 @@ def inner_loop(width: int, itemsize: int, formula: Formula, **halves: torch.dtyp
     targets_ahead = max(terms_ahead // len(formula.per_row), 2)
 
     def loop(
-        runs: int, starts: Any, terms: Any, last_term: int, base: int, stride: int,
+        sums: int, starts: Any, terms: Any, last_term: int, base: int, stride: int,
         gains: Any, weighted: int, rows: Any, targets: Any, scalars: int, salts: Any,
     ) -> None:  # fmt: skip
-        for run in range(runs):
-            prefetch_targets(key, (targets, rows[min(run + targets_ahead, runs - 1)]))
+        for number in range(sums):
+            prefetch_targets(key, (targets, rows[min(number + targets_ahead, sums - 1)]))
             total = zero_row(key, ())
-            for k in range(starts[run], starts[run + 1]):
+            for k in range(starts[number], starts[number + 1]):
                 prefetch_row(key, (base + stride * terms[min(k + terms_ahead, last_term)],))
                 add_row(key, (total, base + stride * terms[k], gains[k] if weighted else 1.0))
-            apply_formula(key, (total, targets, rows[run], scalars, salts[run] if rounds else 0))
+            apply_formula(key, (total, targets, rows[number], scalars, salts[number] if rounds else 0))
 
     # Loops that other processes compiled must not share a symbol.
     loop.__qualname__ = f"loop_{key:x}"

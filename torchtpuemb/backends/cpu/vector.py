@@ -222,9 +222,9 @@ def _emit_formula(emitter: _Emitter, gradient: Any, states: list[Any], scalars: 
         partial = cgutils.alloca_once_value(builder, ir.VectorType(emitter.number, lanes)([neutral] * lanes))
 
         def fold(column: Any, vector: Any) -> None:
-            (part,) = evaluate([operand], column, vector)
+            (values,) = evaluate([operand], column, vector)
             emitter.store(
-                emitter.operate(operation, emitter.load(partial, _I64(0), vector), part), partial, _I64(0)
+                emitter.operate(operation, emitter.load(partial, _I64(0), vector), values), partial, _I64(0)
             )
 
         emitter.each_chunk(fold)

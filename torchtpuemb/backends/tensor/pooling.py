@@ -60,15 +60,17 @@ class TensorPooling(Pooling):
             for size in lanes.stretches
         ]
         by_block: list[list[Tensor]] = [[] for _ in lanes.blocks]
-        for size, part in zip(lanes.stretches, _cut(self._weighted(by_id), lengths), strict=True):
+        for size, vectors in zip(lanes.stretches, _cut(self._weighted(by_id), lengths), strict=True):
             if size == RAGGED:
-                part = self._space.runtime.sum_runs(lanes.vectors(size), self._index(BAG_OF), part)
+                vectors = self._space.runtime.sum_runs(lanes.vectors(size), self._index(BAG_OF), vectors)
             elif size > 1:
-                part = part.view(lanes.vectors(size), size, dim).sum(1)
+                vectors = vectors.view(lanes.vectors(size), size, dim).sum(1)
             stretches = lanes.stretches[size]
-            for stretch, sums in zip(stretches, _cut(part, [one.vectors for one in stretches]), strict=True):
+            for stretch, sums in zip(
+                stretches, _cut(vectors, [one.vectors for one in stretches]), strict=True
+            ):
                 by_block[stretch.block].append(sums)
-        return [self._as_block(number, _join(parts)) for number, parts in enumerate(by_block)]
+        return [self._as_block(number, _join(slices)) for number, slices in enumerate(by_block)]
 
     def _as_block(self, number: int, by_lane: Tensor) -> Tensor:
         block, dim = self._lanes.blocks[number], self._space.dim
@@ -95,17 +97,17 @@ class TensorPooling(Pooling):
         lengths: list[list[int]] = [[] for _ in blocks]
         for stretch in itertools.chain(*lanes.stretches.values()):
             lengths[stretch.block].append(stretch.vectors)
-        parts = [iter(_cut(self._by_lane(k, block), lengths[k])) for k, block in enumerate(blocks)]
+        slices = [iter(_cut(self._by_lane(k, block), lengths[k])) for k, block in enumerate(blocks)]
         by_id = []
         for size, stretches in lanes.stretches.items():
-            part = _join([next(parts[stretch.block]) for stretch in stretches])
+            vectors = _join([next(slices[stretch.block]) for stretch in stretches])
             if size == RAGGED:
-                part = self._space.runtime.gather(
-                    part, Layout.plain(dim), self._index(BAG_OF), is_sorted=True
+                vectors = self._space.runtime.gather(
+                    vectors, Layout.plain(dim), self._index(BAG_OF), is_sorted=True
                 )
             elif size > 1:
-                part = part[:, None].expand(-1, size, dim).reshape(-1, dim)
-            by_id.append(part)
+                vectors = vectors[:, None].expand(-1, size, dim).reshape(-1, dim)
+            by_id.append(vectors)
         index = self._index(ADDS if ADDS in self._lineup.extents else READS)
         return self._space.zeros(length).index_add_(0, index, self._weighted(_join(by_id)))
 

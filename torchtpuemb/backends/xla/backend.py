@@ -41,6 +41,12 @@ class XlaBackend(TensorBackend, device_type="xla"):
     def __init__(self, device: torch.device) -> None:
         super().__init__(device)
         self._unapplied: list[weakref.ref[RowValues]] = []  # gradients since the last lookup or step
+        if not _torch.autograd_knows(device):
+            self.why_no_backward = (
+                "XLA was started after this process's first backward(), and autograd counts the devices only "
+                "once, so it cannot train there; call te.xla_device() or te.xla_mesh() at the start of the "
+                "program. A lookup under torch.no_grad() still works"
+            )
 
     @classmethod
     def start(cls) -> None:

@@ -36,7 +36,7 @@ def extend_clipping() -> None:
             return on_one_device(parameters, max_norm, norm_type, error_if_nonfinite, foreach)
         with torch.no_grad():
             of_host, of_device = (
-                utils.get_total_norm([one.grad for one in part], norm_type) for part in (on_host, on_device)
+                utils.get_total_norm([one.grad for one in group], norm_type) for group in (on_host, on_device)
             )
             # With an axis, since a scalar that happens to be 0 or 1 would be compiled into the program.
             norms = [of_device, of_host.reshape(1).to(of_device.device)]

@@ -25,7 +25,7 @@ class MeshExchange(Exchange):
         self.local_shards, self.spans_processes = self._spmd.local_shards, self._spmd.hosts > 1
         if self.local_shards[-1] - self.local_shards[0] >= len(self.local_shards):
             raise ValueError(
-                "each host gives one run of the batch, so its devices must be adjacent in the mesh; "
+                "each host gives one slice of the batch, so its devices must be adjacent in the mesh; "
                 "te.xla_mesh() orders them so"
             )
 

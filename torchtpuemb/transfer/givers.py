@@ -13,26 +13,26 @@ from torchtpuemb.transfer.id_list import IdList
 from torchtpuemb.transfer.shards import Shard
 
 Selection = Shard | IdList  # the rows that one rank names
-Sources = dict[Selection, list[int]]
+Givers = dict[Selection, list[int]]
 
 _CHECKSUM_ROWS = 4096  # copied at a time, if they are not contiguous
 
 
-def sources_of(
+def givers_of(
     team: Team,
     table: NamedTable,
     selections: Sequence[Selection],
     given: Mapping[str, Tensor | np.ndarray] | None,
-) -> Sources:
+) -> Givers:
     """The ranks that give each of the ranks' `selections`. It raises unless each row gets one value."""
     gives = team.gather(given is not None)
-    sources = {
+    givers = {
         named: [rank for rank, own in enumerate(selections) if own == named and gives[rank]]
         for named in _wanted(table, selections, gives)
     }
-    is_repeated = given is not None and len(sources.get(selections[team.rank], ())) > 1
+    is_repeated = given is not None and len(givers.get(selections[team.rank], ())) > 1
     checksums = team.gather({n: _checksum(v) for n, v in given.items()} if given and is_repeated else {})
-    for named, ranks in sources.items():
+    for named, ranks in givers.items():
         if not ranks:
             raise ValueError(
                 f"{table}: the state of {named} is None in every process that holds the table; "
@@ -44,7 +44,7 @@ def sources_of(
                     f"{table}: ranks {ranks[0]} and {rank} give different {name} for {named}; "
                     "give the state on one rank, and None on the others"
                 )
-    return sources
+    return givers
 
 
 def _wanted(table: NamedTable, selections: Sequence[Selection], gives: Sequence[bool]) -> list[Selection]:
