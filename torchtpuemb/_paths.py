@@ -83,10 +83,16 @@ def names_in(folder: AnyPath) -> list[str]:
     return []
 
 
+def remove_file(path: AnyPath) -> None:
+    """Remove a file, if it exists. A URL's own `unlink` would take brackets in its name for a pattern."""
+    with reaching(path), contextlib.suppress(FileNotFoundError):
+        path.unlink() if isinstance(path, Path) else path.fs.rm_file(path.path)
+
+
 def check_writable(folder: AnyPath) -> None:
     """Make a folder, and raise an `OSError` unless files can be written to it and removed."""
     make_folder(folder)
     with reaching(folder):
         probe = folder / f".torchtpuemb-{secrets.token_hex(8)}.probe"
         probe.write_bytes(b"")
-        probe.unlink()
+    remove_file(probe)

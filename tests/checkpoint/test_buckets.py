@@ -47,7 +47,7 @@ def save_and_be_killed(place, url):
 
 
 def test_a_chain_in_a_bucket_outlives_other_shards_and_a_kill(bucket, ranks):
-    url = f"{bucket}/runs/a b"
+    url = f"{bucket}/runs/lr [0.1]"
     (as_path(url) / "mine.txt").write_text("mine")
     ended = run_here(daily.day, url, 0)[1]
     (started, ended_next), _ = ranks.run(daily.day, url, 1)

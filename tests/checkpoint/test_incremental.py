@@ -154,6 +154,15 @@ def test_damage_to_an_earlier_save_is_found(tmp_path):
         run_here(daily.day, tmp_path, 1)
 
 
+def test_a_save_replaces_one_whose_header_is_damaged(tmp_path):
+    te.checkpoint.save(tmp_path, model := te.Embedding(50, 16))
+    (path,) = tmp_path.glob("*.safetensors")
+    path.write_bytes(path.read_bytes().replace(b"{", b"?", 1))
+    te.checkpoint.save(tmp_path, model, incremental=True)
+    te.checkpoint.load(tmp_path, loaded := te.Embedding(50, 16))
+    assert_same(loaded.weight, model.weight)
+
+
 def test_it_compares_with_what_is_there_and_not_with_what_this_model_saved(tmp_path):
     first, second = te.Embedding(50, 16), te.Embedding(50, 16)
     second.weight.data[5:] = first.weight.data[5:]

@@ -124,7 +124,9 @@ def test_under_another_algorithm_the_rows_come_and_the_slots_start_afresh(tmp_pa
     te.checkpoint.save(tmp_path, *(old := trained([te.KeyedTable("t", 5, 2)])))
     new = trained([te.KeyedTable("t", 5, 2)], rule=te.optim.Adam, lr=0.5)
     report = te.checkpoint.load(tmp_path, *new, strict=False)
-    assert report.skipped == {"the optimizer's state of t.tables.t.weight": "it is of adagrad, not of adam"}
+    assert report.skipped == {
+        "the optimizer's state of t.tables.t.weight": "it is of the rule adagrad, not of the rule adam"
+    }
     state = te.retrieve(*new, table_name="t")
     assert_same(state["parameters"], te.retrieve(*old, table_name="t")["parameters"])
     assert not state["momenta"].any() and new[1].param_groups[0]["lr"] == 0.5
@@ -137,6 +139,29 @@ def test_an_optimizer_or_an_extra_that_was_not_saved_is_reported(tmp_path):
     report = te.checkpoint.load(tmp_path, model, optimizer, extra=extra, strict=False)
     assert list(report.skipped) == ["extra 'schedule'", "the optimizer"]
     assert_same(model.state_dict(), saved.state_dict())
+
+
+def with_extras(layers, rows):
+    """After a step. Each layer has a param group, and both optimizers are extras."""
+    model = nn.ModuleDict({"table": te.Embedding(rows, 2), **{name: nn.Linear(2, 2) for name in layers}})
+    dense = torch.optim.Adam([{"params": model[name].parameters()} for name in layers])
+    extra = {"dense": dense, "rows": te.optim.Adagrad(model.table.parameters())}
+    sum(model[name](model.table(torch.arange(3))).square().sum() for name in layers).backward()
+    for optimizer in extra.values():
+        optimizer.step()
+    return model, extra | {"schedule": torch.optim.lr_scheduler.StepLR(dense, 3)}
+
+
+def test_optimizers_among_the_extras_are_matched_by_name_too(tmp_path):
+    (old, saved), (new, extra) = with_extras("bc", 5), with_extras("ab", 8)
+    te.checkpoint.save(tmp_path, old, extra=saved)
+    own = extra["dense"].state[new.a.weight]["exp_avg"].clone()
+    report = te.checkpoint.load(tmp_path, new, extra=extra, strict=False)
+    assert_same(extra["dense"].state[new.a.weight]["exp_avg"], own)
+    assert_same(extra["dense"].state[new.b.weight], saved["dense"].state[old.b.weight])
+    found, wanted = (te.retrieve(*pair, table_id=0) for pair in ((new, extra["rows"]), (old, saved["rows"])))
+    assert_same(found["accumulators"][:5], wanted["accumulators"])
+    assert list(report.skipped) == ["extra 'schedule'"]
 
 
 def test_where_everything_fits_it_is_a_strict_load(tmp_path):

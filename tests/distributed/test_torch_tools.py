@@ -105,6 +105,8 @@ def save_fsdp_alone(place, folder):
     model = Model(place, is_sharded=False)
     wanted = values(model)
     fully_shard(model.dense, mesh=init_device_mesh("cpu", (place.ranks,)))
+    with torch.no_grad():  # after which FSDP2 keeps the layers whole
+        model.eval()(torch.arange(3))
     te.checkpoint.save(folder, model)
     with pytest.raises(RuntimeError, match="ignored_params"):
         fully_shard(Model(place), mesh=init_device_mesh("cpu", (place.ranks,)))
@@ -148,6 +150,10 @@ def test_distributed_checkpoint_holds_tables_on_a_mesh(tmp_path):
 def zero_a_row(weight):
     weight.data.normal_(0, 0.02)
     weight.data[3] = 0
+    weight.data[-2].zero_()
+    weight.data[5:7].fill_(2)
+    weight.data[:, 1] = torch.arange(49.0)
+    weight.data.copy_(2 / (weight.data.abs() + 1).sqrt())
 
 
 INITIALIZERS = [

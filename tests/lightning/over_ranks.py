@@ -1,5 +1,6 @@
 """Runs with sharded tables under Fabric, and under Lightning's averaging, for other processes to import."""
 
+import copy
 import os
 
 import lightning
@@ -26,10 +27,16 @@ def with_fabric(place, load_from, last_step, save_to):
     schedule = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5)
     wrapped, optimizer = fabric.setup(model, optimizer)
     state = {"model": wrapped, "optimizer": optimizer, "schedule": schedule, "step": 0}
+    state |= {"other": copy.deepcopy(model), "norm": torch.nn.BatchNorm1d(1)}
+    state["norm"].running_mean.fill_(place.rank + 1)
     if load_from:
         with pytest.raises(KeyError, match="epoch"):
             fabric.load(load_from, state | {"epoch": 0})
-        assert fabric.load(load_from, state) == {"note": "of rank 0"}
+        untrained = values(model)
+        fabric.load(load_from, {"other": model})
+        torch.testing.assert_close(values(model), untrained)
+        assert fabric.load(load_from, dict(reversed(state.items())) | {"step": 0}) == {"note": "of rank 0"}
+        assert fabric.load(load_from, state) and state["norm"].running_mean == 1
     for step in range(state["step"], last_step):
         for half in range(2):
             with fabric.no_backward_sync(wrapped, enabled=not half):
@@ -49,27 +56,23 @@ class Averaged(Counting):
         super().__init__(dist.group.WORLD)
         self.rows_seen = []
 
-    def test_step(self, _):
+    def validation_step(self, _):
         self.rows_seen = te.retrieve(self, table_id=0)["parameters"].unique().tolist()
 
 
 def with_averaging(_place, folder):
-    """The rows that are tested after two steps, and those at the end of three more."""
+    """The rows that are scored after two steps, and those at the end of three more."""
     trainer, _ = counting_run("folder", 2, callbacks=[WeightAveraging()])
     trainer.callbacks.append(
         lightning.pytorch.callbacks.LambdaCallback(
             on_train_epoch_end=lambda trainer, _: trainer.save_checkpoint(folder / "last.ckpt")
         )
     )
-    trainer.fit(Averaged())
-    counting_run("folder", 0)[0].test(
-        tested := Averaged(), [0], ckpt_path=folder / "last.ckpt", verbose=False
-    )
-    counting_run("folder", 5, callbacks=[WeightAveraging()])[0].fit(
-        resumed := Averaged(), ckpt_path=folder / "last.ckpt"
-    )
-    return (
-        tested.rows_seen,
-        resumed.started_at,
-        te.retrieve(resumed, table_id=0)["parameters"].unique().tolist(),
-    )
+    trainer.fit(first := Averaged())
+    trainer.save_checkpoint(folder / "weights.ckpt", weights_only=True)
+    counting_run("folder", 0)[0].validate(first, [0], ckpt_path=folder / "last.ckpt", verbose=False)
+    trainer, _ = counting_run("folder", 5, callbacks=[WeightAveraging()])
+    trainer.fit(resumed := Averaged(), ckpt_path=folder / "last.ckpt")
+    ended = te.retrieve(resumed, table_id=0)["parameters"].unique().tolist()
+    trainer.validate(resumed, [0], ckpt_path=folder / "last.ckpt", verbose=False)
+    return first.rows_seen, resumed.started_at, ended, resumed.rows_seen

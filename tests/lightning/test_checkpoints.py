@@ -1,6 +1,9 @@
 """A kill, a full disk or another run loses no checkpoint, be it a file, a folder or a link."""
 
 import contextlib
+import threading
+from functools import partial
+from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 
 import faults
 import fsspec
@@ -10,6 +13,7 @@ from distributed.launch import Cluster
 from lightning.pytorch.plugins import AsyncCheckpointIO
 
 from torchtpuemb._paths import as_path, names_in
+from torchtpuemb.lightning._checkpoints import is_checkpoint_folder
 
 
 def cluster_of(ranks):
@@ -90,6 +94,19 @@ def test_a_file_reaches_a_url_and_comes_back(tmp_path, monkeypatch):
     assert module.started_at == 1 and not list(tmp_path.iterdir())
     trainer.strategy.remove_checkpoint(url)
     assert not fsspec.filesystem("memory").exists(url)
+
+
+def test_a_web_address_with_a_query_is_a_file(tmp_path):
+    trainer, module = counting_run("file", 1)
+    trainer.fit(module)
+    trainer.save_checkpoint(tmp_path / "one.ckpt")
+    with ThreadingHTTPServer(
+        ("127.0.0.1", 0), partial(SimpleHTTPRequestHandler, directory=tmp_path)
+    ) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        url = f"http://127.0.0.1:{server.server_port}/one.ckpt?download=true"
+        assert not is_checkpoint_folder(url)
+        server.shutdown()
 
 
 def test_a_plugin_that_saves_in_a_thread_still_works(tmp_path):

@@ -16,4 +16,4 @@ def test_fabric_trains_as_one_process_does_and_resumes_on_other_ranks(tmp_path):
 
 def test_an_average_is_saved_tested_and_resumed(tmp_path):
     with contextlib.closing(Cluster("ranks", 2)) as ranks:
-        assert ranks.run(over_ranks.with_averaging, tmp_path) == [([-1.5], 2, [-3])] * 2
+        assert ranks.run(over_ranks.with_averaging, tmp_path) == [([-1.5], 2, [-3], [-1.5])] * 2

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from upath import UPath
 
-from torchtpuemb._paths import AnyPath, make_folder, names_in, reaching
+from torchtpuemb._paths import AnyPath, make_folder, names_in, reaching, remove_file
 from torchtpuemb.checkpoint.directory import (
     MANIFEST,
     OWN_FILE,
@@ -103,11 +103,11 @@ class _InBucket(Draft):
         return self
 
     def __exit__(self, *_: object) -> None:
-        with contextlib.suppress(OSError), reaching(self.directory):  # what stays is a stray to the next save
+        with contextlib.suppress(OSError):  # what stays is a stray to the next save
             if self._needless is None:
                 self._needless = {name for name in self._own_files() if self.token in name}
-            if self._needless:
-                self.directory.fs.rm([(self.directory / name).path for name in self._needless])
+            for name in self._needless:
+                remove_file(self.directory / name)
 
     def commit(self, content: Manifest) -> None:
         unused = self._own_files() - files_of(content).keys()

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from torchtpuemb.backends import exchange_over
-from torchtpuemb.checkpoint.dtensors import is_dtensor
+from torchtpuemb.checkpoint.dtensors import spread_parameters
 from torchtpuemb.distributed.team import Team
 from torchtpuemb.optim.combined import Combined
 from torchtpuemb.optim.optimizer import RuleOptimizer
@@ -32,7 +32,7 @@ def is_table(value: object) -> bool:
 def team_of(model: nn.Module, extra: Mapping[str, Stateful]) -> Team:
     modules = [model, *(value for value in extra.values() if isinstance(value, nn.Module))]
     team = view.team_of(table.weight for module in modules for table in tables_of(module))
-    dense: list[Any] = [one for module in modules for one in module.parameters() if is_dtensor(one)]
+    dense = [one for module in modules for one in spread_parameters(module)]
     if dense and team.size == 1:
         team = exchange_over(dist.group.WORLD).team
     if other := next((size for one in dense if (size := one.device_mesh.size()) != team.size), None):

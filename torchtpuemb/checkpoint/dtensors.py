@@ -4,12 +4,20 @@ import importlib
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 
 def is_dtensor(value: object) -> bool:
     """It does not import the class, which takes longer than a small save."""
     return isinstance(value, Tensor) and hasattr(value, "device_mesh")
+
+
+def spread_parameters(module: nn.Module) -> list[Any]:
+    """The module's DTensors. FSDP2 hides those that a forward pass has gathered, so it is told to let go."""
+    for member in module.modules():
+        if hasattr(member, "unshard") and callable(reshard := getattr(member, "reshard", None)):
+            reshard()
+    return list(filter(is_dtensor, module.parameters()))
 
 
 def own_rows(tensor: Any) -> tuple[Tensor, Tensor] | None:

@@ -32,6 +32,11 @@ class Loaded:
     skipped: dict[str, str] = field(default_factory=dict)
     dropped_keys: dict[str, int] = field(default_factory=dict)
 
+    @property
+    def is_exact(self) -> bool:
+        """Whether everything fitted, as for a strict load."""
+        return not (self.new or self.gone or self.resized or self.skipped)
+
     def __str__(self) -> str:
         return "\n".join(
             [

@@ -24,6 +24,7 @@ _NARROWEST_WITH_FINGERPRINT = 64  # bytes
 _COMPARED_AT_ONCE = 1 << 19  # rows
 # Beyond any of these a chain is folded into a full save. A load holds every file open.
 _MOST_SAVES, _MOST_FILES, _MOST_GROWTH = 32, 512, 1.5
+_NEGLIGIBLE_BYTES = 1 << 20
 
 Changed = list[np.ndarray]  # the ids of this process's changed rows, in ascending chunks
 
@@ -43,49 +44,54 @@ def add_fingerprints(manifest: files.Manifest, streams: dict[str, Stream], spans
                 streams[key] = Stream(torch.int64, streams[name].shape[:1], blocks)
 
 
-def keep_only_changes(
+def only_changes(
     base: Reader, manifest: files.Manifest, streams: dict[str, Stream], spans: Mapping[str, Span], team: Team
-) -> None:
-    """Turn a full save into one that builds on `base`, unless that would make the chain costly."""
-    described, changes = manifest["tensors"], {}
+) -> tuple[files.Manifest, dict[str, Stream]]:
+    """A full save as one that builds on `base`, or as it is if that would make the chain costly."""
     with team.together():
-        for name, span in spans.items():
-            if name in streams and (stored := base.tensors.get(name)):
-                if (stored.dtype, list(stored.shape)) == (streams[name].dtype, described[name]["shape"]):
-                    changes[name] = _changed(span, stored, streams[name].shape[0])
-                else:
-                    changes[name] = None
-    # The ranks must agree on each tensor that is spread over them.
-    of_ranks = team.gather({name: changed is not None for name, changed in changes.items()})
-    names = [name for name in of_ranks[0] if all(theirs.get(name, True) for theirs in of_ranks)]
-    entries = {name: described[name] | {"changed": f"changed/{name}"} for name in names if name in described}
-    reduced = dict(streams)
-    for name, entry in entries.items():
-        if (changed := changes.get(name)) is not None:
-            reduced |= _streams_of_rows(name, entry, spans[name], changed)
-    in_use = {entry["ids"] for name, entry in described.items() if "ids" in entry and name not in entries}
-    for ids in {entry["ids"] for entry in entries.values() if "ids" in entry} - in_use:
-        del reduced[ids]
+        changes = {
+            name: _changed(span, base.tensors.get(name), streams[name])
+            for name, span in spans.items()
+            if name in streams
+        }
+    # A tensor builds on `base` only if it can in every rank that writes some of it.
+    verdicts = team.gather({name: changed is not None for name, changed in changes.items()})
+    chained = [name for name in verdicts[0] if all(theirs.get(name, True) for theirs in verdicts)]
 
+    tensors, reduced = dict(manifest["tensors"]), dict(streams)
+    for name in chained:
+        if (changed := changes.get(name)) is not None:
+            tensors[name] = tensors[name] | {"changed": f"changed/{name}"}
+            reduced |= _streams_of_rows(name, tensors[name], spans[name], changed)
+    all_ids = {entry["ids"] for entry in tensors.values() if "ids" in entry}
+    for unused in all_ids - {entry.get("ids") for entry in tensors.values() if "changed" not in entry}:
+        del reduced[unused]
     earlier = [
         {"files": save["files"], "tensors": needed}
         for save in files.saves_of(base.manifest)
-        if (needed := {name: save["tensors"][name] for name in names if name in save["tensors"]})
+        if (needed := {name: save["tensors"][name] for name in chained if name in save["tensors"]})
     ]
+    if _is_costly(earlier, reduced, streams, team):
+        return manifest, streams
+    return manifest | {"tensors": tensors, "earlier": earlier}, reduced
+
+
+def _is_costly(
+    earlier: list[files.Manifest], reduced: Mapping[str, Stream], full: Mapping[str, Stream], team: Team
+) -> bool:
+    """Whether a chain of the `earlier` saves and a `reduced` one is better replaced by the `full` one."""
     kept = [entry["bytes"] for save in earlier for entry in save["files"].values()]
-    sizes = team.gather([sum(stream.size for stream in each.values()) for each in (streams, reduced)])
-    full_bytes, own_bytes = map(sum, zip(*sizes, strict=True))
-    is_costly = len(earlier) >= _MOST_SAVES or len(kept) + team.size > _MOST_FILES
-    if not (is_costly or sum(kept) + own_bytes > max(_MOST_GROWTH * full_bytes, full_bytes + (1 << 20))):
-        described |= entries
-        manifest["earlier"] = earlier
-        streams.clear()
-        streams |= reduced
+    sizes = team.gather([sum(stream.size for stream in each.values()) for each in (reduced, full)])
+    added, replacement = map(sum, zip(*sizes, strict=True))
+    is_large = sum(kept) + added > max(_MOST_GROWTH * replacement, replacement + _NEGLIGIBLE_BYTES)
+    return is_large or len(earlier) >= _MOST_SAVES or len(kept) + team.size > _MOST_FILES
 
 
-def _changed(span: Span, stored: Stored, count: int) -> Changed | None:
-    """None if so many of this process's `count` rows have changed that all are better written."""
-    saved, changed = stored.fingerprints(), []
+def _changed(span: Span, stored: Stored | None, whole: Stream) -> Changed | None:
+    """None if this process's rows are better written `whole`: the tensor is another, or most have changed."""
+    if stored is None or (stored.dtype, stored.shape) != (whole.dtype, (span.length, *whole.shape[1:])):
+        return None
+    saved, changed, count = stored.fingerprints(), [], whole.shape[0]
     room = count * stored.row_bytes * 3 // (4 * (stored.row_bytes + 8))
     for ids in span.local_ids(_COMPARED_AT_ONCE):
         if room < 0 and span.stack.exchange.hosts_in_whole == 1:  # else all must go on to run one program

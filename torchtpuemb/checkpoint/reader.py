@@ -67,6 +67,8 @@ class Stored(NamedTuple):
     def _merged(
         self, row_bytes: int, reader_of: Callable[[Piece], Callable[[int, Tensor], Tensor]]
     ) -> RowSource:
+        if sum(piece.file.rows(self.name) for piece in self.pieces) < self.shape[0]:
+            raise ValueError(f"the files lack some rows of {self.name}; restore the checkpoint from a copy")
         block = max(min(_HELD_BYTES // len(self.pieces), _CHUNK_BYTES) // (row_bytes + 8), 1)
         cursors = [_Cursor(piece, self.name, reader_of(piece), block) for piece in self.pieces]
 

@@ -10,7 +10,7 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from torchtpuemb._paths import PathOrUrl, as_path
-from torchtpuemb.checkpoint import contents, dtensors, tree
+from torchtpuemb.checkpoint import contents, tree
 from torchtpuemb.checkpoint.contents import Stateful
 from torchtpuemb.checkpoint.fit import Fill, Fit, Loaded
 from torchtpuemb.checkpoint.reader import Reader
@@ -97,22 +97,12 @@ def _explained(reader: Reader) -> Iterator[None]:
 class _SavedExtra:
     """An object of the user's, and its saved state."""
 
-    def __init__(self, reader: Reader, saved: dict[str, Any], name: str, value: Stateful) -> None:
+    def __init__(self, reader: Reader, saved: dict[str, Any], value: Stateful) -> None:
         self._reader, self._value, self._saved = reader, value, saved
-        # A scheduler or a torch optimizer takes any other's state without complaint.
-        if isinstance(value, LRScheduler | Optimizer) and self._saved["class"] != type(value).__name__:
-            raise ValueError(f"extra {name!r} was a {self._saved['class']}, not a {type(value).__name__}")
 
     def restore(self, undo: contextlib.ExitStack) -> list[Fill]:
         undo.callback(self._value.load_state_dict, copy.deepcopy(self._value.state_dict()))
-        state = tree.decode(self._saved["state"], self._reader.read)
-        if isinstance(self._value, Optimizer):
-            parameters = (parameter for group in self._value.param_groups for parameter in group["params"])
-            keys = (key for group in state["param_groups"] for key in group["params"])
-            for key, parameter in zip(keys, parameters, strict=False):
-                if dtensors.is_dtensor(parameter) and (own := state["state"].get(key)):
-                    own |= {name: dtensors.spread_like(parameter, value) for name, value in own.items()}
-        self._value.load_state_dict(state)
+        self._value.load_state_dict(tree.decode(self._saved["state"], self._reader.read))
         return []
 
 
@@ -125,27 +115,49 @@ def _match(
     fit: Fit,
 ) -> list[_SavedExtra | SavedModule | SavedOptimizer]:
     """The things to restore, in order: first the user's objects, which cannot be checked beforehand."""
-    objects: list[_SavedExtra] = []
-    modules: list[SavedModule] = []
-    for name, value in extra.items():
+    found: dict[str, tuple[Reader, dict[str, Any]]] = {}
+    for name in extra:
         try:
-            own_reader, saved = reader.extra(name, team.rank, team.size)
-            if not isinstance(value, nn.Module):
-                objects.append(_SavedExtra(own_reader, saved, name, value))
-                continue
+            found[name] = reader.extra(name, team.rank, team.size)
         except ValueError as error:
             fit.skip(f"extra {name!r}", str(error))
-        else:
+
+    modules, optimizers, objects = [], [], []
+    for name, value in extra.items():
+        if name in found and isinstance(value, nn.Module):
+            own_reader, saved = found.pop(name)
             modules.append(SavedModule(own_reader, saved["state"], value, fit, f"{name}/"))
-    main = SavedModule(
-        reader, reader.manifest["model"], model, fit, trained=_quantization_in_optimizer(reader)
-    )
-    if optimizer is None:
-        return [*objects, *modules, main]
-    if reader.manifest["optimizer"] is None:
+    trained = _quantization_in_optimizer(reader)
+    modules.append(SavedModule(reader, reader.manifest["model"], model, fit, trained=trained))
+
+    for name, value in extra.items():
+        if name in found and isinstance(value, Optimizer) and "parameters" in found[name][1]:
+            optimizers.append(SavedOptimizer(*found.pop(name), value, model, modules, fit))
+    if optimizer is not None and (described := reader.manifest["optimizer"]):
+        optimizers.append(SavedOptimizer(reader, described, optimizer, model, modules, fit))
+    elif optimizer is not None:
         fit.skip("the optimizer", "it was saved without an optimizer")
-        return [*objects, *modules, main]
-    return [*objects, *modules, main, SavedOptimizer(reader, model, main, optimizer, fit)]
+
+    for name, (own_reader, saved) in found.items():
+        if difference := _difference(name, saved, extra[name], optimizers, fit.report):
+            fit.skip(f"extra {name!r}", difference)
+        else:
+            objects.append(_SavedExtra(own_reader, saved, extra[name]))
+    return [*objects, *modules, *optimizers]
+
+
+def _difference(
+    name: str, saved: dict[str, Any], value: Stateful, optimizers: list[SavedOptimizer], report: Loaded
+) -> str | None:
+    """What keeps a scheduler or an optimizer from its saved state. They would take any other's."""
+    if isinstance(value, LRScheduler | Optimizer) and saved["class"] != type(value).__name__:
+        return f"extra {name!r} was a {saved['class']}, not a {type(value).__name__}"
+    if isinstance(value, Optimizer) and not report.is_exact:  # of format 1
+        return f"extra {name!r} knows its parameters only by position, and the model has changed"
+    changed = [one.optimizer for one in optimizers if not one.keeps_groups]
+    if isinstance(value, LRScheduler) and any(value.optimizer is other for other in changed):
+        return f"the optimizer of extra {name!r} has other param groups"
+    return None
 
 
 def _quantization_in_optimizer(reader: Reader) -> dict[str, Quantization]:

@@ -6,7 +6,6 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -135,10 +134,6 @@ class SavedModule:
             if (dtype := storage_dtype_of(table)) is torch.float16 and stored.dtype is not dtype:
                 for chunk in stored.chunks():
                     check_range(key, chunk, dtype)
-
-    def sources_of(self, table: Tensor) -> np.ndarray | None:
-        """The `sources` of a table's fill, which its slots share."""
-        return next((fill.sources for fill in self.fills.values() if fill.target is table), None)
 
     def restore(self, undo: contextlib.ExitStack) -> list[Fill]:
         """Load all but the tables and their keys, which change only once their rows have."""

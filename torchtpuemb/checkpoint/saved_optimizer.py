@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -24,22 +24,37 @@ class SavedOptimizer:
     """What an optimizer will take from a saved state. Making one changes nothing, and reads no values.
 
     Args:
-        module: What the `model` will take. A parameter's state comes only with its values.
+        saved: What the manifest says of it.
+        modules: What the `model` and the extras will take. A parameter's state comes only with its values.
     """
 
     def __init__(
-        self, reader: Reader, model: nn.Module, module: SavedModule, optimizer: Optimizer, fit: Fit
+        self,
+        reader: Reader,
+        saved: dict[str, Any],
+        optimizer: Optimizer,
+        model: nn.Module,
+        modules: Sequence[SavedModule],
+        fit: Fit,
     ) -> None:
-        self._reader, self._module, self._optimizer = reader, module, optimizer
-        saved, described = reader.manifest["optimizer"], contents.trained(model, optimizer)
+        self._reader, self._modules, self.optimizer = reader, modules, optimizer
+        described = contents.trained(model, optimizer)
         for then, now in itertools.zip_longest(saved["parameters"], described):
             if then != now:
                 fit.allow(f"its optimizer has {_show(then)} where this one has {_show(now)}")
         self._saved, self._then = tree.entries(saved["state"]), saved["parameters"]
         self._members = [parameter for group in optimizer.param_groups for parameter in group["params"]]
-        self._left = {id(value) for value in module.left.values()} - set(map(id, module.taken.values()))
+        self._left = {id(value) for module in modules for value in module.left.values()}
+        self._left -= {id(value) for module in modules for value in module.taken.values()}
         # For each parameter, the position of the saved one whose state it takes.
         self._sources = [self._find(position, now, fit) for position, now in enumerate(described)]
+        # Whether each param group is the saved one of its number, as a scheduler's state assumes.
+        self.keeps_groups = {now["group"] for now in described} == {
+            then["group"] for then in self._then
+        } and all(
+            source is None or self._then[source]["group"] == now["group"]
+            for source, now in zip(self._sources, described, strict=True)
+        )
         if isinstance(optimizer, RowOptimizer):
             outline = self._state_dict(self._outline, self._outline_slots)
             # The settings were checked when they were set, and those that are tensors are not read yet.
@@ -61,8 +76,8 @@ class SavedOptimizer:
         if (found := next(named, None)) is None:
             difference = "the saved optimizer did not train it"
         elif (then := self._then[found])["algorithm"] != now["algorithm"]:
-            difference = f"it is of {then['algorithm']}, not of {now['algorithm']}"
-        elif then["shape"] != now["shape"] and not catalog.rule_owner(self._optimizer, parameter):
+            difference = f"it is of {_algorithm(then)}, not of {_algorithm(now)}"
+        elif then["shape"] != now["shape"] and not catalog.rule_owner(self.optimizer, parameter):
             difference = f"{now['algorithm']} is not of te.optim, so its state cannot be resized"
         else:
             return found
@@ -86,11 +101,11 @@ class SavedOptimizer:
         whole["state"] = {key: tree.decode(states[key], read) for key in states.keys() - keys}
         whole["param_groups"] = self._groups(whole["param_groups"])
         for position, (parameter, source) in enumerate(zip(self._members, self._sources, strict=True)):
-            has_slots = catalog.rule_owner(self._optimizer, parameter) is not None
+            has_slots = catalog.rule_owner(self.optimizer, parameter) is not None
             if source is None:
                 # Slots that are of other rows than those loaded would spoil their updates.
-                if parameter in self._optimizer.state and (id(parameter) in self._left or not has_slots):
-                    whole["state"][position] = dict(self._optimizer.state[parameter])
+                if parameter in self.optimizer.state and (id(parameter) in self._left or not has_slots):
+                    whole["state"][position] = dict(self.optimizer.state[parameter])
             elif keys[source] in states:
                 read_own = (
                     self._reader.tensors.get if has_slots else functools.partial(read, parameter=parameter)
@@ -104,7 +119,7 @@ class SavedOptimizer:
     def _groups(self, saved: list[dict[str, Any]]) -> list[dict[str, Any]]:
         """A param group takes the settings of the saved one that all its states come from, if one does."""
         groups, first = [], 0
-        for number, now in enumerate(self._optimizer.param_groups):
+        for number, now in enumerate(self.optimizer.param_groups):
             positions = range(first, first := first + len(now["params"]))
             sources = [
                 source for source in self._sources[positions.start : positions.stop] if source is not None
@@ -136,16 +151,24 @@ class SavedOptimizer:
             streamed.append((table, slots))
             return self._slots(table)  # given its own slots, it keeps them
 
-        self._optimizer.load_state_dict(self._state_dict(self._read, own_slots))
+        self.optimizer.load_state_dict(self._state_dict(self._read, own_slots))
+        sources = {
+            id(fill.target): fill.sources for module in self._modules for fill in module.fills.values()
+        }
         return [
-            Fill(slot, slots[name], self._module.sources_of(table))
+            Fill(slot, slots[name], sources.get(id(table)))
             for table, slots in streamed
             for name, slot in self._slots(table).items()
         ]
 
     def _slots(self, table: Tensor) -> dict[str, Tensor]:
-        owner = catalog.rule_owner(self._optimizer, table)
+        owner = catalog.rule_owner(self.optimizer, table)
         return owner.slots(table) if owner else {}
+
+
+def _algorithm(parameter: Described) -> str:
+    """Ours have their protos' names, in lower case, and others those of their classes."""
+    return f"{'the rule' if parameter['algorithm'].islower() else 'the optimizer'} {parameter['algorithm']}"
 
 
 def _show(parameter: Described | None) -> str:

@@ -84,7 +84,7 @@ def write(
         if previous:
             with team.together():
                 base = held.enter_context(contextlib.closing(Reader(path, previous)))
-            increments.keep_only_changes(base, manifest, streams, to_compare or {}, team)
+            manifest, streams = increments.only_changes(base, manifest, streams, to_compare or {}, team)
         name, size = files.data_file(token, team.rank), sum(stream.size for stream in streams.values())
         with team.together(), progress_bar("Saving", size, team.rank) as bar:
             written = tensor_file.write(path / name, streams, bar.update)
@@ -97,11 +97,16 @@ def write(
 
 
 def _if_whole(path: AnyPath, manifest: files.Manifest | None) -> files.Manifest | None:
-    """`manifest`, unless one of its files is missing or cut short, which only a full save mends."""
-    with contextlib.suppress(FileNotFoundError, ValueError):
-        if manifest and files.open_files(path, manifest):
-            return manifest
-    return None
+    """`manifest`, unless one of its files is missing or unreadable, which only a full save mends."""
+    if manifest is None:
+        return None
+    try:
+        for stored in Reader(path, manifest).tensors.values():
+            for piece in stored.pieces if stored.shape else ():
+                piece.file.rows(stored.name)  # which reads the header
+    except (FileNotFoundError, ValueError, KeyError):
+        return None
+    return manifest
 
 
 def _spans(manifest: files.Manifest, tensors: Mapping[str, Tensor], team: Team) -> dict[str, Span]:
@@ -147,6 +152,8 @@ def _describe(
             "class": type(value).__name__,
             "state": encoder.encode(state, f"extra/{name}"),
         }
+        if isinstance(value, Optimizer):
+            manifest["extra"][name]["parameters"] = contents.trained(model, value)
     for table in catalog.tables_of(model):
         state = optimizer.state.get(table.weight, {}) if optimizer else {}
         slots = {

@@ -14,15 +14,17 @@ from lightning.pytorch.callbacks import ModelCheckpoint, WeightAveraging
 from lightning.pytorch.plugins import TorchCheckpointIO
 from lightning.pytorch.strategies import SingleDeviceStrategy, Strategy
 from lightning.pytorch.trainer.states import TrainerFn
+from lightning.pytorch.utilities import rank_zero_warn
 from lightning_utilities import apply_to_collection
 from torch import Tensor, nn
 from upath import UPath
 
 import torchtpuemb as te
 from torchtpuemb import _torch
-from torchtpuemb._paths import AnyPath, PathOrUrl, as_path, check_writable, is_url
+from torchtpuemb._paths import AnyPath, PathOrUrl, as_path, check_writable, is_url, remove_file
 from torchtpuemb.backends.xla import xla
 from torchtpuemb.checkpoint import contents, directory, tree
+from torchtpuemb.checkpoint.fit import Loaded
 from torchtpuemb.checkpoint.reader import Reader
 from torchtpuemb.checkpoint.restoring import restore
 from torchtpuemb.lightning import _in_buckets, _replacing
@@ -32,6 +34,7 @@ from torchtpuemb.storage.view import exchange_of
 
 _TRAINER = "lightning"  # the extra that holds the loops, callbacks, schedulers and hyperparameters
 _AVERAGE = "average"  # the extra that holds the averaged model of a `WeightAveraging`
+_UNAVERAGED = "current_model_state"  # where that callback moves the model's own state to
 
 
 @dataclass
@@ -62,7 +65,14 @@ def has_sharded_tables(module: nn.Module) -> bool:
 
 
 def is_checkpoint_folder(path: Any) -> bool:
-    return path is not None and directory.has_checkpoint(as_path(path))
+    has_query = is_url(path or "") and "?" in str(path)  # which no name can be added to
+    return path is not None and not has_query and directory.has_checkpoint(as_path(path))
+
+
+def warn_of(report: Loaded) -> None:
+    """Say what a load that was not strict has left out, since its caller returns no report."""
+    if not report.is_exact:
+        rank_zero_warn(f"The checkpoint fits only in part:\n{report}")
 
 
 def _on_host(checkpoint: dict[str, Any]) -> dict[str, Any]:
@@ -78,7 +88,8 @@ def _folder_for(path: AnyPath) -> Iterator[bool]:
     """Around the save of a folder that replaces whatever is at `path`: whether it is written in place."""
     if isinstance(path, UPath):
         yield True
-        _in_buckets.remove_file(path)
+        if path.is_file():
+            remove_file(path)
     elif _replacing.is_folder(path):
         try:
             yield True
@@ -95,6 +106,8 @@ class ShardedCheckpoints(Strategy):
     Either gets its name only when it is whole. Lightning would write a file to the system's temporary folder,
     and copy it over the old one from there.
     """
+
+    incremental_saves = False  # whether a folder that is saved over, as last.ckpt is, takes only what changed
 
     lightning_module: Any
     _reader: Reader | None = None  # of the folder that is being loaded
@@ -166,8 +179,14 @@ class ShardedCheckpoints(Strategy):
                 self._optimizers_to_store() if "optimizer_states" in checkpoint else (None, {})
             )
             folder = path if is_in_place or isinstance(path, UPath) else _replacing.draft_of(path)
-            extra = {_TRAINER: Note(pickled), **others, **self._average()}
-            te.checkpoint.save(folder, self.lightning_module, optimizer, extra=extra, incremental=True)
+            extra = {
+                _TRAINER: Note(pickled),
+                **others,
+                **(self._average() if _UNAVERAGED in checkpoint else {}),
+            }
+            te.checkpoint.save(
+                folder, self.lightning_module, optimizer, extra=extra, incremental=self.incremental_saves
+            )
             with team.together():
                 drafting.close()
 
@@ -182,18 +201,13 @@ class ShardedCheckpoints(Strategy):
     def _trainer_state(self, checkpoint: dict[str, Any]) -> bytes:
         """All of `checkpoint` but the model and the optimizers, pickled."""
         given, self._weights_given = self._weights_given, {}
-        # `WeightAveraging` has put the average there, and the model's own state under another key.
-        weights = checkpoint["current_model_state" if self._average() else "state_dict"]
+        weights = checkpoint[_UNAVERAGED if _UNAVERAGED in checkpoint and self._average() else "state_dict"]
         if weights.keys() != given.keys() or any(weights[name] is not given[name] for name in given):
             raise ValueError(
                 "an on_save_checkpoint hook changed checkpoint['state_dict'], but sharded tables are saved "
                 "straight from the module; keep its changes under another key"
             )
-        rest = {
-            key: value
-            for key, value in checkpoint.items()
-            if key not in ("state_dict", "current_model_state")
-        }
+        rest = {key: value for key, value in checkpoint.items() if key not in ("state_dict", _UNAVERAGED)}
         if "optimizer_states" in rest:
             rest["optimizer_states"] = []  # Lightning looks for the key before it asks to load them
         if isinstance(settings := rest.get("hyper_parameters"), dict):
@@ -238,7 +252,7 @@ class ShardedCheckpoints(Strategy):
         if self.lightning_module is not None and (average := self._average()):
             # The callback loads these, which changes nothing: the folder is read into both models afterwards.
             checkpoint["state_dict"] = average[_AVERAGE].state_dict()
-            checkpoint["current_model_state"] = self.lightning_module.state_dict()
+            checkpoint[_UNAVERAGED] = self.lightning_module.state_dict()
         return checkpoint, reader
 
     def load_model_state_dict(self, checkpoint: Mapping[str, Any], strict: bool = True) -> None:
@@ -254,18 +268,21 @@ class ShardedCheckpoints(Strategy):
         if self._reader is None:
             super().load_optimizer_state_dict(checkpoint)
         else:
-            (optimizer, others), average = self._optimizers_to_store(), self._average()
-            has_average = _AVERAGE in self._reader.manifest["extra"]
-            self._restore(self._reader, optimizer, others | (average if has_average else {}))
-            if average and not has_average:
-                average[_AVERAGE].load_state_dict(self.lightning_module.state_dict())
+            self._restore(self._reader, *self._optimizers_to_store())
 
     def _restore(self, reader: Reader, optimizer: Any, others: dict[str, Any]) -> None:
-        self._reader = None
-        restore(reader, self.lightning_module, optimizer, others, self.lightning_module.strict_loading)
+        self._reader, module, average = None, self.lightning_module, self._average()
+        has_average = _AVERAGE in reader.manifest["extra"]
+        warn_of(
+            restore(
+                reader, module, optimizer, others | (average if has_average else {}), module.strict_loading
+            )
+        )
+        if average and not has_average:
+            average[_AVERAGE].load_state_dict(module.state_dict())
 
     def _optimizers_to_store(self) -> tuple[Any, dict[str, Any]]:
-        """The optimizer of the tables, whose slots are streamed, and the others as extras."""
+        """The optimizer of the tables, and the others as extras."""
         ordered = sorted(self.optimizers, key=lambda optimizer: not hasattr(optimizer, "updates_rows"))
         others = {f"optimizer {number}": optimizer for number, optimizer in enumerate(ordered[1:], 1)}
         return next(iter(ordered), None), others

@@ -1,33 +1,55 @@
 """Lightning Fabric over several processes, with tables sharded between them."""
 
-import contextlib
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from lightning.fabric.strategies import DDPStrategy
 from torch import nn
-from torch.optim import Optimizer
 
 import torchtpuemb as te
 from torchtpuemb import _torch
 from torchtpuemb._paths import as_path
-from torchtpuemb.checkpoint import tree
+from torchtpuemb.checkpoint import contents, tree
 from torchtpuemb.checkpoint.reader import Reader
-from torchtpuemb.lightning._checkpoints import has_sharded_tables, is_checkpoint_folder
+from torchtpuemb.checkpoint.restoring import restore
+from torchtpuemb.lightning._checkpoints import has_sharded_tables, is_checkpoint_folder, warn_of
 from torchtpuemb.transfer.catalog import tables_of
 
-_VALUES = "fabric"  # the extra that holds the entries without a `state_dict`
+_INDEX = "fabric"  # the extra that holds an `_Index`
 
 
 @dataclass
-class _Values:
-    entries: dict[str, Any]
+class _Index:
+    """Which entries of Fabric's state are the model and the optimizer, and those that are plain values.
+
+    All other entries are extras.
+    """
+
+    model: str | None
+    optimizer: str | None
+    values: dict[str, Any] = field(default_factory=dict)
+
+    @classmethod
+    def of(cls, state: dict[str, Any]) -> "_Index":
+        return cls(
+            next((name for name, value in state.items() if _has_tables(value)), None),
+            next((name for name, value in state.items() if hasattr(value, "updates_rows")), None),
+            {name: value for name, value in state.items() if not hasattr(value, "load_state_dict")},
+        )
+
+    def extras(self, state: dict[str, Any]) -> dict[str, Any]:
+        stateful = {name: value for name, value in state.items() if hasattr(value, "load_state_dict")}
+        return {name: value for name, value in stateful.items() if name not in (self.model, self.optimizer)}
 
     def state_dict(self) -> dict[str, Any]:
-        return self.entries
+        return vars(self)
 
-    def load_state_dict(self, entries: dict[str, Any]) -> None:
-        self.entries = entries
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+
+
+def _has_tables(value: Any) -> bool:
+    return isinstance(value, nn.Module) and bool(tables_of(value))
 
 
 class FabricStrategy(DDPStrategy):
@@ -49,11 +71,14 @@ class FabricStrategy(DDPStrategy):
             raise ValueError(
                 "sharded tables are saved by te.checkpoint.save, which has no filter or storage_options"
             )
-        model, optimizer, extra, values = _sorted(state)
-        # As in Fabric's file, the first rank's stand for all.
-        others = extra | {_VALUES: _Values(values)}
-        own = {name: value for name, value in others.items() if self.is_global_zero or _is_everyones(value)}
-        te.checkpoint.save(path, model, optimizer, extra=own, incremental=True)
+        index: Any = _Index.of(state)
+        # As in Fabric's file, the first rank stands for all, but for tables and their slots.
+        extra = {
+            name: value
+            for name, value in (index.extras(state) | {_INDEX: index}).items()
+            if self.is_global_zero or _has_tables(value) or hasattr(value, "updates_rows")
+        }
+        te.checkpoint.save(path, state[index.model], state.get(index.optimizer), extra=extra)
 
     def load_checkpoint(
         self, path: Any, state: Any = None, strict: bool = True, weights_only: bool | None = None
@@ -61,38 +86,24 @@ class FabricStrategy(DDPStrategy):
         if not is_checkpoint_folder(path):
             return super().load_checkpoint(path, state, strict, weights_only)
         if isinstance(state, nn.Module):
-            te.checkpoint.load(path, state, strict=strict)
+            warn_of(te.checkpoint.load(path, state, strict=strict))
             return {}
         if not isinstance(state, dict):
             raise TypeError(
                 f"{path} has sharded tables, which are loaded in place; give fabric.load the model"
             )
-        model, optimizer, extra, values = _sorted(state)
-        with contextlib.closing(Reader(as_path(path))) as reader:
-            entry = reader.manifest["extra"].get(_VALUES)
-        if strict and (missing := values.keys() - (tree.entries(entry["state"]) if entry else {})):
-            raise KeyError(f"the checkpoint in {path} lacks {sorted(missing)}; strict=False loads what fits")
-        saved = _Values({})
-        te.checkpoint.load(
-            path, model, optimizer, extra=extra | ({_VALUES: saved} if entry else {}), strict=strict
+        reader = contents.team_of(nn.Module(), state).read_alike(
+            path, lambda: Reader(as_path(path)), lambda reader: reader.manifest["files"]
         )
-        state.update({name: saved.entries.pop(name) for name in values if name in saved.entries})
-        return saved.entries
-
-
-def _is_everyones(value: Any) -> bool:
-    """Whether it may have a share of a sharded table or of its slots."""
-    return isinstance(value, nn.Module | Optimizer)
-
-
-def _sorted(state: dict[str, Any]) -> tuple[nn.Module, Optimizer | None, dict[str, Any], dict[str, Any]]:
-    """The first module with tables, the optimizer of those, the other objects with a state, and the rest."""
-    model = next(
-        (value for value in state.values() if isinstance(value, nn.Module) and tables_of(value)), None
-    )
-    if model is None:
-        raise ValueError(f"none of {list(state)} is a module with tables, which this checkpoint is of")
-    optimizer = next((value for value in state.values() if hasattr(value, "updates_rows")), None)
-    rest = {name: value for name, value in state.items() if value is not model and value is not optimizer}
-    extra = {name: value for name, value in rest.items() if hasattr(value, "load_state_dict")}
-    return model, optimizer, extra, {name: value for name, value in rest.items() if name not in extra}
+        wanted = _Index.of(state)
+        saved: Any = _Index(wanted.model, wanted.optimizer)  # unless the folder says
+        if entry := reader.manifest["extra"].get(_INDEX):
+            saved.load_state_dict(tree.decode(entry["state"], reader.read))
+        if strict and (missing := wanted.values.keys() - saved.values):
+            raise KeyError(f"the checkpoint in {path} lacks {sorted(missing)}; strict=False loads what fits")
+        if saved.model not in state:
+            reader.manifest = reader.manifest | {"model": {"dict": []}}
+        model = state.get(saved.model, nn.Module())
+        warn_of(restore(reader, model, state.get(saved.optimizer), saved.extras(state), strict))
+        state.update({name: saved.values.pop(name) for name in wanted.values if name in saved.values})
+        return saved.values

@@ -9,23 +9,19 @@ import contextlib
 from lightning.pytorch.callbacks import ModelCheckpoint
 from upath import UPath
 
-from torchtpuemb._paths import names_in, reaching
-from torchtpuemb.checkpoint.directory import MANIFEST, OWN_FILE, has_checkpoint
-
-
-def remove_file(path: UPath) -> None:
-    with reaching(path):
-        if path.is_file():
-            path.fs.rm_file(path.path)
+from torchtpuemb._paths import names_in, remove_file
+from torchtpuemb.checkpoint.directory import MANIFEST, OWN_FILE, files_of, has_checkpoint, read_manifest
 
 
 def remove_folder(path: UPath) -> None:
     """The manifest goes first, so that what a kill leaves is no checkpoint."""
-    with reaching(path), contextlib.suppress(FileNotFoundError):
-        if has_checkpoint(path):
-            (path / MANIFEST).unlink()
-        if files := [name for name in path.fs.find(path.path) if OWN_FILE.search(name)]:
-            path.fs.rm(files)
+    names = set(filter(OWN_FILE.fullmatch, names_in(path)))
+    if has_checkpoint(path):
+        with contextlib.suppress(ValueError):  # MinIO lists nothing in a folder whose name a file has too
+            names |= files_of(read_manifest(path)).keys()
+        remove_file(path / MANIFEST)
+    for name in names:
+        remove_file(path / name)
 
 
 def last_checkpoints(saver: ModelCheckpoint, folder: UPath) -> set[str]:

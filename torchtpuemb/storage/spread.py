@@ -5,7 +5,7 @@ They are what `nn.init` and averages of weights are made of. Every process must 
 
 import itertools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, ClassVar, NoReturn
 
 import numpy as np
 import torch
@@ -14,12 +14,11 @@ from torch import Tensor
 from torchtpuemb import _torch
 from torchtpuemb.plan.partition import Partition
 from torchtpuemb.storage.layout import Layout
-from torchtpuemb.storage.proxy import Proxy, functions, is_for_lists
-from torchtpuemb.storage.runtime import fetch
+from torchtpuemb.storage.proxy import Proxy, Shortcuts, by_function, functions, is_for_lists
 from torchtpuemb.storage.span import SPREAD_OVER_PROCESSES, Span
 from torchtpuemb.storage.stack import Stack
 
-_ARITHMETIC = ("add", "sub", "mul", "div", "neg", "pow", "lerp", "addcmul", "addcdiv", "abs", "log")
+_ARITHMETIC = ("add", "sub", "mul", "div", "neg", "pow", "lerp", "addcmul", "addcdiv", "abs", "log", "sqrt")
 _IN_PLACE = functions(
     *(f"{start}{name}_" for name in _ARITHMETIC for start in ("", "_foreach_")),
     "clamp_",
@@ -33,6 +32,7 @@ _ELEMENTWISE = _IN_PLACE | functions(
         "rsub",
         "__rmul__",
         "__truediv__",
+        "__rtruediv__",
         "clamp",
         "lt",
         "gt",
@@ -43,6 +43,7 @@ _ELEMENTWISE = _IN_PLACE | functions(
     ),
 )
 _DRAWS = functions("normal_", "uniform_")
+_GET_ITEM = functions("__getitem__")
 _FACTORIES = functions("new_empty", "new_tensor")
 _ANY, _SET_ITEM, _VIEW_AS = functions("any"), functions("__setitem__"), functions("view_as")
 
@@ -85,6 +86,8 @@ def run(
     if operation in _DRAWS:
         _draw(span, lambda rows: function(rows, *args[1:], **kwargs), kwargs.get("generator"))
         return table
+    if operation in _GET_ITEM and isinstance(args[1], int | slice):
+        return _RowsToSet(table, args[1])
     if operation in _SET_ITEM:
         return _set_rows(span, *args[1:])
     if operation in _ANY and len(args) == 1 and not kwargs and _has_one_shard(span):
@@ -177,7 +180,31 @@ def _set_rows(span: Span, index: Any, value: Any) -> Any:
     ids = span.ids_of(rows)
     if ids is None or len(np.unique(ids := ids.ravel())) < len(ids):
         return NotImplemented
-    values = span.read(ids)
-    values[:, *columns] = fetch(value.detach()) if isinstance(value, Tensor) else value
-    span.write(ids, values)
+    row_shape = torch.empty(span.stack.dim, device="meta")[*columns,].shape
+    given = torch.as_tensor(value, dtype=span.stack.dtype).detach().cpu().expand(len(ids), *row_shape)
+    for start in range(0, len(ids), span.chunk_length):
+        values = span.read(chunk := ids[start : start + span.chunk_length])
+        values[:, *columns] = given[start : start + len(chunk)]
+        span.write(chunk, values)
     return None
+
+
+class _RowsToSet(Proxy):
+    """`table[index]`, which cannot be read, but can be set as in `weight[padding_id].zero_()`."""
+
+    rows: tuple[Span, int | slice]
+
+    @staticmethod
+    def __new__(cls: Any, table: Any, index: int | slice) -> Any:
+        shape = torch.empty(table.shape, device="meta")[index].shape
+        self = _torch.wrapper(cls, shape, dtype=table.dtype, device=table.device)
+        self.rows = table.span, index
+        return self
+
+    def read(self) -> NoReturn:
+        raise RuntimeError(SPREAD_OVER_PROCESSES)
+
+    def _set(self, value: Any) -> Any:
+        return self if _set_rows(*self.rows, value) is None else NotImplemented
+
+    shortcuts: ClassVar[Shortcuts] = by_function(copy_=_set, fill_=_set, zero_=lambda self: self._set(0.0))
