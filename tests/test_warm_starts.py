@@ -198,11 +198,14 @@ def test_new_keys_start_from_the_function_also_after_an_eviction(device):
     with torch.no_grad():
         for keys in ([9, 2, 9], [2], [12, 0, 5]):
             assert_same_bits(model({"t": torch.tensor(keys)})["t"], VALUES[keys])
+
+
+def test_a_state_dict_is_saved_without_the_function():
+    model = te.EmbeddingCollection([te.KeyedTable("t", 3, 3, initializer=lambda keys: VALUES[keys])])
+    model({"t": torch.tensor([12, 5])})
     twin = te.EmbeddingCollection([te.KeyedTable("t", 3, 3)])
-    twin.load_state_dict(
-        model.state_dict() if device.type == "lazy" else saved_and_loaded(model.state_dict())
-    )
-    assert sorted(twin.tables["t"].keys().tolist()) == [0, 5, 12]
+    twin.load_state_dict(saved_and_loaded(model.state_dict()))
+    assert_same_bits(twin({"t": torch.tensor([12, 5])})["t"], VALUES[[12, 5]])
 
 
 def fail_to_start(place):

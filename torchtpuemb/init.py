@@ -1,8 +1,8 @@
-"""Initializers, with the formulas and defaults of Keras.
+"""Initializers: the formulas and defaults of Keras, and a user's own array or function.
 
-For a `[rows, dim]` table, fan-in is `rows` and fan-out is `dim`: the reverse of `torch.nn.init`. Except
-under `Orthogonal`, a row's values depend only on the table's seed and the row's id, so every shard makes
-its own rows and the result is the same on every device.
+For a `[rows, dim]` table, fan-in is `rows` and fan-out is `dim`: the reverse of `torch.nn.init`. A row's
+values depend only on the table's seed and the row's id, so the result is the same on every device and for any
+shards. Except under `Orthogonal` and `FromFunction`, each shard makes only its own rows.
 """
 
 import contextlib
@@ -88,6 +88,8 @@ def from_proto(message: proto.Initializer) -> Initializer:
 
 @dataclass(frozen=True)
 class Constant(Initializer):
+    """The same number everywhere."""
+
     value: float = 0.0
 
     def filler(self, rows: int, dim: int, seed: int) -> Fill:
@@ -95,17 +97,23 @@ class Constant(Initializer):
 
 
 class Zeros(Initializer):
+    """0 everywhere."""
+
     def filler(self, rows: int, dim: int, seed: int) -> Fill:
         return Constant(0.0).filler(rows, dim, seed)
 
 
 class Ones(Initializer):
+    """1 everywhere."""
+
     def filler(self, rows: int, dim: int, seed: int) -> Fill:
         return Constant(1.0).filler(rows, dim, seed)
 
 
 @dataclass(frozen=True)
 class RandomNormal(Initializer):
+    """A normal distribution."""
+
     mean: float = 0.0
     stddev: float = 0.05
 
@@ -126,6 +134,8 @@ class TruncatedNormal(Initializer):
 
 @dataclass(frozen=True)
 class RandomUniform(Initializer):
+    """A uniform distribution between `minval` and `maxval`."""
+
     minval: float = -0.05
     maxval: float = 0.05
 

@@ -170,7 +170,8 @@ class EmbeddingBag(_OneTable, nn.EmbeddingBag):
                 )
             offsets = offsets if offsets.device == HOST.device or offsets.is_meta else fetch(offsets)
             if not self.include_last_offset:
-                offsets = torch.constant_pad_nd(offsets, (0, 1), len(bags.values))
+                count = bags.values.numel() if isinstance(bags.values, Tensor) else len(bags.values)
+                offsets = torch.constant_pad_nd(offsets, (0, 1), count)
         if weights is not None and bags.weights is not None:
             raise ValueError(
                 "feature 'input': weights were given twice, in the bags and as per_sample_weights"

@@ -7,6 +7,8 @@ from typing import Annotated, Any, Literal, NamedTuple
 
 
 class Range(NamedTuple):
+    """The values that a setting may have."""
+
     wanted: str
     holds: Callable[[Any], bool]
     fixed: bool = False  # whether the rule is given a plain float, and is compiled again for each value
@@ -62,6 +64,8 @@ Status = Annotated[
 
 
 class Setting(NamedTuple):
+    """One hyperparameter of a rule."""
+
     annotation: Any
     default: Any
 
