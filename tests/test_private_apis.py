@@ -123,7 +123,7 @@ def test_transforms_and_dual_levels_say_that_they_are_active():
 
 def test_sparse_indices_and_values_are_not_coalesced():
     tensor = torch.sparse_coo_tensor([[1, 0, 1]], [1.0, 2.0, 3.0], check_invariants=True)
-    assert [part.tolist() for part in _torch.sparse_parts(tensor)] == [[[1, 0, 1]], [1, 2, 3]]
+    assert [part.tolist() for part in _torch.indices_and_values(tensor)] == [[[1, 0, 1]], [1, 2, 3]]
 
 
 def test_a_compiled_module_keeps_the_original_in_orig_mod():

@@ -90,7 +90,7 @@ def is_view_of(tensor: Tensor, base: Tensor) -> bool:
     return torch._C._is_alias_of(tensor, base)  # type: ignore[attr-defined]
 
 
-def sparse_parts(tensor: Tensor) -> tuple[Tensor, Tensor]:
+def indices_and_values(tensor: Tensor) -> tuple[Tensor, Tensor]:
     """Indices and values as they are stored. Coalescing them would change how later sums round."""
     return tensor._indices(), tensor._values()
 

@@ -37,7 +37,7 @@ class Encoder:
         if isinstance(value, Tensor):
             if not value.is_sparse:
                 return {"tensor": self.name(value, path)}
-            return {"sparse": self.encode([*_torch.sparse_parts(value), list(value.shape)], path)}
+            return {"sparse": self.encode([*_torch.indices_and_values(value), list(value.shape)], path)}
         if isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "biufc":
             kind = "array" if isinstance(value, np.ndarray) else "scalar"
             return {kind: self.encode(torch.from_numpy(np.array(value)), path)}

@@ -19,7 +19,7 @@ from torchtpuemb.table import Quantization
 
 def look_up_feature(weight: Tensor, feature: Feature, combiner: str, given: Any) -> tuple[Tensor, Tensor]:
     """A feature's vectors, and where they come from at least one id."""
-    values, offsets, weights = parts_of(given)
+    values, offsets, weights = unpack_bags(given)
     if not feature.combine:
         is_real = is_real_id(values, feature.padding_id)
         return _vectors(weight, values, is_real), is_real
@@ -69,7 +69,7 @@ def quantized(values: Tensor, quantization: Quantization) -> Tensor:
     return lower + step * ((fixed.clamp(lower, upper) - lower) / step + 0.5).floor() + (values - fixed)
 
 
-def parts_of(given: Any) -> tuple[Tensor, Tensor | None, Tensor | None]:
+def unpack_bags(given: Any) -> tuple[Tensor, Tensor | None, Tensor | None]:
     """Values, offsets and weights, of a tensor, a tuple or `Bags`."""
     if isinstance(given, Tensor):
         return given, None, None

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from torchtpuemb.config import Feature
-from torchtpuemb.lookup.plain import is_real_id, look_up_feature, parts_of
+from torchtpuemb.lookup.plain import is_real_id, look_up_feature, unpack_bags
 
 
 class ServingKeys(nn.Module):
@@ -22,7 +22,7 @@ class ServingKeys(nn.Module):
 
     def forward(self, feature: Feature, given: Any) -> tuple[Feature, Any]:
         """The same feature and bags, in rows."""
-        values, offsets, weights = parts_of(given)
+        values, offsets, weights = unpack_bags(given)
         values = values.long().contiguous()
         rows = torch.searchsorted(self.keys, values)
         rows = torch.where(self.keys[rows] == values, rows, self.keys.shape[0] - 1)
@@ -44,7 +44,7 @@ class ServingBag(nn.Module):
     def forward(
         self, input: Any, offsets: Tensor | None = None, per_sample_weights: Tensor | None = None
     ) -> Tensor:
-        values, own_offsets, weights = parts_of(input)
+        values, own_offsets, weights = unpack_bags(input)
         if offsets is not None and not self.include_last_offset:
             offsets = torch.cat([offsets, offsets.new_full((1,), values.shape[0])])
         bags = (

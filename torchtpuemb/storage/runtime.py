@@ -119,7 +119,7 @@ class Runtime:
         """The same bits as another type of the same size."""
         return values.view(dtype)
 
-    def sum_runs(self, length: int, index: Tensor, values: Tensor) -> Tensor:
+    def sum_sorted(self, length: int, index: Tensor, values: Tensor) -> Tensor:
         """`[length, dim]` sums of the `values` that have each `index`, which ascends."""
         return values.new_zeros(length, values.shape[1]).index_add_(0, index, values)
 

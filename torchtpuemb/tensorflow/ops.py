@@ -9,7 +9,7 @@ from torch.optim import Optimizer
 
 from torchtpuemb.rules import protos
 from torchtpuemb.transfer.catalog import check_has_ids
-from torchtpuemb.transfer.rows import Array, Config, Part, Transfer, Values
+from torchtpuemb.transfer.rows import Array, Config, Excerpt, Transfer, Values
 
 _SCRATCH = "gradient_accumulators"
 _IDLE = torch.tensor(1, dtype=torch.int32, device="cpu").view(torch.float32)  # "no gradient yet"
@@ -38,28 +38,28 @@ class AllParameters(NamedTuple):
     auxiliary7: list[Tensor]
 
 
-def _part(transfer: Transfer, algorithm: str, attributes: Attributes) -> Part:
+def _excerpt(transfer: Transfer, algorithm: str, attributes: Attributes) -> Excerpt:
     num_shards, shard_id, table_id, table_name, config = attributes
-    part = transfer.part(table_name or None, table_id, num_shards, shard_id, None, config)
-    check_has_ids(part.state.table)
-    if part.state.algorithm != algorithm:
+    excerpt = transfer.excerpt(table_name or None, table_id, num_shards, shard_id, None, config)
+    check_has_ids(excerpt.state.table)
+    if excerpt.state.algorithm != algorithm:
         raise ValueError(
-            f"{part.state.table} is trained by {part.state.algorithm or 'no optimizer'}, but this op is for "
-            f"{algorithm}; use that algorithm's op, or te.load and te.retrieve"
+            f"{excerpt.state.table} is trained by {excerpt.state.algorithm or 'no optimizer'}, "
+            f"but this op is for {algorithm}; use that algorithm's op, or te.load and te.retrieve"
         )
-    return part
+    return excerpt
 
 
-def _idle(part: Part) -> Tensor:
-    return _IDLE.repeat(part.rows, part.state.weight.shape[1]).to(part.state.weight.dtype)
+def _idle(excerpt: Excerpt) -> Tensor:
+    return _IDLE.repeat(excerpt.rows, excerpt.state.weight.shape[1]).to(excerpt.state.weight.dtype)
 
 
-def _checked(part: Part, values: Values) -> Values | None:
+def _checked(excerpt: Excerpt, values: Values) -> Values | None:
     if _SCRATCH in values:
-        part.check(_SCRATCH, scratch := values.pop(_SCRATCH), part.state.weight.shape[1])
+        excerpt.check(_SCRATCH, scratch := values.pop(_SCRATCH), excerpt.state.weight.shape[1])
         if (torch.as_tensor(scratch).cpu().abs() > _IDLE).any():
-            raise ValueError(f"{part.state.table}: {_SCRATCH} hold part of a step; retrieve between steps")
-    return part.checked(values)
+            raise ValueError(f"{excerpt.state.table}: {_SCRATCH} hold part of a step; retrieve between steps")
+    return excerpt.checked(values)
 
 
 def load(
@@ -68,9 +68,9 @@ def load(
 ) -> None:  # fmt: skip
     transfer = Transfer(model, optimizer)
     with transfer.team.together():
-        part = _part(transfer, algorithm, attributes)
-        checked = _checked(part, values)
-    transfer.write([part], [checked], step)
+        excerpt = _excerpt(transfer, algorithm, attributes)
+        checked = _checked(excerpt, values)
+    transfer.write([excerpt], [checked], step)
 
 
 def retrieve(
@@ -78,33 +78,38 @@ def retrieve(
 ) -> list[Tensor]:
     transfer = Transfer(model, optimizer)
     with transfer.team.together():
-        part = _part(transfer, algorithm, attributes)
-    return [*transfer.read([part])[0].values(), *([_idle(part)] if with_scratch else [])]
+        excerpt = _excerpt(transfer, algorithm, attributes)
+    return [*transfer.read([excerpt])[0].values(), *([_idle(excerpt)] if with_scratch else [])]
 
 
-def _names(part: Part) -> list[str]:
+def _names(excerpt: Excerpt) -> list[str]:
     """The lists that a table fills."""
-    state = part.state
+    state = excerpt.state
     if state.owner is None:
         return list(state.widths)
     return [variable.name for variable in protos.state_variables(state.owner.rule, state.settings)]
 
 
-def _all_parts(transfer: Transfer, count: int, config: Config, num_shards: int, shard_id: int) -> list[Part]:
-    parts = transfer.all_parts(num_shards, shard_id, None, config)
-    if count != len(parts):
+def _all_excerpts(
+    transfer: Transfer, count: int, config: Config, num_shards: int, shard_id: int
+) -> list[Excerpt]:
+    excerpts = transfer.all_excerpts(num_shards, shard_id, None, config)
+    if count != len(excerpts):
         raise ValueError(
-            f"expected the {len(parts)} tables {[p.state.table.name for p in parts]}, not {count}"
+            f"expected the {len(excerpts)} tables {[p.state.table.name for p in excerpts]}, not {count}"
         )
-    for part in parts:
-        check_has_ids(part.state.table)
-        if not part.rows:
+    for excerpt in excerpts:
+        check_has_ids(excerpt.state.table)
+        if not excerpt.rows:
             raise ValueError(
-                f"{part.state.table}: {part.shard} is empty; use fewer, or te.load_all and te.retrieve_all"
+                f"{excerpt.state.table}: {excerpt.shard} is empty; use fewer, or te.load_all and "
+                "te.retrieve_all"
             )
-        if len(_names(part)) > len(AllParameters._fields):
-            raise ValueError(f"{part.state.table} has more slots than the op has lists; use te.retrieve_all")
-    return parts
+        if len(_names(excerpt)) > len(AllParameters._fields):
+            raise ValueError(
+                f"{excerpt.state.table} has more slots than the op has lists; use te.retrieve_all"
+            )
+    return excerpts
 
 
 def load_all_tpu_embedding_parameters(
@@ -128,15 +133,19 @@ def load_all_tpu_embedding_parameters(
     lists = [parameters, auxiliary1, auxiliary2, auxiliary3, auxiliary4, auxiliary5, auxiliary6, auxiliary7]
     transfer, values = Transfer(model, optimizer), []
     with transfer.team.together():
-        parts = _all_parts(transfer, len(parameters), config, num_shards, shard_id)
-        if any(len(tensors) != len(parts) for tensors in lists):
-            raise ValueError(f"each list needs {len(parts)} tensors, but they have {list(map(len, lists))}")
-        for part, *tensors in zip(parts, *lists, strict=True):
-            names = _names(part)
+        excerpts = _all_excerpts(transfer, len(parameters), config, num_shards, shard_id)
+        if any(len(tensors) != len(excerpts) for tensors in lists):
+            raise ValueError(
+                f"each list needs {len(excerpts)} tensors, but they have {list(map(len, lists))}"
+            )
+        for excerpt, *tensors in zip(excerpts, *lists, strict=True):
+            names = _names(excerpt)
             if any(0 not in unused.shape for unused in tensors[len(names) :]):
-                raise ValueError(f"{part.state.table} takes {names}; its other places must be [0, 0] tensors")
-            values.append(_checked(part, dict(zip(names, tensors, strict=False))))
-    transfer.write(parts, values, step)
+                raise ValueError(
+                    f"{excerpt.state.table} takes {names}; its other places must be [0, 0] tensors"
+                )
+            values.append(_checked(excerpt, dict(zip(names, tensors, strict=False))))
+    transfer.write(excerpts, values, step)
 
 
 def retrieve_all_tpu_embedding_parameters(
@@ -145,9 +154,9 @@ def retrieve_all_tpu_embedding_parameters(
     """`RetrieveAllTPUEmbeddingParameters`: the slots, then idle gradient_accumulators unless DISABLED."""
     transfer, columns = Transfer(model, optimizer), []
     with transfer.team.together():
-        parts = _all_parts(transfer, NumTables, config, num_shards, shard_id)
-    for part, state in zip(parts, transfer.read(parts), strict=True):
-        tensors = [state[name] if name in state else _idle(part) for name in _names(part)]
+        excerpts = _all_excerpts(transfer, NumTables, config, num_shards, shard_id)
+    for excerpt, state in zip(excerpts, transfer.read(excerpts), strict=True):
+        tensors = [state[name] if name in state else _idle(excerpt) for name in _names(excerpt)]
         columns.append(
             tensors + [torch.empty(0, 0, device="cpu") for _ in AllParameters._fields[len(tensors) :]]
         )

@@ -23,10 +23,10 @@ from torchtpuemb.transfer.shards import Shard, Strategy, strategy_of
 Array = Tensor | np.ndarray
 Ids = range | np.ndarray
 Config = TPUEmbeddingConfiguration | bytes | str | None
-Values = dict[str, Array]  # a part's weights, slots and keys, by name
+Values = dict[str, Array]  # an excerpt's weights, slots and keys, by name
 
 
-class Part(NamedTuple):
+class Excerpt(NamedTuple):
     """The rows of one table that a call names: a shard, unless it has `ids`."""
 
     state: TableState
@@ -93,17 +93,17 @@ class Transfer:
         self._tables, self._optimizer = catalog.tables_to_move(model), optimizer
         self.team = team_of(table.weight for table in self._tables)
 
-    def all_parts(
+    def all_excerpts(
         self, num_shards: int, shard_id: int, strategy: Strategy | None, config: Config
-    ) -> list[Part]:
+    ) -> list[Excerpt]:
         """One shard of each table, in the order of `table_id`."""
         given = catalog.parse_config(config)
-        return [self._part(table, num_shards, shard_id, strategy, given) for table in self._listed(given)]
+        return [self._excerpt(table, num_shards, shard_id, strategy, given) for table in self._listed(given)]
 
-    def part(
+    def excerpt(
         self, name: str | None, table_id: int | None, num_shards: int, shard_id: int,
         strategy: Strategy | None, config: Config, ids: GivenIds | None = None,
-    ) -> Part:  # fmt: skip
+    ) -> Excerpt:  # fmt: skip
         given = catalog.parse_config(config)
         tables = self._listed(given)
         if table_id is not None and table_id >= 0:
@@ -118,8 +118,8 @@ class Transfer:
             table = catalog.find_table(tables, name)
         if ids is not None and (num_shards, shard_id, strategy) != (1, 0, None):
             raise ValueError(f"{table}: ids= names the rows, so give no num_shards, shard_id or strategy")
-        part = self._part(table, num_shards, shard_id, strategy, given)
-        return part if ids is None else part._replace(ids=IdList.of(table, ids))
+        excerpt = self._excerpt(table, num_shards, shard_id, strategy, given)
+        return excerpt if ids is None else excerpt._replace(ids=IdList.of(table, ids))
 
     def _listed(self, config: TPUEmbeddingConfiguration | None) -> list[NamedTable]:
         if config is None:
@@ -127,10 +127,10 @@ class Transfer:
         catalog.check_config(config, self._tables)
         return [catalog.find_table(self._tables, name) for name in table_names(config)]
 
-    def _part(
+    def _excerpt(
         self, table: NamedTable, num_shards: int, shard_id: int, strategy: Strategy | None,
         config: TPUEmbeddingConfiguration | None,
-    ) -> Part:  # fmt: skip
+    ) -> Excerpt:  # fmt: skip
         shard = Shard(num_shards, shard_id, strategy or strategy_of(config or table.config))
         shard.check(str(table))
         state = TableState(table, self._optimizer)
@@ -141,24 +141,27 @@ class Transfer:
                 state.algorithm,
             ):
                 raise ValueError(f"{table} is trained by {state.algorithm}, but config= says {named}")
-        return Part(state, shard)
+        return Excerpt(state, shard)
 
-    def _selections_of_ranks(self, parts: list[Part]) -> list[tuple[Selection, ...]]:
-        """For each part, the rows that each rank names."""
-        calls = self.team.gather([(part.state.table.name, *part.state.widths) for part in parts])
+    def _selections_of_ranks(self, excerpts: list[Excerpt]) -> list[tuple[Selection, ...]]:
+        """For each excerpt, the rows that each rank names."""
+        calls = self.team.gather([(excerpt.state.table.name, *excerpt.state.widths) for excerpt in excerpts])
         if any(call != calls[0] for call in calls):
             raise ValueError(f"every rank must name the same tables and slots, but they name {calls}")
-        return list(zip(*self.team.gather([part.selection for part in parts]), strict=True))
+        return list(zip(*self.team.gather([excerpt.selection for excerpt in excerpts]), strict=True))
 
-    def read(self, parts: list[Part]) -> list[dict[str, Tensor]]:
-        return [self._read_part(*pair) for pair in zip(parts, self._selections_of_ranks(parts), strict=True)]
+    def read(self, excerpts: list[Excerpt]) -> list[dict[str, Tensor]]:
+        return [
+            self._read_excerpt(*pair)
+            for pair in zip(excerpts, self._selections_of_ranks(excerpts), strict=True)
+        ]
 
-    def _read_part(self, part: Part, selections: tuple[Selection, ...]) -> dict[str, Tensor]:
+    def _read_excerpt(self, excerpt: Excerpt, selections: tuple[Selection, ...]) -> dict[str, Tensor]:
         # Those of all ranks, so that each raises for a key that one has misnamed.
-        named = {selection: _rows(part.state, selection) for selection in dict.fromkeys(selections)}
-        own, tensors = named[part.selection], part.state.tensors()
+        named = {selection: _rows(excerpt.state, selection) for selection in dict.fromkeys(selections)}
+        own, tensors = named[excerpt.selection], excerpt.state.tensors()
         values = {name: self._read(tensor, own, list(named.values())) for name, tensor in tensors.items()}
-        if key_map := part.state.key_map:
+        if key_map := excerpt.state.key_map:
             values[KEYS] = torch.from_numpy(key_map.index.keys(_as_array(own)))
         return values
 
@@ -175,38 +178,40 @@ class Transfer:
                     result[positions] = chunk
         return result
 
-    def write(self, parts: list[Part], values: Sequence[Values | None], step: int | None) -> None:
-        """Load what `Part.checked` gave. A rank that has None takes the values of another."""
+    def write(self, excerpts: list[Excerpt], values: Sequence[Values | None], step: int | None) -> None:
+        """Load what `Excerpt.checked` gave. A rank that has None takes the values of another."""
         steps = [own for own in self.team.gather(step) if own is not None]
         if any(own != steps[0] for own in steps):
             raise ValueError(f"every rank must give the same step, but they give {steps}")
         step = next(iter(steps), None)
         calls = [
-            (part, given, givers_of(self.team, part.state.table, selections, given))
-            for part, given, selections in zip(parts, values, self._selections_of_ranks(parts), strict=True)
+            (excerpt, given, givers_of(self.team, excerpt.state.table, selections, given))
+            for excerpt, given, selections in zip(
+                excerpts, values, self._selections_of_ranks(excerpts), strict=True
+            )
         ]
         checked_keys = [self._keys_of_givers(*call) for call in calls]
         with self.team.together():  # there may be no room for new slots
-            for part in parts:
-                part.state.check_step(step)
-            targets = [part.state.tensors() for part in parts]
-        for (part, given, givers), keys, tensors in zip(calls, checked_keys, targets, strict=True):
-            key_map = part.state.key_map
+            for excerpt in excerpts:
+                excerpt.state.check_step(step)
+            targets = [excerpt.state.tensors() for excerpt in excerpts]
+        for (excerpt, given, givers), keys, tensors in zip(calls, checked_keys, targets, strict=True):
+            key_map = excerpt.state.key_map
             for selection, ranks in givers.items():
-                rows = key_map.insert(keys[selection]) if key_map else _rows(part.state, selection)
+                rows = key_map.insert(keys[selection]) if key_map else _rows(excerpt.state, selection)
                 for name, tensor in tensors.items():
                     self._write(tensor, rows, given and given[name], ranks)
-            part.state.set_step(step)
+            excerpt.state.set_step(step)
 
     def _keys_of_givers(
-        self, part: Part, given: Values | None, givers: Givers
+        self, excerpt: Excerpt, given: Values | None, givers: Givers
     ) -> dict[Selection, np.ndarray]:
         """The keys that each rank loads. Every rank has the whole map, so it needs them all."""
-        if not part.state.key_map:
+        if not excerpt.state.key_map:
             return {}
         of_ranks = self.team.gather(given and given[KEYS])
         keys = {selection: of_ranks[ranks[0]] for selection, ranks in givers.items()}
-        check_fit(part.state.key_map, list(keys.values()))
+        check_fit(excerpt.state.key_map, list(keys.values()))
         return keys
 
     def _write(self, table: Tensor, rows: Ids, values: Any, ranks: list[int]) -> None:
@@ -279,8 +284,8 @@ def retrieve(
     """
     transfer = Transfer(model, optimizer)
     with transfer.team.together():
-        part = transfer.part(table_name, table_id, num_shards, shard_id, strategy, config, ids)
-    return transfer.read([part])[0]
+        excerpt = transfer.excerpt(table_name, table_id, num_shards, shard_id, strategy, config, ids)
+    return transfer.read([excerpt])[0]
 
 
 def load(
@@ -310,9 +315,9 @@ def load(
     """
     transfer = Transfer(model, optimizer)
     with transfer.team.together():
-        part = transfer.part(table_name, table_id, num_shards, shard_id, strategy, config, ids)
-        values = part.checked(state)
-    transfer.write([part], [values], step)
+        excerpt = transfer.excerpt(table_name, table_id, num_shards, shard_id, strategy, config, ids)
+        values = excerpt.checked(state)
+    transfer.write([excerpt], [values], step)
 
 
 def retrieve_all(
@@ -327,8 +332,11 @@ def retrieve_all(
     """What `retrieve` gives for each table, by name."""
     transfer = Transfer(model, optimizer)
     with transfer.team.together():
-        parts = transfer.all_parts(num_shards, shard_id, strategy, config)
-    return {part.state.table.name: state for part, state in zip(parts, transfer.read(parts), strict=True)}
+        excerpts = transfer.all_excerpts(num_shards, shard_id, strategy, config)
+    return {
+        excerpt.state.table.name: state
+        for excerpt, state in zip(excerpts, transfer.read(excerpts), strict=True)
+    }
 
 
 def load_all(
@@ -345,12 +353,12 @@ def load_all(
     """`load` each table from `states[name]`. If any is refused, none changes."""
     transfer = Transfer(model, optimizer)
     with transfer.team.together():
-        parts = transfer.all_parts(num_shards, shard_id, strategy, config)
-        names = [part.state.table.name for part in parts]
+        excerpts = transfer.all_excerpts(num_shards, shard_id, strategy, config)
+        names = [excerpt.state.table.name for excerpt in excerpts]
         if states is not None and set(states) != set(names):
             raise ValueError(f"expected a state for each of the tables {names}, not for {list(states)}")
         values = [
-            part.checked(None if states is None else states[name])
-            for part, name in zip(parts, names, strict=True)
+            excerpt.checked(None if states is None else states[name])
+            for excerpt, name in zip(excerpts, names, strict=True)
         ]
-    transfer.write(parts, values, step)
+    transfer.write(excerpts, values, step)

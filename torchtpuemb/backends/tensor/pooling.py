@@ -62,7 +62,7 @@ class TensorPooling(Pooling):
         by_block: list[list[Tensor]] = [[] for _ in lanes.blocks]
         for size, vectors in zip(lanes.stretches, _cut(self._weighted(by_id), lengths), strict=True):
             if size == RAGGED:
-                vectors = self._space.runtime.sum_runs(lanes.vectors(size), self._index(BAG_OF), vectors)
+                vectors = self._space.runtime.sum_sorted(lanes.vectors(size), self._index(BAG_OF), vectors)
             elif size > 1:
                 vectors = vectors.view(lanes.vectors(size), size, dim).sum(1)
             stretches = lanes.stretches[size]

@@ -131,8 +131,8 @@ class XlaBackend(TensorBackend, device_type="xla"):
     def reinterpret(self, values: Tensor, dtype: torch.dtype) -> Tensor:
         return row_ops.reinterpret(values, dtype=dtype)
 
-    def sum_runs(self, length: int, index: Tensor, values: Tensor) -> Tensor:
-        return row_ops.sum_runs(index, values, length=length)
+    def sum_sorted(self, length: int, index: Tensor, values: Tensor) -> Tensor:
+        return row_ops.sum_sorted(index, values, length=length)
 
     def bag_maximum(self, plan: Plan, bags: Tensor) -> Callable[[Tensor], Tensor]:
         # On a TPU `scatter_reduce` compares every id with every bag, and starts from 0. But a bag's vectors

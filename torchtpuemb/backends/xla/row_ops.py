@@ -54,7 +54,7 @@ def write_sharing(buffer: Op, index: Op, leaders: Op, values: Op, *, layout: Lay
 
 
 @xla.operation
-def sum_runs(index: Op, values: Op, *, length: int) -> Op:
+def sum_sorted(index: Op, values: Op, *, length: int) -> Op:
     """`[length, dim]` sums of the `values` that have each `index`, which ascends."""
     zeros = _scalar(values, 0).broadcast([length, _sizes(values)[1]])
     return _scatter(zeros, index, values, lambda first, second: first + second, indices_are_sorted=True)
