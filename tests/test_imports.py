@@ -143,7 +143,7 @@ def device_questions(tree):
             ):
                 yield ast.unparse(node).splitlines()[0]
     # The public names come from there.
-    allowed = ("xla.xla.device", "xla.xla.mesh")
+    allowed = ("xla.xla.device", "xla.xla.mesh", "xla.batches.global_batch", "xla.batches.local_batch")
     for name in imports(tree):
         if re.match(r"torchtpuemb\.backends\.(cpu|tensor|xla)\b", name) and not name.endswith(allowed):
             yield name

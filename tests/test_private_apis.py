@@ -320,6 +320,7 @@ def on_a_shuffled_mesh(place):
         },
         "_spmd_full_to_shard_shape": list(shard.shape),
         "_get_local_shards": [part.ravel().tolist() for part in spmd.to_host(sums)],
+        "_get_xla_sharding_spec": [xla.is_split(sums), xla.is_split(torch.ones(4).to(place.device))],
         "_spmd_shard_to_full_shape": sums.cpu().ravel().tolist(),
     }
 
@@ -337,6 +338,7 @@ def test_manual_sharding_computes_on_each_shard_alone_and_keeps_the_order_of_the
         },
         "_spmd_full_to_shard_shape": [2, 1],
         "_get_local_shards": [[0, 1], [2, 5], [4, 9], [6, 13]],
+        "_get_xla_sharding_spec": [True, False],
         "_spmd_shard_to_full_shape": [0, 1, 2, 5, 4, 9, 6, 13],
     }
 

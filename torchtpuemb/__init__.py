@@ -1,6 +1,7 @@
 """Large embedding tables for PyTorch on TPU."""
 
 from torchtpuemb import checkpoint, init, ops, optim, proto
+from torchtpuemb.backends.xla.batches import global_batch, local_batch
 from torchtpuemb.backends.xla.xla import device as xla_device
 from torchtpuemb.backends.xla.xla import mesh as xla_mesh
 from torchtpuemb.bags import Bags
@@ -29,10 +30,12 @@ __all__ = [
     "convert",
     "distributed_data_parallel",
     "export",
+    "global_batch",
     "hash_ids",
     "init",
     "load",
     "load_all",
+    "local_batch",
     "ops",
     "optim",
     "proto",

@@ -146,6 +146,12 @@ def keep_from_ddp(model: torch.nn.Module, names: list[str]) -> None:
     torch.nn.parallel.DistributedDataParallel._set_params_and_buffers_to_ignore_for_model(model, names)
 
 
+def timeout_of(group: Any) -> Any:
+    """How long a process group's collective calls wait. None if its back end does not say."""
+    options = getattr(group._get_backend(group._device_types[0]), "options", None)
+    return options and options._timeout
+
+
 def enclosing_ddp() -> Any:
     """The `DistributedDataParallel` whose forward pass is running, if any, and if it has several ranks."""
     wrapper = torch.nn.parallel.DistributedDataParallel._get_active_ddp_module()

@@ -66,7 +66,7 @@ def _serve(connection, kind, shards, rank, folder, timeout, environment):
 class Cluster:
     """`kind` is "ranks", or on XLA "mesh", "device" or "hosts", to which ", tiled" may be added.
 
-    For "hosts", `shards` counts the hosts of `hosts_double`, which have two each. Functions must be importable.
+    For "hosts", `shards` counts the hosts of `hosts_double`, each with two. Functions must be importable.
     """
 
     def __init__(self, kind, shards, timeout=60, environment=()):

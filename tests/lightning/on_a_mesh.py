@@ -50,11 +50,3 @@ torch.testing.assert_close(predictions.float(), by_hand()[0], atol=0.02, rtol=0)
 
 with pytest.raises(ValueError, match=r"use torchtpuemb\.lightning\.XLAMeshStrategy"):
     make_trainer(accelerator="cpu").fit(module, module.loader())
-
-with (
-    mock.patch("torch_xla.runtime.process_count", return_value=2),
-    mock.patch("torchtpuemb.backends.xla.xla.mesh") as mesh,
-):
-    mesh.return_value = trainer.strategy.mesh
-    with pytest.raises(ValueError, match="one host, but these are on 2"):
-        XLAMeshStrategy()

@@ -4,7 +4,7 @@ import functools
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 import torch
@@ -21,6 +21,16 @@ from torchtpuemb.storage.stack import TABLE_DTYPES
 from torchtpuemb.storage.view import span_of, stack_id
 
 States = Mapping[int, Sequence[Tensor]]  # for each table to update: its weight, then its slots
+
+
+class BagsOfIds(NamedTuple):
+    """The bags of some vectors, one for each id. A bag's vectors are adjacent."""
+
+    numbers: Tensor  # of each vector's bag; that of padding is `total`
+    total: int
+    longest: int
+    offsets: np.ndarray  # of this process's bags, without padding
+    lasts: Callable[[], Tensor]  # for each vector, the position of its bag's last
 
 
 class Pooling(ABC):
@@ -91,19 +101,20 @@ class Backend(Runtime, ABC):
     def pooling(self, space: RowSpace, lineup: Any, training: bool) -> Pooling:
         """Get ready to sum the bags of what `line_up` returned."""
 
-    def first_maxima(self, plan: Plan, bags: Tensor, vectors: Tensor) -> Tensor:
+    def first_maxima(self, of_ids: BagsOfIds, vectors: Tensor) -> Tensor:
         """A mark on the largest value of each bag and column: the first NaN, or else the first of equals."""
-        maximum = self.bag_maximum(plan, bags)
+        maximum = self.bag_maximum(of_ids)
         is_largest = (vectors == maximum(vectors)) | vectors.isnan()
         earliness = torch.arange(len(vectors), 0, -1, dtype=torch.int32, device=vectors.device)[:, None]
         candidates = torch.where(is_largest, earliness, 0)
         return candidates == maximum(candidates)
 
-    def bag_maximum(self, plan: Plan, bags: Tensor) -> Callable[[Tensor], Tensor]:
-        """A function that gives each of the plan's vectors the largest values of its bag in `bags`."""
+    def bag_maximum(self, of_ids: BagsOfIds) -> Callable[[Tensor], Tensor]:
+        """A function that gives each vector the largest values of its bag."""
+        bags = of_ids.numbers
 
         def maximum(vectors: Tensor) -> Tensor:
-            largest = vectors.new_zeros(plan.bags + 1, vectors.shape[1])
+            largest = vectors.new_zeros(of_ids.total + 1, vectors.shape[1])
             index = bags[:, None].long().expand_as(vectors)
             return largest.scatter_reduce(0, index, vectors, "amax", include_self=False).index_select(0, bags)
 

@@ -50,6 +50,30 @@ class Exchange:
         """How many processes' batches make up the outputs of a lookup."""
         return self.shards_in_whole // len(self.local_shards)
 
+    @property
+    def host(self) -> int:
+        """The place of this process's batch among those."""
+        return self.local_shards[0] // len(self.local_shards) % self.hosts_in_whole
+
+    def by_host[Value](self, by_rank: Sequence[Value]) -> list[Value]:
+        """A value for each rank of the team, in the order of their shards."""
+        return [by_rank[rank] for rank in np.argsort([shards[0] for shards in self._shards_of_ranks])]
+
+    def of_hosts[Value](self, value: Value) -> list[Value]:
+        """The `value` of each process whose batch is in the outputs, in their order."""
+        return self.by_host(self.team.gather(value)) if self.hosts_in_whole > 1 else [value]
+
+    def note_cut(self, lengths: Sequence[int]) -> None:
+        """Hear how many of some examples each of those processes has."""
+
+    def own_copy(self, given: Any) -> Any:
+        """This process's part of a tensor that `te.global_batch` has made. Anything else as it is."""
+        return given
+
+    def own_part(self, given: Any) -> tuple[Any, int]:
+        """`own_copy`, of any tensor of the global batch, and a checksum if it had to be read whole."""
+        return given, 0
+
     def for_host_tables(self) -> "Exchange":
         """How a module that is sharded this way shards the tables that it keeps on the host."""
         return self
@@ -59,11 +83,14 @@ class Exchange:
         if not self.spans_processes:
             return [list(row) for row in zip(*requests, strict=True)]
         team = self.team
-        messages = [
+        return self.requests_in(team.swap(self.messages_of(requests), tag))
+
+    def messages_of(self, requests: Requests) -> list[Message]:
+        """What `swap` sends to each rank."""
+        return [
             [array for row in requests for owner in owners for array in _encode(row[owner])]
             for owners in self._shards_of_ranks
         ]
-        return self.requests_in(team.swap(messages, tag))
 
     def requests_in(self, messages: Sequence[Message]) -> Requests:
         """What the ranks have sent by `swap`."""
@@ -79,11 +106,8 @@ class Exchange:
         return self.team.largest(sizes) if self.hosts_in_whole > 1 else sizes
 
     def for_outputs(self, by_example: Tensor) -> Tensor:
-        """A host tensor about this process's examples, for all the examples of the outputs."""
-        if self.hosts_in_whole == 1:
-            return by_example
-        parts = self.team.gather((self.local_shards[0], by_example.cpu()))
-        return torch.cat([part for _, part in sorted(parts, key=lambda pair: pair[0])])
+        """A tensor about this process's examples, for all those of the outputs. One on a mesh is that."""
+        return torch.cat(self.of_hosts(by_example)) if self.hosts_in_whole > 1 else by_example
 
     def all_to_all(self, values: Tensor, sent: Sequence[int], received: Sequence[int]) -> Tensor:
         """Give each shard its slice of `values`, and return the slices that they give to this one."""
@@ -110,6 +134,10 @@ class Exchange:
     def to_host(self, whole: Tensor) -> list[Tensor]:
         """The inverse of `from_host`."""
         return [whole.cpu()]
+
+    def all_to_host(self, wholes: Sequence[Tensor]) -> list[list[Tensor]]:
+        """`to_host` of several, which one program computes."""
+        return list(map(self.to_host, wholes))
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         return self
@@ -154,6 +182,14 @@ class GroupExchange(Exchange):
         parts = [torch.empty_like(totals) for _ in range(self.shards)]
         dist.all_gather(parts, totals, self.group())
         return torch.stack(parts)
+
+
+class HostsExchange(GroupExchange):
+    """The exchange between the hosts of a mesh, each of which holds one shard in its own memory."""
+
+    def __init__(self, group: dist.ProcessGroup, team: Team) -> None:
+        super().__init__(group)
+        self.team, self.gradient_scale = team, 1.0  # the loss is that of the global batch
 
 
 def _encode(plan: Plan) -> Message:

@@ -10,6 +10,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from torchtpuemb import _torch
+
 Message = list[np.ndarray]  # of int64
 
 _SENDING, _IDLE, _FAILED = range(3)
@@ -43,8 +45,8 @@ class Team:
     def __init__(self, group: Any = None) -> None:
         if group is not None and "gloo" not in dist.get_backend_config(group):
             # Messages are on the host, so they need a gloo group even beside NCCL.
-            ranks = dist.get_process_group_ranks(group)
-            group = dist.new_group(ranks, backend="gloo", use_local_synchronization=True)
+            ranks, timeout = dist.get_process_group_ranks(group), _torch.timeout_of(group)
+            group = dist.new_group(ranks, timeout, backend="gloo", use_local_synchronization=True)
         self._reference = group and weakly(group)
         self.rank: int = 0 if group is None else group.rank()
         self.size: int = 1 if group is None else group.size()

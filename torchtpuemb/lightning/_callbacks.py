@@ -12,9 +12,9 @@ from torchtpuemb import _torch
 from torchtpuemb.backends.xla.mesh import MeshExchange
 from torchtpuemb.distributed.exchange import GroupExchange
 from torchtpuemb.lightning._checkpoints import is_checkpoint_folder
+from torchtpuemb.lightning._mesh_strategy import XLAMeshStrategy
 from torchtpuemb.lightning._process_group import ProcessGroupStrategy
 from torchtpuemb.lightning._teardown import follow_move
-from torchtpuemb.lightning._xla_strategies import XLAMeshStrategy
 from torchtpuemb.nn.module import TableModule
 from torchtpuemb.storage.view import exchange_of
 from torchtpuemb.transfer.catalog import tables_of

@@ -1,4 +1,4 @@
-"""Lightning on one XLA device or on an SPMD mesh, with or without a TPU."""
+"""Lightning on one XLA device, with or without a TPU."""
 
 import warnings
 from typing import Any
@@ -13,6 +13,7 @@ from torch import Tensor
 
 from torchtpuemb.backends.xla import xla
 from torchtpuemb.backends.xla.backend import keep_host_copy
+from torchtpuemb.backends.xla.batches import tensors_in
 from torchtpuemb.lightning._checkpoints import OneDeviceStrategy
 from torchtpuemb.storage.runtime import fetch
 
@@ -76,7 +77,7 @@ class XLADeviceStrategy(OneDeviceStrategy):
 
     def batch_to_device(self, batch: Any, *args: Any, **kwargs: Any) -> Any:
         moved = super().batch_to_device(batch, *args, **kwargs)
-        originals, copies = _tensors_in(batch), _tensors_in(moved)
+        originals, copies = tensors_in(batch), tensors_in(moved)
         for original, sent in zip(originals, copies, strict=True) if len(originals) == len(copies) else ():
             if (
                 original.is_cpu
@@ -114,49 +115,13 @@ class XLADeviceStrategy(OneDeviceStrategy):
         return _launched(super().test_step(*args, **kwargs))
 
     def predict_step(self, *args: Any, **kwargs: Any) -> Any:
-        predictions = _launched(super().predict_step(*args, **kwargs))
+        return self._handed_back(_launched(super().predict_step(*args, **kwargs)))
+
+    def _handed_back(self, predictions: Any) -> Any:
         if not self.lightning_module.trainer.predict_loop.return_predictions:
             return predictions
         # Lightning would move them with `cpu()`, which on a mesh compiles a program for each batch.
         return apply_to_collection(predictions, Tensor, fetch, allow_frozen=True)
-
-
-class XLAMeshStrategy(XLADeviceStrategy):
-    """All XLA devices as one SPMD program. Build the tables with `shard_over=strategy.mesh`.
-
-    The module sees the global batch, whose tensors are split over the devices along their first axis.
-    Create the strategy before anything else uses XLA.
-
-    Args:
-        shards: The number of devices to expect. Without a TPU, XLA's CPU device makes that many.
-    """
-
-    strategy_name = "torchtpuemb_xla_mesh"
-
-    def __init__(self, shards: int | None = None) -> None:
-        self.mesh = xla.mesh(shards)
-        self._spmd = xla.Spmd(self.mesh)
-        if self._spmd.hosts > 1:
-            # Each host would take itself for the only one, and its own batch for the global one.
-            raise ValueError(
-                f"XLAMeshStrategy drives the devices of one host, but these are on {self._spmd.hosts}; "
-                "use a training loop of your own, with shard_over=te.xla_mesh()"
-            )
-        super().__init__()
-
-    def batch_to_device(self, *args: Any, **kwargs: Any) -> Any:
-        batch = super().batch_to_device(*args, **kwargs)
-        for tensor in _tensors_in(batch):
-            # XLA would pad an uneven split, so such a tensor stays whole on every device.
-            if tensor.device.type == "xla" and tensor.dim() and len(tensor) % self._spmd.shards == 0:
-                self._spmd.mark(tensor)
-        return batch
-
-
-def _tensors_in(batch: Any) -> list[Tensor]:
-    found: list[Tensor] = []
-    apply_to_collection(batch, Tensor, lambda tensor: found.append(tensor) or tensor, allow_frozen=True)  # type: ignore[func-returns-value]
-    return found
 
 
 def _launched(result: Any) -> Any:

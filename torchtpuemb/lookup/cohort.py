@@ -21,11 +21,12 @@ from torchtpuemb.gradient.table_gradient import TableGradient
 from torchtpuemb.keys.admission import KeyedTables, Member
 from torchtpuemb.keys.keys import Keys
 from torchtpuemb.keys.tensors import keys_of
-from torchtpuemb.lookup.crossing import Crossing, CrossingRouter
+from torchtpuemb.lookup.crossing import Crossed, Crossing, CrossingRouter
 from torchtpuemb.lookup.preparing import CohortPlan, CohortSpec, Preparer
-from torchtpuemb.lookup.routing import Lookup, Router, start_lookup
+from torchtpuemb.lookup.routing import Lookup, Routed, Router, start_lookup
 from torchtpuemb.plan.packing import ANY_KEY
-from torchtpuemb.plan.plan import BAG_SIZE, Plan
+from torchtpuemb.plan.pieces import ids_of_sources, one_by_one
+from torchtpuemb.plan.plan import Plan
 from torchtpuemb.plan.planner import WIDE, BoundFeature, NumberTypes
 from torchtpuemb.rules.renorm import renorm_update
 from torchtpuemb.storage.stack import TABLE_DTYPES
@@ -95,13 +96,14 @@ class Cohort:
                 "scale_grad_by_freq counts one process's ids, so it cannot be sharded over several"
             )
 
-        self.output_backend = backend_of(first.device)
+        self.output_backend, self.module_exchange = backend_of(first.device), first.exchange
+        self.crossing: Crossing | None = None
         self._start_lookup: Callable[..., Lookup] = start_lookup
         router: Router | CrossingRouter = Router.of(self.space, self.settings.keep_repeats)
         if self.output_backend is not self.backend:
             devices = first.exchange if first.exchange.device_type else UNSHARDED  # ranks have a device each
-            crossing = Crossing(self.space, self.output_backend, devices, self.settings.keep_repeats)
-            router, self._start_lookup = crossing.router, crossing.start_lookup
+            self.crossing = Crossing(self.space, self.output_backend, devices, self.settings.keep_repeats)
+            router, self._start_lookup = self.crossing.router, self.crossing.start_lookup
 
         own = [bound for bound in features if bound.table in members]
         lengths = {table: ANY_KEY if member.keys else len(member.weight) for table, member in members.items()}
@@ -127,8 +129,10 @@ class Cohort:
         """The weights that a plan reads, by their number."""
         return {bound.table: self.weights[bound.table] for bound in planned.features}
 
-    def route(self, planned: CohortPlan, module: int, weights: Mapping[int, Tensor]) -> Lookup:
-        """Ask the shards for a plan's rows."""
+    def request(
+        self, planned: CohortPlan, weights: Mapping[int, Tensor]
+    ) -> tuple[Plan, Routed | Crossed, bool]:
+        """A plan of rows, the host's work for it as far as it needs no other, and if it needs a gradient."""
         plan = self._of_single_ids(planned) if planned.is_composed else planned.plan
         if mapped := planned.mapped:
             plan = plan.with_ids(mapped.rows)
@@ -136,40 +140,39 @@ class Cohort:
         needs_gradient = torch.is_grad_enabled() and any(map(_REQUIRES_GRAD, weights.values()))
         if needs_gradient and self.output_backend.why_no_backward:
             raise RuntimeError(self.output_backend.why_no_backward)
+        return plan, planned.routed or self.spec.router.route(plan, needs_gradient), needs_gradient
+
+    def route(self, planned: CohortPlan, module: int, weights: Mapping[int, Tensor]) -> Lookup:
+        """Ask the shards for a plan's rows."""
+        plan, routed, needs_gradient = self.request(planned, weights)
         lookup = self._start_lookup(
             self.space,
             plan,
-            planned.routed or self.spec.router.route(plan, needs_gradient),
-            self._tag(planned, plan, module) if self.space.exchange.spans_processes else None,
+            routed,
+            self._tag(planned, module) if self.space.exchange.spans_processes else None,
             needs_gradient=needs_gradient,
             keep_repeats=self.settings.keep_repeats,
         )
-        self.last = LastLookup(plan, lookup.answering.rows_read, lookup.ids, lookup.padding)
+        self.remember(plan, lookup)
         return lookup
 
-    def _of_single_ids(self, planned: CohortPlan) -> Plan:
-        """A plan for a feature's ids one by one, followed by empty bags if their number varies."""
-        (bound,), ids = planned.features, planned.plan.ids
-        if self.space.exchange.hosts_in_whole > 1:
-            raise NotImplementedError(
-                f"feature {bound.feature.name!r}: learned weights, max and quantization "
-                "are not available on a mesh of several hosts"
-            )
-        if planned.plan.bag_size or not self.output_backend.fixed_shapes:
-            return Plan.of_single_ids(ids, [bound.table], [len(ids)])
-        (size,) = self.spec.router.sizing.fit(("composed", bound.feature.name), [len(ids)])
-        padded = Plan.of_single_ids(np.zeros(size, np.int64), [bound.table], [size])
-        return replace(padded, ids=ids, offsets=padded.offsets.clip(max=len(ids)), has_gaps=True)
+    def remember(self, plan: Plan, lookup: Lookup) -> None:
+        self.last = LastLookup(plan, lookup.answering.rows_read, lookup.ids, lookup.padding)
 
-    def _tag(self, planned: CohortPlan, plan: Plan, module: int) -> Tag:
-        # An owner trusts the rows that it is asked for, and the hosts of a mesh run one program.
-        space = self.space
-        shapes = (
-            (plan.blocks, plan.weighted, plan.has_gaps, plan.segments[:, BAG_SIZE].tolist())
-            if self.backend.fixed_shapes
-            else None
-        )
-        described = repr((space.partition.lengths, space.dim, space.dtype, shapes))
+    def _of_single_ids(self, planned: CohortPlan) -> Plan:
+        """A plan for a feature's ids one by one, with empty bags as padding if their number varies."""
+        (bound,), plan, exchange = planned.features, planned.plan, self.module_exchange
+        if exchange.hosts_in_whole > 1:  # each shard has whole bags, so that no padding comes inside one
+            counts = ids_of_sources(plan, len(exchange.local_shards))
+            return one_by_one(plan, bound.table, counts, counts.max())
+        if plan.bag_size or not self.output_backend.fixed_shapes:
+            return Plan.of_single_ids(plan.ids, [bound.table], [len(plan.ids)])
+        (size,) = self.spec.router.sizing.fit(("composed", bound.feature.name), [len(plan.ids)])
+        return one_by_one(plan, bound.table, np.array([len(plan.ids)]), size)
+
+    def _tag(self, planned: CohortPlan, module: int) -> Tag:
+        # An owner trusts the rows that it is asked for.
+        described = repr((self.space.partition.lengths, self.space.dim, self.space.dtype))
         return Tag(module, planned.cohort, zlib.crc32(described.encode(), planned.checksum))
 
     def renormalize(self, lookup: Lookup) -> None:

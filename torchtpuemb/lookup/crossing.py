@@ -18,12 +18,13 @@ from torchtpuemb.distributed.exchange import Exchange
 from torchtpuemb.distributed.team import Tag
 from torchtpuemb.gradient.space import RowSpace
 from torchtpuemb.gradient.sparse import RowValues, SparseGradient
+from torchtpuemb.lookup.joining import HostsJoining, Joining
 from torchtpuemb.lookup.routing import Combining, Lookup, Routed, Router, start_lookup
 from torchtpuemb.plan import route
 from torchtpuemb.plan.capacity import Sizing
 from torchtpuemb.plan.distinct import distinct
 from torchtpuemb.plan.partition import Partition
-from torchtpuemb.plan.plan import Plan
+from torchtpuemb.plan.plan import Block, Plan
 
 _IDS_SAMPLED_PER_BAG = 4
 
@@ -42,9 +43,10 @@ class CrossingRouter(NamedTuple):
     on_host: Router
     backend: type[Backend]  # of the device
     sizing: Sizing  # the device's shards are the sources, and the host is the only owner
+    sends_sums: bool  # whatever the batch
 
     def route(self, plan: Plan, training: bool) -> Crossed:
-        if self.on_host.keep_repeats or not _has_fewer_rows_than_bags(plan, self.sizing.partition):
+        if self.sends_sums or not _has_fewer_rows_than_bags(plan, self.sizing.partition):
             return Crossed(plan, self.on_host.route(plan, training))
         routes = route.routes_of(plan, self.sizing, keep_repeats=False, partial_sums=False)
         requests = [one.requests[0] for one in routes]
@@ -70,7 +72,10 @@ class Crossing:
         backend.expect_host_tables()
         partition = Partition(space.partition.lengths)
         self.device_space = backend.space_class(partition, space.dim, space.dtype, backend, exchange)
-        self.router = CrossingRouter(Router.of(space, keep_repeats), type(backend), self.device_space.sizing)
+        sends_sums = keep_repeats or exchange.spans_processes  # hosts that run one program cannot each choose
+        self.router = CrossingRouter(
+            Router.of(space, keep_repeats), type(backend), self.device_space.sizing, sends_sums
+        )
         self._coming: ComingList = []
 
     def start_lookup(
@@ -100,7 +105,9 @@ class CrossingLookup(Lookup):
         )
         self.ids, self.padding = on_host.ids, on_host.padding
         self._on_host, self._device_space, self._coming = on_host, device_space, coming
-        self._combining = combining and Combining(device_space, plan, combining, self.needs_gradient)
+        self._combining = combining and Combining(
+            device_space, Joining(device_space.exchange, plan.blocks), combining, self.needs_gradient
+        )
 
     def pool(self, weights: Mapping[int, Tensor]) -> list[Tensor]:
         blocks, exchange = self._on_host.pool(weights), self._device_space.exchange
@@ -133,6 +140,23 @@ class CrossingLookup(Lookup):
             return on_host.gradient(list(map(space.runtime.fetch, blocks)), are_own=True)
 
         return fetch() if self._coming is None else _Coming(self.space, fetch, self._coming)
+
+
+class HostsCrossingLookup(Lookup):
+    """One host's lookup in tables that several share, with its `blocks` joined to the others' on a mesh."""
+
+    def __init__(self, on_host: Lookup, blocks: Sequence[Block], joining: HostsJoining) -> None:
+        self.space, self.answering = on_host.space, on_host.answering
+        self.needs_gradient, self.ids, self.padding = on_host.needs_gradient, on_host.ids, on_host.padding
+        self._on_host, self._blocks, self._joining = on_host, blocks, joining
+
+    def pool(self, weights: Mapping[int, Tensor]) -> list[Tensor]:
+        return self._joining.from_host(self._on_host.pool(weights))
+
+    def gradient(self, blocks: Sequence[Tensor], are_own: bool) -> SparseGradient:
+        fetched = zip(self._joining.to_host(blocks), self._blocks, strict=True)
+        own = [vectors.view(*block.shape, vectors.shape[1]) for vectors, block in fetched]
+        return self._on_host.gradient(own, are_own=True)
 
 
 class _Coming(SparseGradient):

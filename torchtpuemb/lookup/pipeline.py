@@ -12,7 +12,7 @@ from torchtpuemb import _torch
 from torchtpuemb.distributed.team import Message, Tag
 from torchtpuemb.keys.admission import ADMISSION
 from torchtpuemb.keys.holds import Watch
-from torchtpuemb.lookup import composed
+from torchtpuemb.lookup import across_hosts, composed
 from torchtpuemb.lookup.cohort import Cohorts
 from torchtpuemb.lookup.output import Embeddings, columns_of, mask_of
 from torchtpuemb.lookup.preparing import CohortPlan
@@ -29,8 +29,12 @@ def look_up(cohorts: Cohorts, read_batch: Callable[[], Any], module: int, traini
         training: Whether the module is in training mode, in which lookups admit keys and count hits.
     """
     # Check the ids and make a plan for each cohort, unless a preparer has.
+    spans_hosts = cohorts.exchange.hosts_in_whole > 1
     try:
-        plans = cohorts.preparer.plans(read_batch(), learn_weights=torch.is_grad_enabled())
+        if spans_hosts:
+            plans, checksum = across_hosts.plans_of(cohorts, read_batch())
+        else:
+            plans = cohorts.preparer.plans(read_batch(), learn_weights=torch.is_grad_enabled())
     except Exception as error:
         cohorts.exchange.team.fail(error)
         raise
@@ -44,10 +48,12 @@ def look_up(cohorts: Cohorts, read_batch: Callable[[], Any], module: int, traini
 
         # Send each plan to the shards that hold its rows, and sum the bags.
         pooled = []
-        for planned in plans:
+        if spans_hosts:  # they send all the plans at once
+            plans, lookups = across_hosts.start_lookups(cohorts, plans, module, checksum)
+        for number, planned in enumerate(plans):
             cohort = cohorts[planned.cohort]
             weights = cohort.weights_of(planned)
-            lookup = cohort.route(planned, module, weights)
+            lookup = lookups[number] if spans_hosts else cohort.route(planned, module, weights)
             cohort.renormalize(lookup)
             if training and cohort.settings.counts_hits:
                 cohort.count_hits(lookup, weights)

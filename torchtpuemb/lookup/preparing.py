@@ -38,6 +38,16 @@ class LearnedWeights(NamedTuple):
 
     weights: Tensor
     positions: np.ndarray  # of the plan's ids among them, since padding is left out
+    given: int  # how many this process's ids have, padding included
+
+
+class Share(NamedTuple):
+    """One host's place in the global batch of a composed feature."""
+
+    shape: tuple[int, ...]  # of all the hosts' bags
+    first_bag: int
+    first_weight: int
+    longest_bag: int  # of any host
 
 
 @dataclass(slots=True)
@@ -51,6 +61,7 @@ class CohortPlan:
     learned: LearnedWeights | None = None
     routed: Routed | Crossed | None = None  # if a preparer has done that too
     mapped: Mapped | None = None  # once its keys, if it has any, have been turned into rows
+    share: Share | None = None  # once several hosts have met
 
     def with_rows(self, mapped: Mapped | None) -> "CohortPlan":
         return CohortPlan(
@@ -67,7 +78,7 @@ class Preparer:
 
     def __init__(self, cohorts: Sequence[CohortSpec]) -> None:
         self._cohorts = cohorts
-        self._names = dict.fromkeys(bound.feature.name for cohort in cohorts for bound in cohort.features)
+        self.names = dict.fromkeys(bound.feature.name for cohort in cohorts for bound in cohort.features)
         self._description = repr(list(cohorts))
 
     def __call__(self, batch: Mapping[str, Any]) -> "Prepared":
@@ -87,7 +98,7 @@ class Preparer:
         """The plans of a batch, or those of one that has been prepared."""
         if isinstance(batch, Prepared) and batch.description == self._description:
             return batch.plans
-        batch, plans = read_batch(batch, self._names), []
+        batch, plans = read_batch(batch, self.names), []
         for number, cohort in enumerate(self._cohorts):
             features, given = [], []
             for bound in cohort.features:
@@ -161,7 +172,9 @@ def _with_learned_weights(
 ) -> CohortPlan:
     plan = make_plan([_summing(bound)], [given._replace(weights=None)])
     positions = np.flatnonzero(is_real_id(given.values, bound.feature.padding_id).numpy())
-    return CohortPlan(cohort, (bound,), plan, is_composed=True, learned=LearnedWeights(weights, positions))
+    return CohortPlan(
+        cohort, (bound,), plan, is_composed=True, learned=LearnedWeights(weights, positions, weights.numel())
+    )
 
 
 def _own_copy(batch: Mapping[str, Any], plans: Sequence[CohortPlan]) -> dict[str, Bags]:

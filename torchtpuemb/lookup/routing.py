@@ -5,7 +5,6 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
-import torch
 from torch import Tensor
 
 from torchtpuemb.backends import backend_of
@@ -14,11 +13,11 @@ from torchtpuemb.distributed.exchange import Requests
 from torchtpuemb.distributed.team import Tag
 from torchtpuemb.gradient.space import RowSpace
 from torchtpuemb.gradient.sparse import RowValues, SparseGradient
+from torchtpuemb.lookup.joining import Joining
 from torchtpuemb.plan import route
 from torchtpuemb.plan.capacity import Sizing
 from torchtpuemb.plan.lining_up import line_up_exchange
-from torchtpuemb.plan.pieces import parts_of
-from torchtpuemb.plan.plan import Block, Plan
+from torchtpuemb.plan.plan import Plan
 
 
 @dataclass(slots=True)
@@ -101,6 +100,18 @@ def start_lookup(
         return ShardedLookup(space, plan, routed, rooms, rooms, needs_gradient)
 
     requests = space.exchange.swap([one.requests for one in routes], tag or Tag())
+    return answer_requests(space, plan, routes, requests, needs_gradient, keep_repeats)
+
+
+def answer_requests(
+    space: RowSpace,
+    plan: Plan,
+    routes: Sequence[route.Route],
+    requests: Requests,
+    needs_gradient: bool,
+    keep_repeats: bool,
+) -> Lookup:
+    """The lookup of a plan that has these `routes`, once the local shards have all `requests`."""
     sent, received = ([request.bags for request in row] for row in (requests[0], routes[0].requests))
     if space.runtime.fixed_shapes:
         most = max(request.bags for row in requests for request in row)
@@ -135,6 +146,7 @@ class ShardedLookup(Lookup):
     Args:
         sent, received: The room for the replies to each shard, and from each.
         repeats: Each local shard's requests and its answer, if the gradient has to keep repeats apart.
+        joining: The way to the blocks of the global batch, if other hosts have parts of them.
     """
 
     def __init__(
@@ -146,10 +158,12 @@ class ShardedLookup(Lookup):
         received: Sequence[int],
         needs_gradient: bool,
         repeats: Sequence[tuple[list[Plan], Plan]] | None = None,
+        joining: Joining | None = None,
     ) -> None:
         super().__init__(space, routed.answering, needs_gradient)
         self._tables, self._sent, self._received, self._repeats = plan.tables, sent, received, repeats
-        self._combining = Combining(space, plan, routed.combining, needs_gradient)
+        joining = joining or Joining(space.exchange, plan.blocks)
+        self._combining = Combining(space, joining, routed.combining, needs_gradient)
         self.ids += self._combining.pooling.ids
         self.padding += self._combining.pooling.padding
 
@@ -185,33 +199,12 @@ def _exchanged(space: RowSpace, replies: Tensor, sent: Sequence[int], received: 
 class Combining:
     """The stage in which each local shard makes its part of a plan's blocks from the replies that it has."""
 
-    def __init__(self, space: RowSpace, plan: Plan, lineup: Any, needs_gradient: bool) -> None:
+    def __init__(self, space: RowSpace, joining: Joining, lineup: Any, needs_gradient: bool) -> None:
         self.pooling = backend_of(space.device).pooling(space, lineup, needs_gradient)
-        self._exchange, self._blocks = space.exchange, plan.blocks
-        self._shard_blocks = parts_of(plan.blocks, len(space.exchange.local_shards))
+        self._joining = joining
 
     def blocks(self, replies: Tensor) -> list[Tensor]:
-        parts = self.pooling.combine(replies)
-        return parts if self._shard_blocks is self._blocks else list(map(self._join, parts, self._blocks))
+        return self._joining.join(self.pooling.combine(replies))
 
     def reply_gradient(self, blocks: Sequence[Tensor], length: int) -> Tensor:
-        if self._shard_blocks is not self._blocks:
-            blocks = list(map(self._split, blocks, self._shard_blocks))
-        return self.pooling.reply_gradient(blocks, length)
-
-    def _join(self, part: Tensor, block: Block) -> Tensor:
-        """The global batch's block, from each device's part of it."""
-        whole, hosts = self._exchange.to_whole(part), self._exchange.hosts_in_whole
-        if len(whole) != hosts * block.length:  # the devices do not divide the batch
-            whole = whole.view(hosts, -1, whole.shape[1])[:, : block.length]
-        shape = (hosts * block.shape[0], *block.shape[1:]) if block.shape else ()
-        return whole.reshape(*shape, part.shape[1]).detach()
-
-    def _split(self, whole: Tensor, shard_block: Block) -> Tensor:
-        """The inverse of `_join`."""
-        exchange = self._exchange
-        hosts, width = exchange.hosts_in_whole, whole.shape[-1]
-        whole = whole.reshape(-1, width)
-        if missing := shard_block.length * len(exchange.local_shards) - len(whole) // hosts:
-            whole = torch.nn.functional.pad(whole.view(hosts, -1, width), (0, 0, 0, missing)).view(-1, width)
-        return exchange.to_shard(whole.clone())  # the model may have given the original another sharding
+        return self.pooling.reply_gradient(self._joining.split(blocks), length)

@@ -97,7 +97,11 @@ class Sizing:
 
     def fit(self, purpose: Hashable, needs: Sequence[int]) -> Sequence[int]:
         """Buffer sizes of at least `needs`. Each `purpose` keeps its own."""
-        return self._capacities[purpose].fit(self._agree(needs)) if self.fixed_shapes else needs
+        return self.fit_agreed(purpose, self._agree(needs)) if self.fixed_shapes else needs
+
+    def fit_agreed(self, purpose: Hashable, needs: Sequence[int]) -> Sequence[int]:
+        """`fit`, for `needs` that are the same in every process that runs the same program."""
+        return self._capacities[purpose].fit(needs) if self.fixed_shapes else needs
 
     def learn(self, fitted: Iterable[tuple[Hashable, Sequence[int]]]) -> None:
         """Follow the calls of `fit` that a copy has had, so that later copies start with sizes that hold."""

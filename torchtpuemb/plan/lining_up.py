@@ -20,30 +20,42 @@ _FEW_IDS = 1 << 16  # so many are de-duplicated quicker in one pass than a `Dema
 
 def line_up(plans: Sequence[Plan], sizing: Sizing, *, of_replies: bool, training: bool) -> Lineup:
     """The lineup of each local shard's own plan, whose ids are of tables or `of_replies`."""
-    all_ragged, seatings = plans[0].has_gaps and not sizing.fixed_shapes, []
-    for shard, plan in enumerate(plans):
-        lanes = lanes_of(plan.segments, plan.blocks, all_ragged)
-        seatings.append(Seating(Pieces(plan), lanes, shard))
-    per_lines, found = sizing.per_lines, []
-    if training and not of_replies:
-        found = [_distinct_rows(one.pieces, sizing.shard_partition, per_lines) for one in seatings]
+    unsized = UnsizedLineup(plans, sizing, of_replies=of_replies, training=training)
+    return unsized.sized(unsized.ragged_ids, unsized.distinct_rows)
 
-    is_ragged = RAGGED in lanes.stretches
-    needs = [max(one.ragged_ids[0] for one in seatings), max((count for count, _ in found), default=0)]
-    ragged_ids, distinct_rows = sizing.fit(purpose := (of_replies, training, is_ragged), needs)
-    lineup = Lineup(
-        lanes, plans[0], sizing, ragged_ids * is_ragged, distinct_rows if found else None, per_lines
-    )
-    lineup.fitted.append((purpose, needs))
-    for seating in seatings:
-        seating.put_bags(lineup)
-        seating.put_ids(
-            lineup, READS, seating.pieces.plan.ids, None if of_replies else sizing.partition.starts
-        )
-    for shard, (count, write) in enumerate(found):
-        write(lineup, seatings[shard], shard)
-        lineup.end_rows(shard, count)
-    return lineup
+
+class UnsizedLineup:
+    """The first half of `line_up`, which finds the most `ragged_ids` and `distinct_rows` of a local shard."""
+
+    def __init__(self, plans: Sequence[Plan], sizing: Sizing, *, of_replies: bool, training: bool) -> None:
+        self._plan, self._sizing, self._of_replies, self._training = plans[0], sizing, of_replies, training
+        all_ragged, self._seatings = plans[0].has_gaps and not sizing.fixed_shapes, []
+        for shard, plan in enumerate(plans):
+            self._lanes = lanes_of(plan.segments, plan.blocks, all_ragged)
+            self._seatings.append(Seating(Pieces(plan), self._lanes, shard))
+        self._per_lines, self._found = sizing.per_lines, []
+        if training and not of_replies:
+            partition = sizing.shard_partition
+            self._found = [_distinct_rows(one.pieces, partition, self._per_lines) for one in self._seatings]
+        self.ragged_ids = max(one.ragged_ids[0] for one in self._seatings)
+        self.distinct_rows = max((count for count, _ in self._found), default=0)
+
+    def sized(self, ragged_ids: int, distinct_rows: int) -> Lineup:
+        """The lineup, with room for at least so many. Hosts that run one program must give the same."""
+        sizing, is_ragged = self._sizing, RAGGED in self._lanes.stretches
+        purpose, needs = (self._of_replies, self._training, is_ragged), [ragged_ids, distinct_rows]
+        ragged_ids, distinct_rows = sizing.fit_agreed(purpose, needs)
+        rows = distinct_rows if self._found else None
+        lineup = Lineup(self._lanes, self._plan, sizing, ragged_ids * is_ragged, rows, self._per_lines)
+        lineup.fitted.append((purpose, needs))
+        starts = None if self._of_replies else sizing.partition.starts
+        for seating in self._seatings:
+            seating.put_bags(lineup)
+            seating.put_ids(lineup, READS, seating.pieces.plan.ids, starts)
+        for shard, (count, write) in enumerate(self._found):
+            write(lineup, self._seatings[shard], shard)
+            lineup.end_rows(shard, count)
+        return lineup
 
 
 def _distinct_rows(

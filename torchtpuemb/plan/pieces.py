@@ -1,5 +1,6 @@
 """A plan's ids, dealt over the local shards and cut into pieces that threads can work on."""
 
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -58,6 +59,23 @@ def claim_piece(queues: np.ndarray, thread: int, pieces: np.ndarray) -> tuple[in
     if piece < 0:
         return -1, -1, -1, -1
     return piece, pieces[piece, PORTION], pieces[piece, PIECE_START], pieces[piece, PIECE_STOP]
+
+
+def ids_of_sources(plan: Plan, sources: int) -> np.ndarray:
+    """How many ids each source has, if they have equal parts of the bags."""
+    return np.diff(plan.offsets[(np.arange(sources + 1) * -(-plan.bags // sources)).clip(max=plan.bags)])
+
+
+def places_of_ids(counts: np.ndarray, room: int) -> np.ndarray:
+    """Where the ids of sources that have `counts` of them go, if each source has the same `room`."""
+    return np.flatnonzero(np.arange(room) < counts[:, None])
+
+
+def one_by_one(plan: Plan, table: int, counts: np.ndarray, room: int) -> Plan:
+    """A bag for each of a plan's ids. Each source has `room` bags: its `counts` of ids, then empty ones."""
+    padded = Plan.of_single_ids(np.zeros(len(counts) * room, np.int64), [table], [len(counts) * room])
+    offsets = np.append(0, np.cumsum(np.arange(room) < counts[:, None]))
+    return replace(padded, ids=plan.ids, offsets=offsets, has_gaps=True)
 
 
 @kernel

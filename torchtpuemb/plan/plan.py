@@ -95,6 +95,10 @@ class Plan:
         # `replace` would add a fiftieth to a small step of a keyed table.
         return Plan(ids, self.offsets, self.gains, self.segments, self.blocks, self.weighted, self.has_gaps)
 
+    def with_gains(self) -> "Plan":
+        """The same sums as a `weighted` plan."""
+        return self if self.weighted else replace(self, gains=np.ones(len(self.ids)), weighted=True)
+
     def with_table(self, table: int) -> "Plan":
         """The same bags and ids, all of one table."""
         segments = self.segments.copy()

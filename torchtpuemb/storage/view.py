@@ -243,10 +243,10 @@ def count_write(table: Tensor) -> None:
 
 def team_of(tables: Iterable[Tensor]) -> Team:
     """The processes that hold `tables` between them."""
-    exchanges = {exchange for exchange in map(exchange_of, tables) if exchange.spans_processes}
-    if len(exchanges) > 1:
+    exchanges = dict.fromkeys(exchange for exchange in map(exchange_of, tables) if exchange.spans_processes)
+    if len(teams := {exchange.team for exchange in exchanges}) > 1:  # a mesh shares one with its host tables
         raise ValueError("the tables are sharded over different groups of processes; use one for all")
-    return exchanges.pop().team if exchanges else UNSHARDED.team
+    return teams.pop() if teams else UNSHARDED.team
 
 
 def local_values(tensor: Tensor) -> Tensor:

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from torchtpuemb._parallel import threads_for
 from torchtpuemb._recycling import WORTH_RECYCLING, Recycler
-from torchtpuemb.backends.backend import Backend, Pooling, States
+from torchtpuemb.backends.backend import Backend, BagsOfIds, Pooling, States
 from torchtpuemb.backends.cpu import kernels
 from torchtpuemb.backends.cpu.inner_loop import ASSIGN, inner_loop
 from torchtpuemb.distributed.exchange import UNSHARDED, Exchange
@@ -319,8 +319,8 @@ class CpuBackend(Backend, device_type="cpu"):
             original.copy_(copy)
         torch.autograd.graph.increment_version(weights)
 
-    def first_maxima(self, plan: Plan, bags: Tensor, vectors: Tensor) -> Tensor:
-        return torch.from_numpy(kernels.first_maxima(vectors.contiguous().numpy(), plan.offsets))
+    def first_maxima(self, of_ids: BagsOfIds, vectors: Tensor) -> Tensor:
+        return torch.from_numpy(kernels.first_maxima(vectors.contiguous().numpy(), of_ids.offsets))
 
     def update_dense(self, update: Update, operands: Sequence[Sequence[Tensor]]) -> None:
         by_dtype = defaultdict(list)  # None for those that the kernel cannot take

@@ -120,7 +120,10 @@ class TensorPooling(Pooling):
 
     def touched(self) -> SparseGradient:
         rows: list[np.ndarray] = self._lineup.rows()
-        size = self._space.fit("touched", [max(map(len, rows))])
+        need = max(map(len, rows))
+        if self._space.exchange.hosts_in_whole > 1:  # a size that the hosts have agreed on already
+            _, need = self._lineup.extents.get(ROWS, self._lineup.extents[READS])
+        size = self._space.sizing.fit_agreed("touched", [need])
         return zeros_at(self._space, self._lineup.tables, rows, *size)
 
     def _weighted(self, by_id: Tensor) -> Tensor:

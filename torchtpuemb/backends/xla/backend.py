@@ -6,13 +6,12 @@ import weakref
 from collections.abc import Callable, Iterable
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
 from torchtpuemb import _torch
-from torchtpuemb.backends.backend import Pooling
+from torchtpuemb.backends.backend import BagsOfIds, Pooling
 from torchtpuemb.backends.tensor.backend import TensorBackend
 from torchtpuemb.backends.xla import row_ops, xla
 from torchtpuemb.backends.xla.clipping import extend_clipping
@@ -22,7 +21,6 @@ from torchtpuemb.distributed.exchange import UNSHARDED, Exchange
 from torchtpuemb.gradient.space import RowSpace
 from torchtpuemb.gradient.sparse import RowValues
 from torchtpuemb.plan.lineup import Lineup
-from torchtpuemb.plan.plan import Plan
 from torchtpuemb.storage import host_memory
 from torchtpuemb.storage.layout import Layout
 
@@ -73,6 +71,11 @@ class XlaBackend(TensorBackend, device_type="xla"):
                 )
         if exchange.is_sharded and not isinstance(exchange, MeshExchange):
             raise ValueError("tables on XLA are sharded over a Mesh, not over a ProcessGroup")
+        if xla.hosts() > 1 and not exchange.is_sharded:
+            raise ValueError(
+                f"each of the {xla.hosts()} hosts would train its own copy of the table; "
+                "pass shard_over=te.xla_mesh(), or in Lightning shard_over=strategy.mesh"
+            )
 
     def check_weight(self, weight: Tensor) -> None:
         if xla.replicas() > 1:
@@ -134,13 +137,11 @@ class XlaBackend(TensorBackend, device_type="xla"):
     def sum_sorted(self, length: int, index: Tensor, values: Tensor) -> Tensor:
         return row_ops.sum_sorted(index, values, length=length)
 
-    def bag_maximum(self, plan: Plan, bags: Tensor) -> Callable[[Tensor], Tensor]:
+    def bag_maximum(self, of_ids: BagsOfIds) -> Callable[[Tensor], Tensor]:
         # On a TPU `scatter_reduce` compares every id with every bag, and starts from 0. But a bag's vectors
         # are adjacent, so each round can double how far back a vector has looked.
-        sizes = np.diff(plan.offsets)
-        last = np.pad(np.repeat(plan.offsets[1:] - 1, sizes), (0, len(bags) - len(plan.ids)))
-        last_of_bag = self.send(torch.from_numpy(last.astype(np.int32)))
-        rounds = 4 * math.ceil(max(int(sizes.max(initial=1)) - 1, 1).bit_length() / 4)  # few, so few compiles
+        bags, last_of_bag = of_ids.numbers, of_ids.lasts()
+        rounds = 4 * math.ceil(max(of_ids.longest - 1, 1).bit_length() / 4)  # few, so few compiles
 
         def maximum(vectors: Tensor) -> Tensor:
             for power in range(rounds):

@@ -1,16 +1,21 @@
 """The exchange between the devices of an XLA mesh."""
 
 import functools
+import zlib
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, cast
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.utils.weak import WeakIdKeyDictionary
 
+from torchtpuemb import _torch
 from torchtpuemb.backends.xla import xla
-from torchtpuemb.distributed.exchange import UNSHARDED, Exchange
+from torchtpuemb.distributed.exchange import UNSHARDED, Exchange, HostsExchange
 from torchtpuemb.distributed.team import Team
+
+_MOST_CUTS = 256
 
 
 class MeshExchange(Exchange):
@@ -28,6 +33,8 @@ class MeshExchange(Exchange):
                 "each host gives one slice of the batch, so its devices must be adjacent in the mesh; "
                 "te.xla_mesh() orders them so"
             )
+        self._own_copies = WeakIdKeyDictionary()  # of the global batch's tensors, each with its version
+        self._cuts: dict[int, Sequence[int]] = {}  # the latest lengths of the hosts' parts, by their sum
 
     @functools.cached_property
     def team(self) -> Team:
@@ -44,11 +51,53 @@ class MeshExchange(Exchange):
         return team
 
     def for_host_tables(self) -> Exchange:
-        if self.spans_processes:
-            raise NotImplementedError(
-                "on_host=True needs a mesh of one host, since each host would train its own copy of the table"
-            )
-        return UNSHARDED
+        return self._between_hosts if self.spans_processes else UNSHARDED
+
+    @functools.cached_property
+    def _between_hosts(self) -> Exchange:
+        team = self.team  # which checks that there is a group
+        return HostsExchange(cast(dist.ProcessGroup, dist.group.WORLD), team)
+
+    def note_own_copy(self, whole: Tensor, part: Tensor) -> None:
+        self._own_copies[whole] = _torch.version(whole), part
+
+    def note_cut(self, lengths: Sequence[int]) -> None:
+        self._cuts.pop(sum(lengths), None)
+        self._cuts[sum(lengths)] = lengths
+        if len(self._cuts) > _MOST_CUTS:
+            del self._cuts[next(iter(self._cuts))]
+
+    def cut_of(self, total: int) -> Sequence[int] | None:
+        """The lengths of the hosts' parts in the latest batch or lookup that had `total` examples."""
+        return self._cuts.get(total)
+
+    def own_copy(self, given: Any) -> Any:
+        if not isinstance(given, Tensor) or given.requires_grad or given not in self._own_copies:
+            return given
+        version, part = self._own_copies[given]
+        return part if version == _torch.version(given) else given
+
+    def own_part(self, given: Any) -> tuple[Any, int]:
+        given = self.own_copy(given)
+        if not (self.spans_processes and isinstance(given, Tensor) and xla.holds(given) and given.dim()):
+            return given, 0
+        # Any cut gives the same global outputs. That of the batch also fits the ids that stayed on the host.
+        total, hosts = len(given), self.hosts_in_whole
+        lengths = self.cut_of(total) or [(total + host) // hosts for host in range(hosts)]
+        xla.wait()
+        if xla.is_split(given):
+            return self.own_rows(given, lengths), 0
+        whole = given.cpu().contiguous()  # which `to(device)` may have made of another value on each host
+        return whole.split(list(lengths))[self.host], zlib.crc32(whole.numpy().tobytes())
+
+    def own_rows(self, whole: Tensor, lengths: Sequence[int]) -> Tensor:
+        """This host's part of a tensor, on the CPU, where the hosts' parts have `lengths`."""
+        if whole.numel() and len(set(lengths)) == 1 and len(whole) % self.shards == 0:
+            return torch.cat(self.to_host(whole.clone()))  # a clone, as it may be sharded otherwise
+        return xla.to_host(whole).split(list(lengths))[self.host]
+
+    def for_outputs(self, by_example: Tensor) -> Tensor:
+        return by_example if xla.holds(by_example) else super().for_outputs(by_example)
 
     def all_to_all(self, values: Tensor, sent: Sequence[int], received: Sequence[int]) -> Tensor:
         # Moving the split from one axis to the other compiles to an all-to-all. torch_xla's own
@@ -70,3 +119,6 @@ class MeshExchange(Exchange):
 
     def to_host(self, whole: Tensor) -> list[Tensor]:
         return self._spmd.to_host(whole)
+
+    def all_to_host(self, wholes: Sequence[Tensor]) -> list[list[Tensor]]:
+        return super().all_to_host(list(map(self._spmd.mark, wholes)))

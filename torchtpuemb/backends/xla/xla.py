@@ -188,6 +188,21 @@ def replicas() -> int:
     return 1 if runtime.is_spmd() else runtime.world_size()
 
 
+def hosts() -> int:
+    """The number of processes that run one SPMD program together, else 1."""
+    runtime = _torch_xla().runtime
+    return runtime.process_count() if runtime.is_spmd() else 1
+
+
+def holds(tensor: Tensor) -> bool:
+    return tensor.device.type == "xla"
+
+
+def is_split(tensor: Tensor) -> bool:
+    """Whether the devices hold different parts of a tensor that has been computed."""
+    return "devices=" in _torch_xla()._XLAC._get_xla_sharding_spec(tensor)
+
+
 def mesh(shards: int | None = None, *, tpu_layout: bool | None = None) -> Any:
     """Turn on SPMD and return a mesh of all devices. Without a TPU, `shards` virtual ones are made.
 
