@@ -64,10 +64,12 @@ def changed_rows(folder, name):
     reader = Reader(as_path(folder))
     if "changed" not in reader.manifest["tensors"][name]:
         return None
-    pieces = [
-        piece for piece in reader.tensors[name].pieces if piece.file.path.name in reader.manifest["files"]
+    fragments = [
+        fragment
+        for fragment in reader.tensors[name].fragments
+        if fragment.file.path.name in reader.manifest["files"]
     ]
-    ids = [p.file.read_rows(p.ids, 0, torch.empty(p.file.rows(p.ids), dtype=torch.int64)) for p in pieces]
+    ids = [p.file.read_rows(p.ids, 0, torch.empty(p.file.rows(p.ids), dtype=torch.int64)) for p in fragments]
     return sorted(torch.cat(ids).tolist())
 
 

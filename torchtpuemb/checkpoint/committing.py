@@ -20,7 +20,7 @@ from torchtpuemb.checkpoint.directory import (
 )
 
 
-class Draft(contextlib.AbstractContextManager, ABC):
+class PendingSave(contextlib.AbstractContextManager, ABC):
     """One save, in the process that will commit it. Leaving the block removes the files that are not needed.
 
     Its data files have the `token` in their names. `previous` is the manifest that it will replace, if there
@@ -33,7 +33,7 @@ class Draft(contextlib.AbstractContextManager, ABC):
         self.directory, self.token = directory, new_token()
 
     @staticmethod
-    def of(directory: AnyPath) -> "Draft":
+    def of(directory: AnyPath) -> "PendingSave":
         return _OnDisk(directory) if isinstance(directory, Path) else _InBucket(directory)
 
     @abstractmethod
@@ -50,12 +50,12 @@ class Draft(contextlib.AbstractContextManager, ABC):
         return set(filter(OWN_FILE.fullmatch, names_in(self.directory)))
 
 
-class _OnDisk(Draft):
+class _OnDisk(PendingSave):
     """A lock keeps other saves out, and a rename replaces the manifest."""
 
     directory: Path
 
-    def __enter__(self) -> Draft:
+    def __enter__(self) -> PendingSave:
         import fcntl  # Windows lacks it, and can use the rest of the library
 
         make_folder(self.directory)
@@ -87,7 +87,7 @@ class _OnDisk(Draft):
         flush(self.directory.parent)
 
 
-class _InBucket(Draft):
+class _InBucket(PendingSave):
     """There is no lock and no rename, but an upload replaces the manifest whole or not at all.
 
     A save gives up if another has committed since it began. A file that no manifest has listed may be that of
@@ -96,7 +96,7 @@ class _InBucket(Draft):
 
     directory: UPath
 
-    def __enter__(self) -> Draft:
+    def __enter__(self) -> PendingSave:
         make_folder(self.directory)
         self.previous = self._current()
         self._needless: set[str] | None = None  # until the manifest is sent

@@ -68,7 +68,7 @@ class Fit:
         self.report.skipped[name] = difference
 
 
-class Fill(NamedTuple):
+class Filling(NamedTuple):
     """A table or a slot whose rows are streamed into place. Rows beyond the saved ones stay as they are."""
 
     target: Tensor

@@ -23,7 +23,7 @@ _HELD_BYTES = 1 << 26  # by all the cursors of one tensor
 RowSource = Callable[[np.ndarray, Tensor], None]
 
 
-class Piece(NamedTuple):
+class Fragment(NamedTuple):
     """The rows of a tensor that one file has."""
 
     file: TensorFile
@@ -32,12 +32,12 @@ class Piece(NamedTuple):
 
 
 class Stored(NamedTuple):
-    """One tensor of a checkpoint. A row is in the last of the `pieces` that has it."""
+    """One tensor of a checkpoint. A row is in the last of the `fragments` that has it."""
 
     name: str
     dtype: torch.dtype
     shape: tuple[int, ...]
-    pieces: tuple[Piece, ...]
+    fragments: tuple[Fragment, ...]
 
     @property
     def row_bytes(self) -> int:
@@ -48,29 +48,31 @@ class Stored(NamedTuple):
 
     def rows(self) -> RowSource:
         """Its rows, as those of a matrix."""
-        return self._merged(self.row_bytes, lambda piece: functools.partial(piece.file.read_rows, self.name))
+        return self._merged(
+            self.row_bytes, lambda fragment: functools.partial(fragment.file.read_rows, self.name)
+        )
 
     def fingerprints(self) -> RowSource:
         """The fingerprints of its rows, as those of an int64 vector. Any that are not stored are computed."""
 
-        def read(piece: Piece, first: int, out: Tensor) -> Tensor:
-            if piece.fingerprints:
-                return piece.file.read_rows(piece.fingerprints, first, out)
+        def read(fragment: Fragment, first: int, out: Tensor) -> Tensor:
+            if fragment.fingerprints:
+                return fragment.file.read_rows(fragment.fingerprints, first, out)
             for start in range(0, len(out), step := max(_CHUNK_BYTES // self.row_bytes, 1)):
                 rows = self.empty_rows(min(step, len(out) - start))
-                found = fingerprints.on_host(piece.file.read_rows(self.name, first + start, rows))
+                found = fingerprints.on_host(fragment.file.read_rows(self.name, first + start, rows))
                 out[start : start + step] = torch.from_numpy(found)
             return out
 
-        return self._merged(8, lambda piece: functools.partial(read, piece))
+        return self._merged(8, lambda fragment: functools.partial(read, fragment))
 
     def _merged(
-        self, row_bytes: int, reader_of: Callable[[Piece], Callable[[int, Tensor], Tensor]]
+        self, row_bytes: int, reader_of: Callable[[Fragment], Callable[[int, Tensor], Tensor]]
     ) -> RowSource:
-        if sum(piece.file.rows(self.name) for piece in self.pieces) < self.shape[0]:
+        if sum(fragment.file.rows(self.name) for fragment in self.fragments) < self.shape[0]:
             raise ValueError(f"the files lack some rows of {self.name}; restore the checkpoint from a copy")
-        block = max(min(_HELD_BYTES // len(self.pieces), _CHUNK_BYTES) // (row_bytes + 8), 1)
-        cursors = [_Cursor(piece, self.name, reader_of(piece), block) for piece in self.pieces]
+        block = max(min(_HELD_BYTES // len(self.fragments), _CHUNK_BYTES) // (row_bytes + 8), 1)
+        cursors = [_Cursor(fragment, self.name, reader_of(fragment), block) for fragment in self.fragments]
 
         def fill(ids: np.ndarray, out: Tensor) -> None:
             for cursor in cursors if len(ids) else ():
@@ -88,21 +90,31 @@ class Stored(NamedTuple):
 
 
 class _Cursor:
-    """A place in one piece, which only moves forwards. It holds one block of the piece at a time.
+    """A place in one fragment, which only moves forwards. It holds one block of the fragment at a time.
 
     Args:
-        read: Fills a tensor from a row of the piece on.
+        read: Fills a tensor from a row of the fragment on.
     """
 
-    def __init__(self, piece: Piece, name: str, read: Callable[[int, Tensor], Tensor], block: int) -> None:
-        self._piece, self._read, self._block, self._length = piece, read, block, piece.file.rows(name)
-        self._start, self._ids = 0, np.empty(0, np.int64)  # the block's first row in the piece, and its ids
+    def __init__(
+        self, fragment: Fragment, name: str, read: Callable[[int, Tensor], Tensor], block: int
+    ) -> None:
+        self._fragment, self._read, self._block, self._length = (
+            fragment,
+            read,
+            block,
+            fragment.file.rows(name),
+        )
+        self._start, self._ids = (
+            0,
+            np.empty(0, np.int64),
+        )  # the block's first row in the fragment, and its ids
         self._values: Tensor | None = None  # read only once one of them is wanted
 
     def copy(self, wanted: np.ndarray, out: Tensor) -> None:
-        """Copy those of the rows `wanted` that the piece has to their places in `out`."""
+        """Copy those of the rows `wanted` that the fragment has to their places in `out`."""
         is_range = wanted[-1] - wanted[0] == len(wanted) - 1
-        if self._piece.ids is None and is_range:
+        if self._fragment.ids is None and is_range:
             self._read(int(wanted[0]), out)
             return
         while True:
@@ -122,8 +134,8 @@ class _Cursor:
     def _next_block(self) -> None:
         self._start, self._values = self._start + len(self._ids), None
         self._ids = np.arange(self._start, min(self._start + self._block, self._length))
-        if self._piece.ids:
-            self._piece.file.read_rows(self._piece.ids, self._start, torch.from_numpy(self._ids))
+        if self._fragment.ids:
+            self._fragment.file.read_rows(self._fragment.ids, self._start, torch.from_numpy(self._ids))
 
 
 class Reader:
@@ -142,16 +154,16 @@ class Reader:
 
     def _stored(self, saves: list[files.Manifest], rank: int) -> dict[str, Stored]:
         """The last save's tensors. One that is not spread over the files is in that of `rank`."""
-        pieces: dict[str, list[Piece]] = {}
+        fragments: dict[str, list[Fragment]] = {}
         for save in saves:
             opened = [self._files[name] for name in save["files"]]
             for name, entry in save["tensors"].items():
-                pieces.setdefault(name, []).extend(
-                    Piece(file, entry.get("changed") or entry.get("ids"), entry.get("fingerprints"))
+                fragments.setdefault(name, []).extend(
+                    Fragment(file, entry.get("changed") or entry.get("ids"), entry.get("fingerprints"))
                     for file in (opened if "ids" in entry else [opened[rank]])
                 )
         return {
-            name: Stored(name, getattr(torch, entry["dtype"]), tuple(entry["shape"]), tuple(pieces[name]))
+            name: Stored(name, getattr(torch, entry["dtype"]), tuple(entry["shape"]), tuple(fragments[name]))
             for name, entry in saves[-1]["tensors"].items()
         }
 
@@ -187,7 +199,7 @@ class Reader:
     def read(self, name: str) -> Tensor:
         stored = self.tensors[name]
         whole = torch.empty(stored.shape, dtype=stored.dtype, device="cpu")
-        if len(stored.pieces) == 1 and stored.pieces[0].ids is None:
-            return stored.pieces[0].file.read_rows(name, 0, whole)
+        if len(stored.fragments) == 1 and stored.fragments[0].ids is None:
+            return stored.fragments[0].file.read_rows(name, 0, whole)
         stored.rows()(np.arange(len(whole)), whole.view(len(whole), -1))
         return whole

@@ -12,7 +12,7 @@ from torch.optim.lr_scheduler import LRScheduler
 from torchtpuemb._paths import PathOrUrl, as_path
 from torchtpuemb.checkpoint import contents, tree
 from torchtpuemb.checkpoint.contents import Stateful
-from torchtpuemb.checkpoint.fit import Fill, Fit, Loaded
+from torchtpuemb.checkpoint.fit import Filling, Fit, Loaded
 from torchtpuemb.checkpoint.reader import Reader
 from torchtpuemb.checkpoint.saved_module import SavedModule
 from torchtpuemb.checkpoint.saved_optimizer import SavedOptimizer
@@ -76,11 +76,11 @@ def restore(
                 module.read_to_check()
         with contextlib.ExitStack() as undo:
             with team.together():
-                fills = [fill for one in matched for fill in one.restore(undo)]
+                fillings = [filling for one in matched for filling in one.restore(undo)]
             undo.pop_all()
-        with team.together(), progress_bar("Loading", sum(f.local_bytes for f in fills), team.rank) as bar:
-            for fill in fills:
-                fill.run(bar)
+        with team.together(), progress_bar("Loading", sum(f.local_bytes for f in fillings), team.rank) as bar:
+            for filling in fillings:
+                filling.run(bar)
         for module in modules:
             module.finish()
     return fit.report
@@ -100,7 +100,7 @@ class _SavedExtra:
     def __init__(self, reader: Reader, saved: dict[str, Any], value: Stateful) -> None:
         self._reader, self._value, self._saved = reader, value, saved
 
-    def restore(self, undo: contextlib.ExitStack) -> list[Fill]:
+    def restore(self, undo: contextlib.ExitStack) -> list[Filling]:
         undo.callback(self._value.load_state_dict, copy.deepcopy(self._value.state_dict()))
         self._value.load_state_dict(tree.decode(self._saved["state"], self._reader.read))
         return []

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from torchtpuemb import _torch
 from torchtpuemb.checkpoint import contents, dtensors, tree
-from torchtpuemb.checkpoint.fit import Fill, Fit
+from torchtpuemb.checkpoint.fit import Filling, Fit
 from torchtpuemb.checkpoint.reader import Reader, Stored
 from torchtpuemb.keys.map import KeyMap, SavedMap
 from torchtpuemb.nn.holder import QUANTIZATION, ROUNDING, Holder, read_quantization
@@ -61,21 +61,21 @@ class SavedModule:
         self.taken = {
             key: value for key, value in current.items() if key in self._saved and key not in optional
         }
-        self.fills: dict[str, Fill] = {}  # of the tables among them
+        self.fillings: dict[str, Filling] = {}  # of the tables among them
         self._maps: list[tuple[StoredKeyedTable, KeyMap]] = []
         self._notes: dict[Holder, tuple[Quantization | None, Tensor | None]] = {}
         self._match_tensors()
         self._match_keys()
         self.left = {key: value for key, value in current.items() if key not in self.taken}
         fit.report.loaded.extend(prefix + key for key in self.taken)
-        for key, (table, stored, _) in self.fills.items():
+        for key, (table, stored, _) in self.fillings.items():
             if stored.shape[0] != len(table):
                 fit.report.resized[prefix + key] = stored.shape[0], len(table)
 
     def _skip(self, key: str, difference: str) -> None:
         self._fit.skip(self._prefix + key, difference)
         del self.taken[key]
-        self.fills.pop(key, None)
+        self.fillings.pop(key, None)
 
     def _match_tensors(self) -> None:
         tied: dict[int, tuple[str, str]] = {}
@@ -93,7 +93,7 @@ class SavedModule:
             elif (first := tied.setdefault(id(value), (key, name)))[1] != name:
                 self._skip(key, f"{key} is tied to {first[0]}, but they were saved apart")
             elif contents.is_table(value):
-                self.fills[key] = Fill(value, stored)
+                self.fillings[key] = Filling(value, stored)
 
     def _difference(self, key: str, stored: Stored, tensor: Tensor) -> str | None:
         """What keeps `tensor` from taking the saved one."""
@@ -122,24 +122,26 @@ class SavedModule:
     def read_to_check(self) -> None:
         """Read the key maps, and make the last checks, which need the files' values."""
         for start, holder in self._holders.items():
-            if isinstance(holder, StoredKeyedTable) and (fill := self.fills.get(key := f"{start}weight")):
-                config = dataclasses.replace(holder.config, capacity=fill.stored.shape[0])
+            if isinstance(holder, StoredKeyedTable) and (
+                filling := self.fillings.get(key := f"{start}weight")
+            ):
+                config = dataclasses.replace(holder.config, capacity=filling.stored.shape[0])
                 array = tree.decode(self._saved[start + _torch.EXTRA_STATE], self._reader.read).numpy()
                 saved = SavedMap(config, array)
                 self._maps.append((holder, KeyMap.from_saved(holder.config, saved)))
                 if dropped := len(saved.keys) - self._maps[-1][1].totals.size:
                     self._fit.report.dropped_keys[self._prefix + key] = dropped
-                    self.fills[key] = fill._replace(sources=saved.rows_within(holder.config.capacity))
-        for key, (table, stored, _) in self.fills.items():
+                    self.fillings[key] = filling._replace(sources=saved.rows_within(holder.config.capacity))
+        for key, (table, stored, _) in self.fillings.items():
             if (dtype := storage_dtype_of(table)) is torch.float16 and stored.dtype is not dtype:
                 for chunk in stored.chunks():
                     check_range(key, chunk, dtype)
 
-    def restore(self, undo: contextlib.ExitStack) -> list[Fill]:
+    def restore(self, undo: contextlib.ExitStack) -> list[Filling]:
         """Load all but the tables and their keys, which change only once their rows have."""
         current, unwrapped = self._module.state_dict(keep_vars=True), catalog.unwrapped_names(self._module)
         keyed = [start for start, holder in self._holders.items() if isinstance(holder, StoredKeyedTable)]
-        now = self.taken.keys() - self.fills - {start + _torch.EXTRA_STATE for start in keyed}
+        now = self.taken.keys() - self.fillings - {start + _torch.EXTRA_STATE for start in keyed}
         state = {
             key: dtensors.spread_like(
                 current[key], tree.decode(self._saved[unwrapped(key)], self._reader.read)
@@ -160,7 +162,7 @@ class SavedModule:
                 earlier = self._notes.get(holder, (None, None))[0]
                 quantization = read_quantization(levels) or self._trained.get(f"{start}weight") or earlier
                 self._notes[holder] = quantization, rounding
-        return list({id(fill.target): fill for fill in self.fills.values()}.values())
+        return list({id(filling.target): filling for filling in self.fillings.values()}.values())
 
     def finish(self) -> None:
         for table, key_map in self._maps:

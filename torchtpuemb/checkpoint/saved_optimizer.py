@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from torchtpuemb.checkpoint import contents, dtensors, tree
-from torchtpuemb.checkpoint.fit import Fill, Fit
+from torchtpuemb.checkpoint.fit import Filling, Fit
 from torchtpuemb.checkpoint.reader import Reader, Stored
 from torchtpuemb.checkpoint.saved_module import SavedModule
 from torchtpuemb.optim.optimizer import RowOptimizer
@@ -143,7 +143,7 @@ class SavedOptimizer:
     def _outline_slots(self, table: Tensor, slots: dict[str, Stored]) -> dict[str, Tensor]:
         return {name: self._outline(slot.name)[:1].expand(len(table), -1) for name, slot in slots.items()}
 
-    def restore(self, undo: contextlib.ExitStack) -> list[Fill]:
+    def restore(self, undo: contextlib.ExitStack) -> list[Filling]:
         """Load all but the slots of tables."""
         streamed: list[tuple[Tensor, dict[str, Stored]]] = []
 
@@ -153,10 +153,12 @@ class SavedOptimizer:
 
         self.optimizer.load_state_dict(self._state_dict(self._read, own_slots))
         sources = {
-            id(fill.target): fill.sources for module in self._modules for fill in module.fills.values()
+            id(filling.target): filling.sources
+            for module in self._modules
+            for filling in module.fillings.values()
         }
         return [
-            Fill(slot, slots[name], sources.get(id(table)))
+            Filling(slot, slots[name], sources.get(id(table)))
             for table, slots in streamed
             for name, slot in self._slots(table).items()
         ]

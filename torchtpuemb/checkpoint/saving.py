@@ -13,7 +13,7 @@ from torchtpuemb._paths import AnyPath, PathOrUrl, as_path
 from torchtpuemb.backends import backend_of
 from torchtpuemb.checkpoint import contents, dtensors, increments, tensor_file
 from torchtpuemb.checkpoint import directory as files
-from torchtpuemb.checkpoint.committing import Draft
+from torchtpuemb.checkpoint.committing import PendingSave
 from torchtpuemb.checkpoint.contents import Stateful
 from torchtpuemb.checkpoint.reader import Reader
 from torchtpuemb.checkpoint.tensor_file import Stream
@@ -78,8 +78,8 @@ def write(
         start: tuple[str, files.Manifest | None] | None = None
         with team.together():
             if team.rank == 0:
-                draft = held.enter_context(Draft.of(path))
-                start = draft.token, None if to_compare is None else _if_whole(path, draft.previous)
+                pending = held.enter_context(PendingSave.of(path))
+                start = pending.token, None if to_compare is None else _if_whole(path, pending.previous)
         token, previous = team.gather(start)[0]
         if previous:
             with team.together():
@@ -92,7 +92,7 @@ def write(
         with team.together():
             if team.rank == 0:
                 files.open_files(path, manifest)  # fails if the ranks do not share the directory
-                draft.commit(manifest)
+                pending.commit(manifest)
                 held.close()
 
 
@@ -102,8 +102,8 @@ def _if_whole(path: AnyPath, manifest: files.Manifest | None) -> files.Manifest 
         return None
     try:
         for stored in Reader(path, manifest).tensors.values():
-            for piece in stored.pieces if stored.shape else ():
-                piece.file.rows(stored.name)  # which reads the header
+            for fragment in stored.fragments if stored.shape else ():
+                fragment.file.rows(stored.name)  # which reads the header
     except (FileNotFoundError, ValueError, KeyError):
         return None
     return manifest

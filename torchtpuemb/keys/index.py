@@ -21,11 +21,11 @@ from torchtpuemb.storage.host_memory import empty_matrix
 ABSENT = -1
 NOTHING = np.empty(0, np.int64)
 
-_LANES, _WORDS, _LINE = 5, 8, 64
-_FIRST_ROW, _PASSED = 10, 15  # among a bucket's 32-bit fields. Rows are stored plus 1, and 0 is a free lane
+_CELLS, _WORDS, _LINE = 5, 8, 64
+_FIRST_ROW, _PASSED = 10, 15  # among a bucket's 32-bit fields. Rows are stored plus 1, and 0 is a free cell
 _KEYS_PER_BUCKET = 3.2
 _AHEAD = 64  # keys whose buckets are on their way from memory
-_RUN = 1024  # keys that are looked up together
+_AT_ONCE = 1024  # keys that are looked up together
 _ELEMENTS_PER_KEY = 16  # what a key costs, in the terms of `threads_for`
 
 
@@ -73,7 +73,7 @@ class Index:
 
 
 @inline
-def _home(key: int, count: int) -> Any:
+def _first_bucket(key: int, count: int) -> Any:
     return ((scramble(key) >> np.uint64(32)) * np.uint64(count)) >> np.uint64(32)
 
 
@@ -83,17 +83,17 @@ def _next(bucket: Any, count: int) -> Any:
 
 
 @inline
-def _lane(fields: np.ndarray, bucket: Any, row: int) -> int:
-    """The lane of a bucket that holds `row`, or a free one for `ABSENT`. It is `_LANES` if there is none."""
-    lane = 0
-    while lane < _LANES and fields[bucket, _FIRST_ROW + lane] != row + 1:
-        lane += 1
-    return lane
+def _cell(fields: np.ndarray, bucket: Any, row: int) -> int:
+    """The cell of a bucket that holds `row`, or a free one for `ABSENT`. It is `_CELLS` if there is none."""
+    cell = 0
+    while cell < _CELLS and fields[bucket, _FIRST_ROW + cell] != row + 1:
+        cell += 1
+    return cell
 
 
 @intrinsic
 def _row_in(_typing: Any, bucket: Any, key: Any) -> Any:
-    """The row of `key` in the bucket at an address, or `ABSENT`. All lanes are compared at once."""
+    """The row of `key` in the bucket at an address, or `ABSENT`. All cells are compared at once."""
 
     def emit(_context: Any, builder: Any, _signature: Any, arguments: Any) -> Any:
         int32, int64 = ir.IntType(32), ir.IntType(64)
@@ -102,8 +102,8 @@ def _row_in(_typing: Any, bucket: Any, key: Any) -> Any:
         wanted = builder.insert_element(words(None), arguments[1], int32(0))
         matches = builder.icmp_signed("==", line, builder.shuffle_vector(wanted, wanted, halves(None)))
         fields = builder.bitcast(line, ir.VectorType(int32, 2 * _WORDS))
-        lanes = [_FIRST_ROW + lane if lane < _LANES else 2 * _WORDS for lane in range(_WORDS)]
-        rows = builder.shuffle_vector(fields, fields.type(None), halves(lanes))  # 0 beyond the last lane
+        cells = [_FIRST_ROW + cell if cell < _CELLS else 2 * _WORDS for cell in range(_WORDS)]
+        rows = builder.shuffle_vector(fields, fields.type(None), halves(cells))  # 0 beyond the last cell
         total = cgutils.get_or_insert_function(
             builder.module, ir.FunctionType(int32, [halves]), f"llvm.vector.reduce.or.v{_WORDS}i32"
         )
@@ -114,7 +114,7 @@ def _row_in(_typing: Any, bucket: Any, key: Any) -> Any:
 
 
 @kernel
-def _find_part(
+def _find_share(
     thread: int,
     queues: np.ndarray,
     buckets: np.ndarray,
@@ -126,39 +126,39 @@ def _find_part(
     first, stop = thread * len(keys) // len(queues), (thread + 1) * len(keys) // len(queues)
     keys, rows = keys[first:stop], rows[first:stop]
     fields, count, address = buckets.view(np.uint32), len(buckets), np.int64(buckets.ctypes.data)
-    homes, unsolved = np.zeros((2, _RUN + _AHEAD), np.uint64)
-    for start in range(0, len(keys), _RUN):
-        run, found, left = keys[start : start + _RUN], rows[start : start + _RUN], np.uint64(0)
-        coming = keys[start : start + _RUN + _AHEAD]
+    firsts, unsolved = np.zeros((2, _AT_ONCE + _AHEAD), np.uint64)
+    for start in range(0, len(keys), _AT_ONCE):
+        chunk, found, left = keys[start : start + _AT_ONCE], rows[start : start + _AT_ONCE], np.uint64(0)
+        coming = keys[start : start + _AT_ONCE + _AHEAD]
         for k in range(len(coming)):
-            homes[k] = _home(coming[k], count)
-        for k in range(len(run)):
-            prefetch(address + _LINE * np.int64(homes[k + _AHEAD]))
-            found[k] = _row_in(address + _LINE * np.int64(homes[k]), run[k])
+            firsts[k] = _first_bucket(coming[k], count)
+        for k in range(len(chunk)):
+            prefetch(address + _LINE * np.int64(firsts[k + _AHEAD]))
+            found[k] = _row_in(address + _LINE * np.int64(firsts[k]), chunk[k])
             unsolved[left] = k
             left += np.uint64(found[k] == ABSENT)
         for k in unsolved[:left]:
-            bucket, visited = homes[k], 1
+            bucket, visited = firsts[k], 1
             while found[k] == ABSENT and fields[bucket, _PASSED] and visited < count:
                 bucket, visited = _next(bucket, count), visited + 1
-                found[k] = _row_in(address + _LINE * np.int64(bucket), run[k])
+                found[k] = _row_in(address + _LINE * np.int64(bucket), chunk[k])
             if found[k] == ABSENT and not any_absent[0]:
                 any_absent[0] = True
 
 
-@threaded(_find_part)
+@threaded(_find_share)
 def _find(
     queues: np.ndarray, buckets: np.ndarray, keys: np.ndarray, rows: np.ndarray, any_absent: np.ndarray
 ) -> None:
     for thread in prange(len(queues)):
-        _find_part(np.int64(thread), queues, buckets, keys, rows, any_absent)
+        _find_share(np.int64(thread), queues, buckets, keys, rows, any_absent)
 
 
 @kernel
 def _keys(buckets: np.ndarray, bucket_of: np.ndarray, rows: np.ndarray) -> np.ndarray:
     fields, keys = buckets.view(np.uint32), np.empty_like(rows)
     for k, row in enumerate(rows):
-        keys[k] = buckets[bucket_of[row], _lane(fields, bucket_of[row], row)]
+        keys[k] = buckets[bucket_of[row], _cell(fields, bucket_of[row], row)]
     return keys
 
 
@@ -166,14 +166,14 @@ def _keys(buckets: np.ndarray, bucket_of: np.ndarray, rows: np.ndarray) -> np.nd
 def _add(buckets: np.ndarray, bucket_of: np.ndarray, keys: np.ndarray, rows: np.ndarray) -> None:
     fields, count, address = buckets.view(np.uint32), len(buckets), np.int64(buckets.ctypes.data)
     for k, row in enumerate(rows):
-        prefetch(address + _LINE * np.int64(_home(keys[min(k + _AHEAD, len(keys) - 1)], count)))
-        bucket = _home(keys[k], count)
-        lane = _lane(fields, bucket, ABSENT)
-        while lane == _LANES:
+        prefetch(address + _LINE * np.int64(_first_bucket(keys[min(k + _AHEAD, len(keys) - 1)], count)))
+        bucket = _first_bucket(keys[k], count)
+        cell = _cell(fields, bucket, ABSENT)
+        while cell == _CELLS:
             fields[bucket, _PASSED] += 1
             bucket = _next(bucket, count)
-            lane = _lane(fields, bucket, ABSENT)
-        buckets[bucket, lane], fields[bucket, _FIRST_ROW + lane], bucket_of[row] = keys[k], row + 1, bucket
+            cell = _cell(fields, bucket, ABSENT)
+        buckets[bucket, cell], fields[bucket, _FIRST_ROW + cell], bucket_of[row] = keys[k], row + 1, bucket
 
 
 @kernel
@@ -182,9 +182,9 @@ def _remove(buckets: np.ndarray, bucket_of: np.ndarray, rows: np.ndarray) -> Non
     for k, row in enumerate(rows):
         prefetch(address + _LINE * np.int64(bucket_of[rows[min(k + _AHEAD, len(rows) - 1)]]))
         last = np.uint64(bucket_of[row])
-        lane = _lane(fields, last, row)
-        fields[last, _FIRST_ROW + lane] = 0
-        bucket = _home(buckets[last, lane], count)
+        cell = _cell(fields, last, row)
+        fields[last, _FIRST_ROW + cell] = 0
+        bucket = _first_bucket(buckets[last, cell], count)
         while bucket != last:
             fields[bucket, _PASSED] -= 1
             bucket = _next(bucket, count)

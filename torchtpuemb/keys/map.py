@@ -63,7 +63,7 @@ class KeyMap:
 
     @property
     def nbytes(self) -> int:
-        return sum(part.nbytes for part in (self.index, self.usage, self.waiting) if part is not None)
+        return sum(one.nbytes for one in (self.index, self.usage, self.waiting) if one is not None)
 
     def keys(self) -> np.ndarray:
         """The key of each row in use."""
@@ -145,9 +145,9 @@ class KeyMap:
             keys = np.pad(self.keys(), (0, self.config.capacity - self.totals.size))
             scores = NOTHING if self.usage is None else self.usage.scores
             waiting = (NOTHING, NOTHING) if self.waiting is None else self.waiting.saved()
-            parts = [np.array([self.seed, *astuple(self.totals)]), keys, scores, *waiting]
+            sections = [np.array([self.seed, *astuple(self.totals)]), keys, scores, *waiting]
             saved = SavedMap(
-                self.config, np.concatenate([[_FORMAT, *map(len, parts)], *parts], dtype=np.int64)
+                self.config, np.concatenate([[_FORMAT, *map(len, sections)], *sections], dtype=np.int64)
             )
             self._latest_saved = weakref.ref(saved)
         return saved
@@ -175,20 +175,20 @@ class SavedMap:
         )
         if array.dtype != np.int64 or array.ndim != 1 or len(array) < 6 or array[0] != _FORMAT:
             raise damaged
-        *parts, rest = np.split(array[6:], np.cumsum(array[1:6]))
-        header, capacity, scores, waiting, counts = lengths = [len(part) for part in parts]
+        *sections, rest = np.split(array[6:], np.cumsum(array[1:6]))
+        header, capacity, scores, waiting, counts = lengths = [len(section) for section in sections]
         if len(rest) or lengths != array[1:6].tolist() or header != 1 + len(fields(Totals)):
             raise damaged
-        if scores not in (0, capacity) or waiting != counts or not 0 <= parts[0][1] <= capacity:
+        if scores not in (0, capacity) or waiting != counts or not 0 <= sections[0][1] <= capacity:
             raise damaged
         if capacity != config.capacity:
             raise ValueError(
                 f"table {config.name!r} has a capacity of {config.capacity:,}, but the saved one has "
                 f"{capacity:,}; te.load, or te.checkpoint.load with strict=False, moves keys between them"
             )
-        self.seed, *totals = parts[0].tolist()
-        self.array, self.totals, self.scores, self.waiting = array, Totals(*totals), parts[2], parts[3:]
-        self.keys = parts[1][: self.totals.size]  # of each row in use
+        self.seed, *totals = sections[0].tolist()
+        self.array, self.totals, self.scores, self.waiting = array, Totals(*totals), sections[2], sections[3:]
+        self.keys = sections[1][: self.totals.size]  # of each row in use
 
     def rows_within(self, capacity: int) -> np.ndarray:
         """The rows whose keys a table of `capacity` takes, which become its first rows in this order.

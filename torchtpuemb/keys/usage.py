@@ -16,7 +16,7 @@ _CLOCK_BITS, _COUNT_BITS = 40, 22
 _MOST_USES = (1 << _COUNT_BITS) - 1
 _KEPT = 1 << (_CLOCK_BITS + _COUNT_BITS)  # set in a score while that row may not be chosen
 _BLOCK = 32  # rows under one leaf of the tree
-_AHEAD, _RUN = 64, 4096
+_AHEAD, _AT_ONCE = 64, 4096
 _ELEMENTS_PER_USE = 16  # what a use costs, in the terms of `threads_for`
 
 
@@ -54,21 +54,21 @@ class Usage:
 
 
 @kernel
-def _use_part(
+def _use_share(
     thread: int, queues: np.ndarray, scores: np.ndarray, rows: np.ndarray, clock: int, counts: bool
 ) -> None:
     """To count, the cache lines of `scores` are dealt over the threads, so that no two write the same one.
 
-    Otherwise all would write the same score, and each thread takes a part of the rows.
+    Otherwise all would write the same score, and each thread takes some of the rows.
     """
     threads, address = len(queues), np.int64(scores.ctypes.data)
     if not counts:
         rows = rows[len(rows) * thread // threads : len(rows) * (thread + 1) // threads]
         thread, threads = 0, 1
-    own = np.zeros(_RUN + _AHEAD, np.uint32)
-    for start in range(0, len(rows), _RUN):
+    own = np.zeros(_AT_ONCE + _AHEAD, np.uint32)
+    for start in range(0, len(rows), _AT_ONCE):
         count = np.uint64(0)
-        for row in rows[start : start + _RUN]:
+        for row in rows[start : start + _AT_ONCE]:
             own[count] = row
             count += np.uint64((row >= 0) & ((row >> 3 & 255) * threads >> 8 == thread))
         for k in range(np.int64(count)):
@@ -77,10 +77,10 @@ def _use_part(
             scores[own[k]] = uses << _CLOCK_BITS | clock
 
 
-@threaded(_use_part)
+@threaded(_use_share)
 def _use(queues: np.ndarray, scores: np.ndarray, rows: np.ndarray, clock: int, counts: bool) -> None:
     for thread in prange(len(queues)):
-        _use_part(np.int64(thread), queues, scores, rows, clock, counts)
+        _use_share(np.int64(thread), queues, scores, rows, clock, counts)
 
 
 @kernel

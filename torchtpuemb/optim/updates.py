@@ -97,7 +97,14 @@ class Updates:
                 sparse = sparse.summed().replaced(torch.clone)
             self._sparse.setdefault(sparse, {})[gradient.table] = states
 
-    def _add_dense(self, gradient: Tensor, states: Sequence[Tensor]) -> None:
+    def _add_dense(self, gradient: Any, states: Sequence[Any]) -> None:
+        if hasattr(gradient, "device_mesh"):  # a layer that FSDP2 has sharded
+            if not self._update.is_elementwise:
+                raise TypeError(
+                    "a rule that combines a row's values cannot train a DTensor; give the dense layers "
+                    "another optimizer, through te.optim.Combined"
+                )
+            gradient, states = gradient.to_local(), [state.to_local() for state in states]
         self._dense.setdefault(gradient.device, []).append([gradient, *self._values(states)])
 
     def _values(self, states: Sequence[Tensor]) -> list[Tensor]:

@@ -2,7 +2,7 @@
 
 It is a sum of the row's values, read as unsigned integers, each times an odd factor of its column. So a
 change of one value always shows, and a change of several is missed about once in 2**64 times. Checkpoints
-store fingerprints, so the function is a part of their format, and is the same on every device.
+store fingerprints, so the function belongs to their format, and is the same on every device.
 """
 
 import functools

@@ -65,8 +65,8 @@ def check_range(what: str, values: Any, dtype: torch.dtype) -> None:
     if dtype is not torch.float16 or not len(values):
         return
     for start in range(0, len(values), step := max(2**22 // values.shape[1], 1)):
-        part = values[start : start + step]
-        sizes = (part.detach() if isinstance(part, Tensor) else torch.tensor(part.copy())).abs()
+        chunk = values[start : start + step]
+        sizes = (chunk.detach() if isinstance(chunk, Tensor) else torch.tensor(chunk.copy())).abs()
         if (largest := float(sizes.nan_to_num(0, 0).max())) > torch.finfo(dtype).max:
             raise ValueError(
                 f"{what} has a value of size {largest:.6g}, but float16 ends at 65,504; use "

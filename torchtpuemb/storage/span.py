@@ -118,6 +118,24 @@ class Span(NamedTuple):
         ]
         return torch.cat(found).numpy().ravel()
 
+    def is_finite(self) -> bool:
+        """Whether all of this process's rows are. They are tested where they lie."""
+        stack = self.stack
+        if stack.runtime.is_host:
+            return all(
+                torch.stack(rows.aminmax()).isfinite().all() for rows in self.local_chunks() if len(rows)
+            )
+
+        def test(index: Tensor) -> Tensor:
+            return (stack.gather(index).abs() < torch.inf).all(1, keepdim=True)
+
+        # Every chunk, also after a bad one: the hosts of a mesh run the same programs.
+        verdicts = [
+            bool(self._fetch(ids, test, torch.empty(len(ids), 1, dtype=torch.bool, device="cpu")).all())
+            for ids in self.local_ids()
+        ]
+        return all(verdicts)
+
     @torch.no_grad()
     def _fetch(self, ids: np.ndarray, compute: Callable[[Tensor], Tensor], out: Tensor) -> Tensor:
         """Set the row of `out` for each of the `ids` that is held here to what its shard computes for it."""

@@ -142,7 +142,7 @@ class Stack:
         salts = self.salts(
             np.arange(*self.partition.starts[number : number + 2]), self.exchange.local_shards[0]
         )
-        noise = (self.runtime.send(torch.from_numpy(part)) for part in (salts, column_factors(self.dim)))
+        noise = (self.runtime.send(torch.from_numpy(one)) for one in (salts, column_factors(self.dim)))
         self.stored(number).copy_(self._narrowed(self.rounded(values, *noise)))
 
     def _widened(self, stored: Tensor) -> Tensor:
