@@ -13,10 +13,11 @@ import torch
 from numba import prange
 from torch import Tensor
 
-from torchtpuemb._jit import kernel
+from torchtpuemb._jit import kernel, prefetch
 from torchtpuemb._parallel import threaded, threads_for
 
 INTEGERS = {2: torch.int16, 4: torch.int32, 8: torch.int64}  # by size
+_BYTES_AHEAD, _CACHE_LINE = 2048, 64
 
 
 @functools.lru_cache(maxsize=256)
@@ -44,9 +45,11 @@ def on_host(matrix: Tensor, rows: np.ndarray | None = None) -> np.ndarray:
 def _sum_share(
     thread: int, queues: np.ndarray, words: np.ndarray, rows: np.ndarray, factors: np.ndarray, out: np.ndarray
 ) -> None:
-    half = np.uint64(4 * words.itemsize)
+    half, ahead = np.uint64(4 * words.itemsize), np.int64(words.ctypes.data) + _BYTES_AHEAD
     for k in range(len(rows) * thread // len(queues), len(rows) * (thread + 1) // len(queues)):
         row, total = np.uint64(rows[k]), np.uint64(0)
+        for offset in range(0, len(factors) * words.itemsize, _CACHE_LINE):
+            prefetch(ahead + rows[k] * words.strides[0] + offset)
         for column in range(np.uint64(len(factors))):
             word = np.uint64(words[row, column])
             # A factor carries bits only upwards, so a change of signs alone must reach the low half too.
