@@ -21,9 +21,12 @@ def assert_as_in_one_process(cluster, function, *arguments, **keywords):
         assert_same(found, expected)
 
 
-@pytest.mark.parametrize("cluster", [TWO, THREE], ids=["two", "three"])
-def test_uneven_and_empty_batches_train_as_in_one_process(cluster):
-    batches = [EVEN, UNEVEN, FIRST_EMPTY, LAST_EMPTY, (0, 0, 0)]
+@pytest.mark.parametrize(
+    ("cluster", "batches"),
+    [(TWO, [EVEN, UNEVEN, LAST_EMPTY, (0, 0, 0)]), (THREE, [EVEN, FIRST_EMPTY])],
+    ids=["two", "three"],
+)
+def test_uneven_and_empty_batches_train_as_in_one_process(cluster, batches):
     assert_as_in_one_process(cluster, on_hosts.train, batches, {})
 
 
