@@ -8,6 +8,7 @@ import numpy as np
 import pyarrow.csv
 import pytest
 import torch
+from on_ranks import on
 
 import torchtpuemb as te
 from torchtpuemb.cli import main
@@ -39,6 +40,14 @@ def test_a_stored_run_predicts_what_it_did(run):
 def test_a_stored_run_resumes_to_the_result_of_an_unbroken_one():
     train("stopped.pbtxt", "--out", "stopped", "--resume")
     check_predictions("stopped", "unbroken.csv")
+
+
+def test_the_ranks_of_a_launch_finish_a_stored_run():
+    job, data, run = (Path(name).resolve() for name in ("stopped.pbtxt", "sales.csv", "stopped"))
+    assert "2 shards, from step" in on(2, "train", job, "--data", data, "--out", run, "--resume")[0].errors
+    train("stopped.pbtxt", "--out", "unbroken")
+    found, expected = (json.loads(Path(name, "metrics.json").read_text()) for name in (run, "unbroken"))
+    assert all(found[name] == expected[name] for name in ("training_rows", "scored_rows"))
 
 
 def test_a_stored_job_trains_the_same_model():

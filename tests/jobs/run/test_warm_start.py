@@ -66,7 +66,12 @@ def started(job, earlier, data):
 
 
 def probabilities(found):
-    return torch.cat([outputs for outputs, _ in found.outputs(found.data, "")]).sigmoid().ravel().numpy()
+    return (
+        torch.cat([outputs for outputs, *_ in found.weighted_outputs(found.data, "")])
+        .sigmoid()
+        .ravel()
+        .numpy()
+    )
 
 
 def predicted(run, data):

@@ -1,8 +1,10 @@
 """Write a trained run's prediction for each row of some files, in order."""
 
 from argparse import ArgumentParser, Namespace
+from contextlib import ExitStack
 
 from torchtpuemb.jobs.commands import options
+from torchtpuemb.jobs.peers import Peers
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -24,7 +26,12 @@ def execute(arguments: Namespace) -> None:
 
     trained = Run(arguments.run)
     job = options.inference_job(trained.job(), arguments)
-    with options.output_file(arguments, ".csv", ".parquet") as path:
+    peers, path = Peers(), None
+    with ExitStack() as writing:
+        with peers.together():
+            if peers.rank == 0:
+                path = writing.enter_context(options.output_file(arguments, ".csv", ".parquet"))
         given = options.given_layout(arguments)
         rows = inference.predict(trained, job, arguments.data, path, given, arguments.keep)
+        peers.first(writing.close)
     print(f"Wrote {rows:,} rows to {arguments.out}")

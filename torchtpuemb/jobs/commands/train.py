@@ -30,6 +30,11 @@ def add_arguments(parser: ArgumentParser) -> None:
     existing = parser.add_mutually_exclusive_group()
     existing.add_argument("--resume", action="store_true", help="continue the run that --out holds")
     existing.add_argument("--overwrite", action="store_true", help="replace the run that --out holds")
+    existing.add_argument(
+        "--start-or-resume",
+        action="store_true",
+        help="continue the run if --out holds one, else start it: for commands that a scheduler repeats",
+    )
     options.add_placement(parser)
 
 
@@ -45,6 +50,7 @@ def execute(arguments: Namespace) -> None:
         arguments.overwrite,
         arguments.resume,
         arguments.earlier,
+        arguments.start_or_resume,
     )
     print(f"{metrics.summary(result)} on {result['scored_rows']:,} {result['scored_on']}")
     print(f"{arguments.out} holds {', '.join(RUN_FILES)}")

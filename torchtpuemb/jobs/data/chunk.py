@@ -28,6 +28,8 @@ class Source:
     layout: Job.Input
     unused_label: str | None = None
     as_written: bool = False
+    start: int = 0  # with `stop`, the rows to read of a Parquet file
+    stop: int | None = None
 
     @property
     def is_local(self) -> bool:

@@ -1,7 +1,7 @@
 """The step from a chunk of a file's columns to what a model reads: labels, scaled numbers and ids."""
 
 from collections.abc import Callable
-from functools import cache
+from functools import cache, cached_property
 
 import numpy as np
 import pyarrow as pa
@@ -45,6 +45,16 @@ class Featurizer:
             for f in self.features
         ]
         return pa.record_batch([targets, *weights, *numeric, *features], self._names)
+
+    @cached_property
+    def no_rows(self) -> pa.RecordBatch:
+        """The columns, with no row in them."""
+        number, whole = pa.float32(), pa.int64()
+        weighted = pa.struct({"id": whole, "weight": number})
+        kinds = [number] * (1 + self.is_weighted) + [pa.list_(number, self.width)] * bool(self.width)
+        for block in (feature.block for feature in self.features):
+            kinds.append(pa.large_list(weighted if block.weights else whole) if block.bags else whole)
+        return pa.record_batch([pa.array([], kind) for kind in kinds], self._names)
 
     def _numeric(self, column: Callable[[str], Column], bag_items: Callable[[str], ids.BagItems]) -> pa.Array:
         parts = []

@@ -12,20 +12,31 @@ from torchtpuemb.jobs.data import formats
 from torchtpuemb.jobs.data.chunk import Chunk, Source
 from torchtpuemb.jobs.data.column import is_list, list_lengths, try_cast
 from torchtpuemb.jobs.data.formats import delimited, parquet, tfrecord
+from torchtpuemb.jobs.peers import ALONE, Peers
 
 
 class KeptColumns:
     """Some columns of all the rows of some files. A column that the files lack is an error at once.
 
+    Each of the `peers` gives its own sources.
+
     Attributes:
         schema: A column has its own type if all the files are Parquet and agree on it. Otherwise it is text.
     """
 
-    def __init__(self, sources: Sequence[Source], names: Sequence[str], model_reads: Sequence[str]) -> None:
+    def __init__(
+        self,
+        sources: Sequence[Source],
+        names: Sequence[str],
+        model_reads: Sequence[str],
+        peers: Peers = ALONE,
+    ) -> None:
         self._sources = [dataclasses.replace(source, as_written=True) for source in sources]
         self._names, self._model_reads = list(dict.fromkeys(names)), model_reads
-        types = [self._types_in(source) for source in self._sources]
-        formats.require_occurring(self._sources, self._names)
+        types = [
+            own for theirs in peers.each(lambda: list(map(self._types_in, self._sources))) for own in theirs
+        ]
+        formats.require_occurring(self._sources, self._names, peers)
         self.schema = pa.schema(
             (name, _shared({own.get(name, pa.string()) for own in types})) for name in self._names
         )

@@ -18,14 +18,19 @@ _SMALLEST_PIECE = 16
 
 def regrouped(parts: Iterable[pa.RecordBatch], size: int) -> Iterator[pa.RecordBatch]:
     """The same rows in parts of exactly `size`, but for the last."""
+    return in_sizes(parts, itertools.repeat(size))
+
+
+def in_sizes(parts: Iterable[pa.RecordBatch], sizes: Iterator[int]) -> Iterator[pa.RecordBatch]:
+    """The same rows in parts of these sizes, but for the last. A size may be 0."""
     waiting: list[pa.RecordBatch] = []
-    room = size
+    room = next(sizes)
     for part in parts:
         start = 0
-        while len(part) - start >= room:
+        while len(part) - start >= max(room, 1):
             ending = part.slice(start, room)
             yield pa.concat_batches([*waiting, ending]) if waiting else ending
-            waiting, start, room = [], start + room, size
+            waiting, start, room = [], start + room, next(sizes)
         if start < len(part):
             waiting.append(part.slice(start))
             room -= len(part) - start

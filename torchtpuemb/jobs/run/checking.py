@@ -34,7 +34,7 @@ def check(inspection: Inspection, place: Place) -> list[str]:
     installed = {found.name.lower().replace("_", "-"): found.version for found in metadata.distributions()}
     versions = [f"{name} {installed[name]}" for name in _PACKAGES if name in installed]
     show(", ".join([*versions, f"Python {platform.python_version()}", platform.platform()]))
-    shards = 1 if place.shard_over is None else int(place.shard_over.size())
+    shards = place.shards
     show(f"Device: {inspection.start(place.device)}; {shards} shard{'s' * (shards > 1)}")
 
     faults = _check_results(place, show)

@@ -2,13 +2,13 @@
 
 import json
 import re
+import secrets
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-import torch
 from google.protobuf import text_format
 from torch import nn
 
@@ -18,6 +18,7 @@ from torchtpuemb.checkpoint.directory import MANIFEST, read_manifest
 from torchtpuemb.jobs.data.dataset import Dataset
 from torchtpuemb.jobs.errors import JobError, blame
 from torchtpuemb.jobs.job import building
+from torchtpuemb.jobs.peers import ALONE, Peers
 from torchtpuemb.jobs.run.claims import Claim, locked
 from torchtpuemb.jobs.run.logs import EVENTS_SUFFIX, TRAINING_LOSS
 from torchtpuemb.jobs.run.metrics import constant_outputs
@@ -42,14 +43,36 @@ class Run:
     claim: Claim | None = None  # while this command trains into a remote folder
 
     @contextmanager
-    def claimed(self, takes_over: bool = False) -> Iterator["Run"]:
-        """The run as this command's own, to write to."""
-        if isinstance(self.folder, Path):
-            with locked(self.folder):
-                yield self
-        else:
-            with (claim := Claim(self.folder)).held(takes_over):
-                yield replace(self, claim=claim)
+    def claimed(self, takes_over: bool = False, peers: Peers = ALONE) -> Iterator["Run"]:
+        """The run as this command's own, to write to. The first rank holds it for all."""
+        with ExitStack() as held:
+            claim = None if peers.rank or isinstance(self.folder, Path) else Claim(self.folder)
+            with peers.together():
+                if claim:
+                    held.enter_context(claim.held(takes_over))
+                elif isinstance(self.folder, Path) and peers.rank == 0:
+                    held.enter_context(locked(self.folder))
+            if peers.size > 1:
+                self._check_is_shared(peers)
+            yield replace(self, claim=claim)
+
+    def _check_is_shared(self, peers: Peers) -> None:
+        """Each rank saves its own rows, and would otherwise find this out only at the first save."""
+        name = peers.first(lambda: f".torchtpuemb-{secrets.token_hex(8)}.probe")
+        with peers.together(), reaching(self.folder):
+            if peers.rank == 0:
+                (self.folder / name).write_bytes(b"")
+        try:
+            sees = peers.each(lambda: self._has(name))
+        finally:
+            if peers.rank == 0:
+                with reaching(self.folder):
+                    (self.folder / name).unlink()
+        if not all(sees):
+            raise JobError(
+                f"--out is not the same folder for rank {sees.index(False)} as for rank 0; "
+                "give all ranks one, on a shared file system or in a bucket"
+            )
 
     def check_is_new(self) -> None:
         # What a run leaves that was cut off before its first checkpoint is no run.
@@ -122,26 +145,28 @@ class Run:
         if history.is_constant_best():
             notes["constant"] = json.dumps(constant_outputs(job.label, history.label_totals))
         self._save(CHECKPOINT, module, notes)
-        if module.place.rank == 0:
-            with self._writing():
-                for name in (METRICS, CURVES):
-                    (self.folder / name).unlink(missing_ok=True)
-                te.proto.write(self.folder / JOB, job)
-        module.place.gather(torch.zeros(1))  # no rank may report that it has stopped before this is done
+        with module.place.peers.together():  # no rank may report that it has stopped before this is done
+            if module.place.rank == 0:
+                with self._writing():
+                    for name in (METRICS, CURVES):
+                        (self.folder / name).unlink(missing_ok=True)
+                    te.proto.write(self.folder / JOB, job)
 
     def save_best(self, module: TrainingModule) -> None:
         """Keep the model that `save` has just saved, from which training is about to move on."""
         self._save(BEST, module, {})
 
     def _save(self, name: str, module: TrainingModule, notes: Mapping[str, str]) -> None:
-        if module.place.rank == 0 or has_sharded_tables(module):
-            self._check_claim()
-            notes = {"job": text_format.MessageToString(module.job), **notes}
-            extra: dict[str, Any] = {key: Note(text) for key, text in notes.items()}
-            extra["history"] = module.history
-            te.checkpoint.save(
-                self.folder / name, module.model, module.optimizer, extra=extra, incremental=True
-            )
+        peers = module.place.peers
+        peers.first(self._check_claim)
+        with peers.together():
+            if peers.rank == 0 or has_sharded_tables(module):
+                notes = {"job": text_format.MessageToString(module.job), **notes}
+                extra: dict[str, Any] = {key: Note(text) for key, text in notes.items()}
+                extra["history"] = module.history
+                te.checkpoint.save(
+                    self.folder / name, module.model, module.optimizer, extra=extra, incremental=True
+                )
 
     def resume(self, module: TrainingModule) -> None:
         """Put a module where training had got to."""

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from matplotlib.figure import Figure
 
+from torchtpuemb.jobs.data.dealing import Deal
 from torchtpuemb.jobs.run.metrics import summary
 from torchtpuemb.proto.job_pb2 import Job
 
@@ -32,6 +33,7 @@ class History:
         self.epochs: list[Epoch] = []  # those that were trained and scored
         self.seconds = 0.0
         self.uses_deck = True  # a run that was stored without one must go on in the order that it began
+        self.deal: Deal | None = None  # of the latest epoch; runs that were stored without one had one share
         self.earlier_steps = 0  # of the runs that this one was started from
         self.label_totals = np.zeros(())  # of the first epoch
         # What early stopping compares the epochs with: the model that the run started from, and a constant.
@@ -81,6 +83,7 @@ class History:
         # Runs that earlier releases stored lack the rest.
         self.weights = array("d", state.get("weights", state["rows"]))
         self.uses_deck, self.earlier_steps = state.get("uses_deck", False), state.get("earlier_steps", 0)
+        self.deal = Deal.from_lists(state["deal"]) if state.get("deal") else None
         self.label_totals = state.get("label_totals", np.zeros(()))
         self.start, self.constant = (
             Epoch(*state[name]) if state.get(name) else None for name in ("start", "constant")

@@ -2,10 +2,12 @@
 
 import itertools
 import sys
+import tempfile
 from collections.abc import Collection, Iterator, Sequence
+from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import pyarrow as pa
 import torch
@@ -14,12 +16,13 @@ from torch import Tensor
 from torchtpuemb._paths import AnyPath
 from torchtpuemb.jobs.data import sniffing
 from torchtpuemb.jobs.data.chunk import Source, folded
-from torchtpuemb.jobs.data.dataset import Dataset
+from torchtpuemb.jobs.data.dataset import Dataset, deal_files, require_same_inputs
 from torchtpuemb.jobs.data.kept import KeptColumns
 from torchtpuemb.jobs.data.paths import data_files
 from torchtpuemb.jobs.data.shuffling import regrouped
 from torchtpuemb.jobs.errors import JobError
 from torchtpuemb.jobs.job import spec
+from torchtpuemb.jobs.peers import Peers
 from torchtpuemb.jobs.run import placement, prediction_file
 from torchtpuemb.jobs.run.folder import Run
 from torchtpuemb.jobs.run.metrics import Scorer
@@ -36,7 +39,7 @@ def evaluate(run: Run, job: Job, paths: Sequence[AnyPath], given: Collection[str
     `job` is the run's, with the device to use now. Each file's layout is found, but for the fields of the
     job's input that are `given`.
     """
-    data = _dataset(job, paths, given, labelled=True)
+    data = _dataset(job, paths, given, Peers(), labelled=True)
     return placement.call_placed(job, partial(_evaluate, run, data))
 
 
@@ -44,26 +47,35 @@ def predict(
     run: Run,
     job: Job,
     paths: Sequence[AnyPath],
-    out: Path,
+    out: Path | None,
     given: Collection[str] = (),
     keep: Sequence[str] = (),
 ) -> int:
     """Write one row to `out` for each row of the files, in order, and return their number.
 
-    A row starts with the columns to `keep`.
+    A row starts with the columns to `keep`. Of the ranks of a launch, only the first has an `out`.
     """
     written = set(map(folded, _column_names(job.label)))
     if clashes := [name for name in keep if folded(name) in written]:
         raise JobError(f"--keep {clashes[0]}: the output has a column of that name already; rename yours")
-    data = _dataset(job, paths, given, labelled=False)
-    kept = KeptColumns(data.sources, keep, data.featurizer.columns) if keep else None
+    data = _dataset(job, paths, given, peers := Peers(), labelled=False)
+    kept = KeptColumns(data.share(peers.rank).sources, keep, data.featurizer.columns, peers) if keep else None
     return placement.call_placed(job, partial(_predict, run, data, kept, out))
 
 
-def _dataset(job: Job, names: Sequence[AnyPath], given: Collection[str], labelled: bool) -> Dataset:
-    paths = data_files(names)
-    data = Dataset(job, paths, labelled=labelled, layouts=[_layout(p, job, given, labelled) for p in paths])
-    data.check()
+def _dataset(
+    job: Job, names: Sequence[AnyPath], given: Collection[str], peers: Peers, labelled: bool
+) -> Dataset:
+    with peers.together():
+        paths = data_files(names)
+    require_same_inputs(job, [paths], peers)
+    deal, layouts = deal_files(paths, job.input, peers), [job.input] * len(paths)
+    with peers.counting(lambda _: None) as progress:
+        for extent in deal.shares[peers.rank]:
+            layouts[extent.file] = _layout(paths[extent.file], job, given, labelled)
+            progress(0)
+    data = Dataset(job, paths, labelled=labelled, layouts=layouts, deal=deal)
+    data.check(peers)
     return data
 
 
@@ -96,18 +108,33 @@ def _evaluate(run: Run, data: Dataset, place: Place) -> dict[str, Any]:
     return scorer.metrics() | {"scored_rows": scorer.rows}
 
 
-def _predict(run: Run, data: Dataset, kept: KeptColumns | None, out: Path, place: Place) -> int:
-    label = data.job.label
-    batches = restored(run, data.job, place).outputs(data, "predicting")
-    if place.rank:
-        return sum(len(outputs) for outputs, _ in batches)
+def _predict(run: Run, data: Dataset, kept: KeptColumns | None, out: Path | None, place: Place) -> int:
+    label, peers, is_dealt = data.job.label, place.peers, len(data.deal.shares) > 1
+    batches = restored(run, data.job, place).outputs_by_rank(data, "predicting")
     kind = pa.float64() if spec.has_label_scale(label) else pa.float32()
     schema = pa.schema([(name, kind) for name in _column_names(label)])
-    columns = (predictions(label, outputs).T.numpy() for outputs, _ in batches)
+    outputs = (part.outputs for found in batches for part in ([found[peers.rank]] if is_dealt else found))
+    columns = (predictions(label, torch.from_numpy(values)).T.numpy() for values in outputs)
     parts = regrouped((pa.record_batch(list(values), schema) for values in columns), _PART_ROWS)
-    if kept:
-        return prediction_file.write(out, pa.schema([*kept.schema, *schema]), _beside(kept, parts))
-    return prediction_file.write(out, schema, parts)
+    with peers.together(), ExitStack() as spool:
+        if is_dealt:  # all shares are predicted at once, and written one after another
+            parts = _spooled(parts, schema, spool.enter_context(tempfile.TemporaryFile()))
+        if kept and (is_dealt or peers.rank == 0):
+            parts = _beside(kept, parts)
+        if is_dealt:
+            parts = peers.in_turn(parts)
+        if out is None or peers.rank:
+            return sum(map(len, parts))
+        return prediction_file.write(out, pa.schema([*(kept.schema if kept else ()), *schema]), parts)
+
+
+def _spooled(parts: Iterator[pa.RecordBatch], schema: pa.Schema, file: IO[bytes]) -> Iterator[pa.RecordBatch]:
+    """The same parts, all of which have been made by the time that this returns."""
+    with pa.ipc.new_stream(file, schema) as writer:
+        for part in parts:
+            writer.write_batch(part)
+    file.seek(0)
+    return iter(pa.ipc.open_stream(file))
 
 
 def _beside(kept: KeptColumns, predicted: Iterator[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:

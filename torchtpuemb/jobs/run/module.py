@@ -13,7 +13,8 @@ from torch import Tensor
 
 import torchtpuemb as te
 from torchtpuemb.backends import backend_of
-from torchtpuemb.jobs.data.dataset import Dataset
+from torchtpuemb.jobs.data.dataset import Dataset, Part
+from torchtpuemb.jobs.data.dealing import Deal
 from torchtpuemb.jobs.errors import DataError, blame
 from torchtpuemb.jobs.job import building, spec
 from torchtpuemb.jobs.run.history import History
@@ -21,7 +22,6 @@ from torchtpuemb.jobs.run.metrics import label_totals, row_losses
 from torchtpuemb.jobs.run.placement import Place
 from torchtpuemb.lightning import PlanAhead
 from torchtpuemb.proto.job_pb2 import Job
-from torchtpuemb.storage.runtime import fetch
 from torchtpuemb.storage.span import Span
 from torchtpuemb.storage.view import span_of
 from torchtpuemb.table import table_of
@@ -37,20 +37,44 @@ class Batch(NamedTuple):
     labels: Tensor
     weights: Tensor  # how much each row counts: 0 if it only fills up the last batch
     rows: int  # how many are real. They come first.
+    length: int  # of this rank's part. On several hosts, the tensors become those of the global batch.
     label_totals: np.ndarray  # which stay on the host
+
+
+class Outputs(NamedTuple):
+    """A model's outputs for some rows, with their labels and weights."""
+
+    outputs: np.ndarray
+    labels: np.ndarray
+    weights: np.ndarray
 
 
 @dataclass(frozen=True)
 class _Pass:
-    """Batches that start afresh each time: Lightning begins a loader more than once for an epoch."""
+    """Batches that start afresh each time: Lightning begins a loader more than once for an epoch.
 
+    Every rank gets as many, and a bad row that one rank meets is raised in all at the same step.
+    """
+
+    module: "JobModule"
     data: Dataset
-    place: Place
+    deal: Deal
+    depth: int
     epoch: int | None = None
     start: int = 0
 
-    def __iter__(self) -> Iterator[tuple[pa.RecordBatch, int]]:
-        return self.data.batches(self.epoch, self.start, self.place.rank, self.place.ranks)
+    def __iter__(self) -> Iterator[Batch]:
+        place, fill_to = self.module.place, None
+        if backend_of(place.device).fixed_shapes:
+            most = self.deal.most_rows(self.data.job.batch_size, place.ranks)
+            fill_to = most + -most % (place.shards // place.ranks)
+        parts = self.data.batches(self.epoch, self.start, place.rank, place.ranks, self.deal, fill_to)
+        prepare = partial(self.module.batch_of, self.data)
+        batches = PlanAhead(parts, prepare, self.depth)
+        if self.epoch is not None and len(self.deal.shares) == 1:
+            yield from batches  # all read the same rows, and a step need not wait for a message
+        else:
+            yield from place.peers.in_step(batches, partial(prepare, (None, 0)))
 
 
 class JobModule(LightningModule):
@@ -64,26 +88,35 @@ class JobModule(LightningModule):
         self.model = model
         self._prepare = model.embeddings.preparer() if self.features else None
 
-    def outputs(self, data: Dataset, action: str) -> Iterator[tuple[Tensor, Tensor]]:
-        """The model's outputs and the labels, on the host, in the order of the rows. Every rank gets all."""
-        return ((outputs, labels) for outputs, labels, _ in self.weighted_outputs(data, action))
+    def outputs_by_rank(self, data: Dataset, action: str) -> Iterator[list[Outputs]]:
+        """For each batch, what each rank's rows give. Every rank gets all."""
+        done = [0] * len(data.deal.shares)
+        with self.place.progress_bar(action, data.estimate_rows(), leave=False) as bar:
+            for batch in _Pass(self, data, data.deal, depth=8):
+                own = (
+                    values[: batch.rows].numpy()
+                    for values in (self.infer(batch), batch.labels, batch.weights)
+                )
+                found = self.place.peers.gather(Outputs(*own))
+                for rank, (outputs, _, _) in enumerate(found):
+                    share = rank if len(done) > 1 else 0
+                    if len(wrong := np.flatnonzero(~np.isfinite(outputs).all(1))):
+                        row = data.describe_row(share, done[share] + wrong[0])
+                        raise DataError(
+                            f"the model's output for {row} is not finite; "
+                            "either that row has a wild number, or training diverged and needs lower rates"
+                        )
+                    done[share] += len(outputs)
+                    bar.update(len(outputs))
+                yield found
 
     def weighted_outputs(self, data: Dataset, action: str) -> Iterator[tuple[Tensor, Tensor, Tensor | None]]:
-        """`outputs`, and the sample weights if the rows have any."""
-        done, gather = 0, self.place.gather
-        with self.place.progress_bar(action, data.estimate_rows(), leave=False) as bar:
-            for batch in PlanAhead(_Pass(data, self.place), partial(self._batch, data), depth=8):
-                is_real = gather(torch.arange(len(batch.labels)) < batch.rows)
-                outputs = gather(self.infer(batch))[is_real]
-                if len(wrong := (~outputs.isfinite()).any(1).nonzero()):
-                    raise DataError(
-                        f"the model's output for data row {done + int(wrong[0]) + 1:,} is not finite; "
-                        "either that row has a wild number, or training diverged and needs lower rates"
-                    )
-                weights = gather(batch.weights)[is_real] if data.featurizer.is_weighted else None
-                yield outputs, gather(batch.labels)[is_real], weights
-                done += len(outputs)
-                bar.update(len(outputs))
+        """The outputs and labels of each batch, and the sample weights if the rows have any."""
+        for found in self.outputs_by_rank(data, action):
+            outputs, labels, weights = (
+                torch.from_numpy(np.concatenate(of)) for of in zip(*found, strict=True)
+            )
+            yield outputs, labels, weights if data.featurizer.is_weighted else None
 
     def infer(self, batch: Batch) -> Tensor:
         """This rank's outputs for a batch, on the host. Nothing is learnt or admitted."""
@@ -92,19 +125,18 @@ class JobModule(LightningModule):
             numeric = self.place.strategy.batch_to_device(batch.numeric, self.place.device)
             outputs = self.model(numeric, batch.ids)
         self.model.train()
-        backend_of(outputs.device).launch()
-        return fetch(outputs)
+        return self.place.own_rows(outputs, batch.length)
 
-    def _batch(self, data: Dataset, item: tuple[pa.RecordBatch, int]) -> Batch:
-        featurized, rows = item
-        labels, *columns = featurized.columns
-        size, featurizer = len(featurized), data.featurizer
+    def batch_of(self, data: Dataset, part: Part) -> Batch:
+        (featurized, rows), featurizer = part, data.featurizer
+        labels, *columns = (featurized or featurizer.no_rows).columns
+        size = len(labels)
         weights = (np.arange(size) < rows).astype(np.float32)
         if featurizer.is_weighted:
             weights *= columns.pop(0).to_numpy()
         totals = label_totals(self.job, labels.to_numpy(), weights) if featurizer.labelled else np.empty(0)
         numeric = (
-            _tensor(columns.pop(0).flatten(), np.float32).view(size, -1)
+            _tensor(columns.pop(0).flatten(), np.float32).view(size, featurizer.width)
             if featurizer.width
             else torch.empty(size, 0)
         )
@@ -112,8 +144,11 @@ class JobModule(LightningModule):
             feature.name: _bags(column) if feature.block.bags else _tensor(column)
             for feature, column in zip(self.features, columns, strict=True)
         }
+        if self.place.spans_hosts:  # any batch may be filled up, and a keyed table counts what it sees
+            ids |= {f.name: _first_bags(ids[f.name], rows) for f in self.features if f.is_keyed}
         prepared = self._prepare(ids) if self._prepare else None
-        return Batch(numeric, prepared, _tensor(labels, np.float32), torch.from_numpy(weights), rows, totals)
+        targets = _tensor(labels, np.float32)
+        return Batch(numeric, prepared, targets, torch.from_numpy(weights), rows, size, totals)
 
 
 class TrainingModule(JobModule):
@@ -132,11 +167,18 @@ class TrainingModule(JobModule):
     def on_fit_start(self) -> None:
         self._first_step = self.history.earlier_steps + self.history.steps
 
-    def train_dataloader(self) -> PlanAhead:
+    def interrupted_deal(self) -> Deal | None:
+        """That of the epoch under way, which is finished as it was begun, by however many ranks."""
+        if not self.history.unscored_rows:
+            return None
+        return self.history.deal or Deal.whole(len(self.data.paths))
+
+    def train_dataloader(self) -> _Pass:
         # Far enough ahead to keep the device busy while the shuffle buffer is refilled.
         depth = min(2 + self.job.shuffle_rows // (2 * self.job.batch_size), _MOST_BATCHES_AHEAD)
-        rest = _Pass(self.data, self.place, len(self.history.epochs), len(self.history.unscored_rows))
-        return PlanAhead(rest, partial(self._batch, self.data), depth)
+        history = self.history
+        history.deal = self.interrupted_deal() or self.data.deal
+        return _Pass(self, self.data, history.deal, depth, len(history.epochs), len(history.unscored_rows))
 
     def training_step(self, batch: Batch) -> Tensor:
         step = self._first_step + self.global_step
@@ -145,7 +187,9 @@ class TrainingModule(JobModule):
         limit = self.job.label.limit
         labels = batch.labels.clamp(-limit, limit) if limit else batch.labels
         losses = row_losses(self.job.label, self.model(batch.numeric, batch.ids), labels)
-        return (losses * batch.weights).mean()
+        # The mean over the global batch, however it is divided: processes' gradients are averaged.
+        copies = 1 if self.place.spans_hosts else self.place.ranks
+        return (losses * batch.weights).sum() / (self.job.batch_size / copies)
 
     def is_sound(self, batch: Batch | None) -> bool:
         """Whether all weights are finite, and give a finite loss for a batch. Every rank must ask."""
@@ -157,11 +201,12 @@ class TrainingModule(JobModule):
                 state = self.optimizer.state.get(parameter, {}).values()
                 tensors = [value for value in (parameter, *state) if isinstance(value, Tensor)]
                 checks += [bool(value.detach().cpu().isfinite().all()) for value in tensors]
-        return bool(self.place.gather(torch.tensor([all(checks)])).all())
+        return all(self.place.peers.gather(all(checks)))
 
     def _seed_dropout(self, step: int) -> None:
         """Anew at each step, so that a resumed run draws the same with no generator to restore."""
-        seed = np.random.SeedSequence([self.job.seed % 2**64, step, self.place.rank]).generate_state(1).item()
+        rank = 0 if self.place.spans_hosts else self.place.rank
+        seed = np.random.SeedSequence([self.job.seed % 2**64, step, rank]).generate_state(1).item()
         backend_of(self.place.device).seed(seed)
 
     def zero_wide_share(self) -> float:
@@ -170,11 +215,18 @@ class TrainingModule(JobModule):
         weights = {f.table: te.retrieve(self.model, table_name=f.table)["parameters"] for f in wide}
         # Of a keyed table, only the rows in use are retrieved.
         used = {f.table: np.full(len(weights[f.table]), f.is_keyed) for f in wide}
-        for featurized, _ in self.data.batches():
-            for feature, column in zip(wide, featurized.columns[-len(wide) :], strict=True):
-                if not feature.is_keyed:
-                    ids = np.asarray(_bags(column).values if feature.block.bags else column)
-                    used[feature.table][ids[ids != spec.MISSING_ID]] = True
+        peers = self.place.peers
+        with peers.counting(lambda _: None) as progress:
+            (cut,) = self.data.deal.cuts(peers.rank, peers.size)
+            for featurized in self.data.share(cut.share).rows(None):
+                for feature, column in zip(wide, featurized.columns[-len(wide) :], strict=True):
+                    if not feature.is_keyed:
+                        ids = np.asarray(_bags(column).values if feature.block.bags else column)
+                        used[feature.table][ids[ids != spec.MISSING_ID]] = True
+                progress(len(featurized))
+        for name, rows in used.items():
+            bits = np.bitwise_or.reduce(peers.gather(np.packbits(rows)))
+            used[name] = np.unpackbits(bits, count=len(rows)).astype(bool)
         return (torch.cat([weights[name][rows] for name, rows in used.items()]) == 0).float().mean().item()
 
 
@@ -187,9 +239,17 @@ def _is_finite(span: Span) -> bool:
     def check(index: Tensor) -> Tensor:
         return (stack.gather(index).abs() < torch.inf).all(1, keepdim=True)
 
-    return all(
-        span._fetch(ids, check, torch.empty(len(ids), 1, dtype=torch.bool)).all() for ids in span.local_ids()
-    )
+    # Every chunk, also after a bad one: the hosts of a mesh run the same programs.
+    chunks = (span._fetch(ids, check, torch.empty(len(ids), 1, dtype=torch.bool)) for ids in span.local_ids())
+    return sum(not chunk.all() for chunk in chunks) == 0
+
+
+def _first_bags(ids: Any, count: int) -> te.Bags:
+    """As many bags as `ids` has examples, all empty but the first `count`."""
+    bags: Any = ids if isinstance(ids, te.Bags) else te.Bags(ids, torch.arange(len(ids) + 1))
+    end = int(bags.offsets[count])
+    weights = None if bags.weights is None else bags.weights[:end]
+    return te.Bags(bags.values[:end], bags.offsets.clamp(max=end), weights)
 
 
 def _tensor(column: pa.Array, dtype: type = np.int64) -> Tensor:

@@ -6,6 +6,7 @@ import time
 from collections import deque
 from typing import Any, cast
 
+import numpy as np
 import torch
 from lightning.pytorch import Callback, Trainer
 from torch import Tensor
@@ -101,7 +102,7 @@ class Monitor(Callback):
     def on_exception(self, trainer: Trainer, module: Any, exception: BaseException) -> None:
         if hasattr(self, "_bar"):
             self._bar.close()
-        # Here, because Lightning next takes the model off its device. Every rank meets the same row.
+        # Here, because Lightning next takes the model off its device. Every rank has the same error.
         if isinstance(exception, DataError):
             self.save_before(exception)
 
@@ -116,13 +117,11 @@ class Monitor(Callback):
         if not self.module.is_sound(self._latest):
             raise self._diverged("the weights overflowed")
         # By one clock: a history that differed between ranks would not load on another number of them.
-        self.history.seconds += self.place.gather(torch.tensor([time.perf_counter() - self._saved_at]))[
-            0
-        ].item()
+        self.history.seconds += self.place.peers.first(lambda: time.perf_counter() - self._saved_at)
         self.run.save(self.module, self.scoring, to_mend)
         self._saved_at, self._replaces_run = time.perf_counter(), False
-        self._try_to_write_logs()
-        self.place.gather(torch.zeros(1))  # a rank that has stopped would have the first one ended
+        with self.place.peers.together():  # a rank that has stopped would have the first one ended
+            self._try_to_write_logs()
 
     def write_logs(self) -> None:
         if self._logs and not self._replaces_run:
@@ -137,12 +136,14 @@ class Monitor(Callback):
         self._logged_at = time.perf_counter()
 
     def _save_or_stop_if_due(self) -> None:
-        if time.perf_counter() - self._logged_at > _LOG_SECONDS:
-            self._try_to_write_logs()
-        is_due = time.perf_counter() - self._saved_at > 60 * self.job.checkpoint_minutes
+        now = time.perf_counter()
         # Signals and clocks differ between ranks, and all must act at the same step.
-        own = torch.tensor([[self.stop_request.number, is_due]])
-        number, is_due = self.place.gather(own).amax(0).tolist()
+        is_due = now - self._saved_at > 60 * self.job.checkpoint_minutes
+        own = self.stop_request.number, is_due, now - self._logged_at > _LOG_SECONDS
+        number, is_due, is_log_due = map(max, zip(*self.place.peers.gather(own), strict=True))
+        if is_log_due:
+            with self.place.peers.together():
+                self._try_to_write_logs()
         if number or is_due:
             self.save()
         if number:
@@ -154,9 +155,7 @@ class Monitor(Callback):
             loss, batch = self._unread.popleft()
             totals = batch.label_totals.tolist()
             own = [loss.cpu().item() * self.job.batch_size / self.place.ranks, batch.rows, *totals]
-            loss_sum, rows, *totals = (
-                self.place.gather(torch.tensor([own], dtype=torch.float64)).sum(0).tolist()
-            )
+            loss_sum, rows, *totals = np.sum(self.place.peers.gather(own), 0).tolist()
             self._require_finite(loss_sum)
             history.loss_sums.append(loss_sum * loss_unit(self.job.label))
             history.rows.append(rows)

@@ -52,7 +52,6 @@ def call_on_ranks(ranks: int, backend: str, function: Callable[[], Any]) -> Any:
 def _serve_rank(
     rank: int, ranks: int, backend: str, store: str, function: Callable[[], Any], outcomes: Any
 ) -> None:
-    os.environ["LOCAL_RANK"] = str(rank)  # tells Lightning that the processes exist already
     # The loopback interface: gloo would listen on the network, and it has no authentication.
     os.environ["GLOO_SOCKET_IFNAME"] = socket.if_indextoname(1)
     with open(os.devnull, "w") as nowhere:  # gloo announces itself on stdout, which is for the result

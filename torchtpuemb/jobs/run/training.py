@@ -10,12 +10,12 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from lightning.pytorch import Trainer
-from lightning.pytorch.plugins.environments import LightningEnvironment
 from lightning.pytorch.utilities.warnings import PossibleUserWarning
 
 from torchtpuemb._paths import AnyPath
 from torchtpuemb.jobs.data.chunk import Source
-from torchtpuemb.jobs.data.dataset import Dataset
+from torchtpuemb.jobs.data.dataset import Dataset, deal_files, require_same_inputs
+from torchtpuemb.jobs.data.dealing import Deal
 from torchtpuemb.jobs.data.labels import quantities
 from torchtpuemb.jobs.data.paths import data_files
 from torchtpuemb.jobs.data.sniffing import check_encoding
@@ -23,6 +23,7 @@ from torchtpuemb.jobs.drafting import scales
 from torchtpuemb.jobs.drafting.sample import Sample
 from torchtpuemb.jobs.errors import DataError, JobError, blame, too_large
 from torchtpuemb.jobs.job import inheriting, spec
+from torchtpuemb.jobs.peers import Peers
 from torchtpuemb.jobs.run import placement, warm_start
 from torchtpuemb.jobs.run.folder import Run
 from torchtpuemb.jobs.run.history import Epoch
@@ -51,28 +52,41 @@ def train(
     overwrite: bool = False,
     resume: bool = False,
     earlier: AnyPath | None = None,
+    start_or_resume: bool = False,
 ) -> dict[str, Any]:
     """Train a job from `checks.read_job`, write the run to `out`, and return what metrics.json holds.
 
     Args:
         earlier: The folder of a run to start from. A resumed run has no more need of it.
+        start_or_resume: Resume if `out` has a checkpoint.
     """
-    run = Run(out)
+    run, peers = Run(out), Peers()
+    takes_over = overwrite or resume or start_or_resume
+    resume = resume or (start_or_resume and peers.first(run.has_checkpoint))
     if not (overwrite or resume):
-        run.check_is_new()
-    job, start = _starting(job, run, resume, None if earlier is None else Run(earlier))
-    data, test = data_files(data), data_files(test)
-    if not resume:
-        for path in (*data, *test):
-            check_encoding(Source(path, job.input))
+        peers.first(run.check_is_new)
+    with peers.together():
+        job, start = _starting(job, run, resume, None if earlier is None else Run(earlier))
+        data, test = data_files(data), data_files(test)
+    require_same_inputs(job, [data, test], peers)
+    data_deal = deal_files(data, job.input, peers)
+    test_deal = deal_files(test, job.input, peers) if test else data_deal
+    with peers.together():
+        for paths, deal in ((data, data_deal), (test, test_deal)):
+            for extent in deal.shares[peers.rank] if paths and not resume else ():
+                check_encoding(Source(paths[extent.file], job.input))
     if job.label.regression and not (spec.has_label_scale(job.label) or start.earlier_job):
-        job = _with_label_scale(job, run.job().label if resume else _measured_label(job, data))
-    training, scoring, scored_on = _datasets(job, data, test)
+        job = _with_label_scale(
+            job, run.job().label if resume else _measured_label(job, data, data_deal, peers)
+        )
+    training, scoring, scored_on = _datasets(job, data, data_deal, test, test_deal)
+    training.check(peers)
+    scoring.check(peers)
     if resume:
-        run.check_continues(training, scoring)
-    with run.claimed(takes_over=overwrite or resume) as claimed:
+        peers.first(partial(run.check_continues, training, scoring))
+    with run.claimed(takes_over, peers) as claimed:
         if not (overwrite or resume):
-            run.check_is_new()  # another command may have come and gone while the files were read
+            peers.first(run.check_is_new)  # another command may have come and gone while the files were read
         return placement.call_placed(job, partial(_train, claimed, training, scoring, scored_on, start))
 
 
@@ -88,11 +102,12 @@ def _starting(job: Job, run: Run, resume: bool, earlier: Run | None) -> tuple[Jo
     return job, _Start(resume, None if resume else earlier, earlier_job, notes)
 
 
-def _measured_label(job: Job, data: Sequence[AnyPath]) -> Job.Label:
+def _measured_label(job: Job, data: Sequence[AnyPath], deal: Deal, peers: Peers) -> Job.Label:
     """A label with the center and scale of the files' quantities, unless those are near 1 already."""
-    Dataset(job, data).check()
-    label, sample = Job.Label(), Sample(data, job.input, job.label.column, label_only=True)
-    scales.scale_label(label, quantities(sample.label))
+    Dataset(job, data, deal=deal).check(peers)
+    label = Job.Label()
+    found = peers.first(lambda: quantities(Sample(data, job.input, job.label.column, label_only=True).label))
+    scales.scale_label(label, found)
     # Rates that were tuned for such a label, as for ratings, would not suit the scaled one.
     return Job.Label() if abs(label.center) <= 10 and 0.1 <= label.scale <= 10 else label
 
@@ -105,21 +120,19 @@ def _with_label_scale(job: Job, measured: Job.Label) -> Job:
     return job
 
 
-def _datasets(job: Job, data: Sequence[AnyPath], test: Sequence[AnyPath]) -> tuple[Dataset, Dataset, str]:
+def _datasets(
+    job: Job, data: Sequence[AnyPath], data_deal: Deal, test: Sequence[AnyPath], test_deal: Deal
+) -> tuple[Dataset, Dataset, str]:
+    of_data = partial(Dataset, job, data, deal=data_deal)
     if test:
-        training, scoring, scored_on = Dataset(job, data), Dataset(job, test), "test rows"
-    elif job.holdout:
-        training, scoring = Dataset(job, data, "kept"), Dataset(job, data, "held out")
-        scored_on = "held-out rows"
-    elif job.HasField("early_stopping"):
+        return of_data(), Dataset(job, test, deal=test_deal), "test rows"
+    if job.holdout:
+        return of_data("kept"), of_data("held out"), "held-out rows"
+    if job.HasField("early_stopping"):
         raise JobError(
             "early_stopping needs rows that are not trained on; give a holdout or --test, or remove it"
         )
-    else:
-        training, scoring, scored_on = Dataset(job, data), Dataset(job, data), "training rows"
-    training.check()
-    scoring.check()
-    return training, scoring, scored_on
+    return of_data(), of_data(), "training rows"
 
 
 def _train(
@@ -127,7 +140,7 @@ def _train(
 ) -> dict[str, Any]:
     job = training.job
     module = TrainingModule(job, place, training, start.earlier_job)
-    history, device = module.history, placement.describe(place.device, job.shards)
+    history, device = module.history, placement.describe(place.device, place.shards)
     if start.resume:
         run.resume(module)
         if (begun := len(history.epochs) + bool(history.unscored_rows)) > job.epochs:
@@ -136,6 +149,10 @@ def _train(
         place.say("\n  ".join([*warm_start.carry_over(start.earlier, module), *start.notes]))
     since = f", from step {history.steps:,}" if start.resume else ""
     place.say(f"Training {job.WhichOneof('model')} on {device}{since}")
+    if idle := sum(not share for share in training.deal.shares):
+        place.say(
+            f"{idle} of {place.ranks} ranks have no rows to train on; give more files, or Parquet row groups"
+        )
 
     replaces_run = not start.resume and run.has_checkpoint()
     with contextlib.closing(Monitor(module, scoring, run, replaces_run)) as monitor:
@@ -148,7 +165,7 @@ def _train(
             with handling_signals(monitor.stop_request):
                 _fit(module, monitor)
                 monitor.save()
-        monitor.write_logs()
+        place.peers.first(monitor.write_logs)
 
     kept, choice = _kept(module)
     metrics: dict[str, Any] = dict(kept.metrics)
@@ -159,9 +176,8 @@ def _train(
     trained = history.epochs[-1].training_rows
     metrics |= {"scored_on": scored_on, "scored_rows": kept.scored_rows, "training_rows": trained, **choice}
     metrics |= {"device": device, "seconds": round(history.seconds, 2)}
-    if place.rank == 0:
-        loss_name = "mean squared error" if job.label.regression else "log loss"
-        run.finish(history.plot(kept, loss_name, scored_on), metrics)
+    loss_name = "mean squared error" if job.label.regression else "log loss"
+    place.peers.first(lambda: run.finish(history.plot(kept, loss_name, scored_on), metrics))
     return metrics
 
 
@@ -183,16 +199,22 @@ def _kept(module: TrainingModule) -> tuple[Epoch, dict[str, Any]]:
 
 def _read_ahead(module: TrainingModule, scoring: Dataset) -> None:
     """Read the test files, and the rows that are to be shuffled, while a bad one costs no training."""
-    training = module.data
-    readings = [(scoring, False)] * (scoring.paths != training.paths)
-    readings += [(training, True)] * bool(module.job.shuffle_rows and module.history.uses_deck)
-    for data, to_shuffle in readings:
+    training, history, begun = module.data, module.history, module.interrupted_deal()
+    readings: list[tuple[Dataset, bool, Deal | None]] = []
+    if scoring.paths != training.paths:
+        readings.append((scoring, False, None))
+    if module.job.shuffle_rows and history.uses_deck:
+        is_dealt_anew = begun is not None and begun.shares != training.deal.shares
+        if is_dealt_anew:
+            readings.append((training, True, begun))
+        if not is_dealt_anew or len(history.epochs) + 1 < module.job.epochs:
+            readings.append((training, True, None))
+    for data, to_shuffle, deal in readings:
         with module.place.progress_bar("reading", data.estimate_rows(), leave=False) as bar:
-            data.read_through(bar.update, to_shuffle)
+            data.read_through(bar.update, to_shuffle, module.place.peers, deal)
 
 
 def _fit(module: TrainingModule, monitor: Monitor) -> None:
-    place = module.place
     # Lightning's advice is about Trainer arguments, which a job has no way to pass.
     for name in ("lightning.pytorch", "lightning.fabric"):
         logging.getLogger(name).setLevel(logging.ERROR)
@@ -200,10 +222,7 @@ def _fit(module: TrainingModule, monitor: Monitor) -> None:
         warnings.simplefilter("ignore", PossibleUserWarning)
         warnings.filterwarnings("ignore", module="lightning")
         trainer = Trainer(
-            accelerator="auto" if place.strategy.accelerator else place.device.type,
-            strategy=place.strategy,
-            devices=place.ranks,
-            plugins=LightningEnvironment(),  # only our processes, even under a cluster's scheduler
+            **module.place.trainer_arguments(),
             callbacks=monitor,
             max_epochs=module.job.epochs - len(module.history.epochs),
             reload_dataloaders_every_n_epochs=1,

@@ -20,6 +20,7 @@ from torchtpuemb.jobs.data.formats import (
     unreadable,
 )
 from torchtpuemb.jobs.errors import JobError, listed
+from torchtpuemb.jobs.peers import ALONE, Peers
 from torchtpuemb.proto.job_pb2 import Job
 
 TEXT_READERS: dict[int, Reader] = {
@@ -61,18 +62,33 @@ def reader_of(source: Source) -> Reader:
     return TEXT_READERS[source.layout.format]
 
 
-def require_occurring(sources: Sequence[Source], columns: Sequence[str]) -> None:
-    """Where each row names its own columns, a wrong name would read as a value that is always missing."""
+def row_groups(source: Source) -> list[int]:
+    """The number of rows in each part of the file that can be read alone. Only Parquet has any."""
+    with explained(source.path):
+        return parquet.row_groups(source) if reader_of(source) is parquet.read else []
+
+
+def require_occurring(sources: Sequence[Source], columns: Sequence[str], peers: Peers = ALONE) -> None:
+    """Where each row names its own columns, a wrong name would read as a value that is always missing.
+
+    Each rank gives its own `sources`.
+    """
     absent, last = list(columns), None
-    for last in (chunk for source in sources for chunk in read_chunks(source, columns)):
-        if not (absent := [name for name in absent if name not in last.arrays]):
-            return
-    if last:
-        files, names = named([source.path for source in sources]), next(read_chunks(last.source)).arrays
-        raise JobError(f"{files}: no row has a column {absent[0]!r}; there are {listed(list(names))}")
+    with peers.counting(lambda _: None) as progress:
+        for last in (chunk for source in sources for chunk in read_chunks(source, columns)):
+            if not (absent := [name for name in absent if name not in last.arrays]):
+                break
+            progress(0)
+    of_ranks = peers.gather((absent, [str(source.path) for source in sources]))
+    absent = [name for name in absent if all(name in theirs for theirs, _ in of_ranks)]
+    with peers.together():
+        if absent and last:
+            files = named(list(dict.fromkeys(path for _, paths in of_ranks for path in paths)))
+            names = list(next(read_chunks(last.source)).arrays)
+            raise JobError(f"{files}: no row has a column {absent[0]!r}; there are {listed(names)}")
 
 
-def named(paths: Sequence[AnyPath]) -> str:
+def named(paths: Sequence[AnyPath | str]) -> str:
     """The first few files, for a message."""
     return ", ".join(map(str, paths[:3])) + ", ..." * (len(paths) > 3)
 

@@ -33,14 +33,30 @@ def starts_file(head: bytes) -> bool:
 
 def read(source: Source, columns: Sequence[str] | None) -> Iterator[Chunk]:
     with _opened(source, columns) as (file, found):
-        needed, done = sorted({leaf.outermost for leaf in found.values()}), 0
+        needed, bounds = sorted({leaf.outermost for leaf in found.values()}), np.cumsum([0, *_lengths(file)])
+        start, stop = source.start, bounds[-1] if source.stop is None else min(source.stop, bounds[-1])
+        groups = np.flatnonzero((bounds[1:] > start) & (bounds[:-1] < stop)).tolist()
+        if not groups:
+            return
+        done = bounds[groups[0]]
         # A remote file is read by Python, which Arrow's threads must not call while it exits.
-        for batch in file.iter_batches(_CHUNK_ROWS, columns=needed, use_threads=source.is_local):
+        for whole in file.iter_batches(_CHUNK_ROWS, groups, needed, use_threads=source.is_local):
+            first, last = np.clip([start - done, stop - done], 0, len(whole))
+            batch, numbers = whole[first:last], np.arange(first, last) + done + 1
+            done += len(whole)
             flat = {leaf.name: leaf.values for leaf in _leaves(batch.schema, batch.columns)}
-            numbers = np.arange(len(batch)) + done + 1
-            done += len(batch)
             arrays = {column: flat[leaf.name] for column, leaf in found.items()}
-            yield Chunk(source, numbers, arrays, done / file.metadata.num_rows)
+            yield Chunk(source, numbers, arrays, float((min(done, stop) - start) / (stop - start)))
+
+
+def row_groups(source: Source) -> list[int]:
+    """The number of rows in each."""
+    with _opened(source, []) as (file, _):
+        return _lengths(file)
+
+
+def _lengths(file: pyarrow.parquet.ParquetFile) -> list[int]:
+    return [file.metadata.row_group(number).num_rows for number in range(file.num_row_groups)]
 
 
 def column_types(source: Source, columns: Sequence[str]) -> dict[str, pa.DataType]:
