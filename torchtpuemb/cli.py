@@ -40,7 +40,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         return exit_code
 
     try:
-        with handling_signals(stop_at_once), membership.joined():
+        with membership.joined(), handling_signals(stop_at_once):
             arguments = _parse(words, membership)
             _COMMANDS[arguments.command].execute(arguments)
             sys.stdout.flush()

@@ -73,7 +73,8 @@ class Membership:
             yield
             return
         try:
-            url = f"tcp://{launch.address}:{launch.port}"
+            host = f"[{launch.address}]" if ":" in launch.address else launch.address
+            url = f"tcp://{host}:{launch.port}"
             store, _, _ = next(dist.rendezvous(url, launch.rank, launch.ranks))
             self._store = dist.PrefixStore(_fresh_prefix(store, launch), store)
             has_nccl = torch.cuda.is_available() and dist.is_nccl_available()
@@ -127,7 +128,10 @@ def _fresh_prefix(store: dist.Store, launch: Launch) -> str:
         prefix = store.get(f"torchtpuemb/for {own}").decode()
         store.set(f"{prefix}/has {launch.rank}", "")
         return prefix
-    waiting, deadline = list(range(1, launch.ranks)), time.monotonic() + store.timeout.total_seconds()
+    waiting, deadline = (
+        list(range(1, launch.ranks)),
+        time.monotonic() + dist.default_pg_timeout.total_seconds(),
+    )
     while waiting := [rank for rank in waiting if not store.check([f"{own}/has {rank}"])]:
         if time.monotonic() > deadline:
             raise RuntimeError(f"rank {waiting[0]} has not come")

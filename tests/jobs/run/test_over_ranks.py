@@ -1,4 +1,5 @@
 import json
+import re
 import shutil
 from itertools import chain
 
@@ -69,7 +70,8 @@ MODELS = {
     "perceptron": "perceptron { layers { size: 8 } }",
     "dlrm": "dlrm { bottom { size: 4 } top { size: 4 } }",
     "dcn_v2": "dcn_v2 { layers { size: 4 } }",
-    "wide_and_deep": 'wide_and_deep { layers { size: 4 } } embedding { columns: "x" rows: 999 wide: true }',
+    "wide_and_deep": "wide_and_deep { layers { size: 4 } } "
+    'embedding { columns: "x" ids: BUCKETS boundaries: [-1, 0, 2, 50] wide: true }',
 }
 
 
@@ -118,6 +120,20 @@ def test_other_numbers_of_ranks_finish_an_epoch_as_it_began(job, training, tmp_p
     assert sorted(chain(*steps[epoch:])) == sorted(chain(*whole[epoch:]))
     assert all(outcome.trained[-2] for outcome in last)
     assert metrics(tmp_path / "broken")["scored_rows"] == ROWS - sum(map(len, whole[:epoch]))
+
+
+@pytest.mark.parametrize("kind", RANKS_AND_HOSTS)
+@pytest.mark.parametrize("model", ["numbers alone", "wide_and_deep"])
+def test_a_warm_start_with_early_stopping_is_that_of_one_process(job, training, tmp_path, model, kind):
+    text = JOB.replace("batch_size: 32", "batch_size: 200 holdout: 0.3 early_stopping {}")
+    if model in MODELS:
+        job.write_text(re.sub("perceptron.*", MODELS[model], text))
+    else:
+        job.write_text(re.sub("(embedding|table_optimizer).*", "", text))
+    on(1, *training("first"))
+    on(1, *training("alone", "--from", tmp_path / "first"))
+    on(2, *training("shared", "--from", tmp_path / "first"), kind=kind)
+    assert_same_runs(tmp_path / "shared", tmp_path / "alone")
 
 
 def test_early_stopping_and_a_warm_start_work_in_a_bucket(job, training, files, tmp_path, bucket):

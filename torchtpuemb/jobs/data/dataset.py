@@ -123,7 +123,7 @@ class Dataset:
         with peers.counting(progress) as report:
             for cut in (deal or self.deal).cuts(peers.rank, peers.size):
                 # Ranks that read the same share count it once.
-                counted = (lambda _: report(0)) if cut.index else report
+                counted = (lambda _: report(0)) if cut.position else report
                 rows[cut.share] = self.share(cut.share, deal).read_through(counted, to_shuffle)
         if deal is None:
             rows = {share: count for theirs in peers.gather(rows) for share, count in theirs.items()}
@@ -169,7 +169,7 @@ class Dataset:
         totals = (deal.taken(cut.share, total) for total in itertools.count(0, self.job.batch_size))
         sizes = (after - before for before, after in itertools.pairwise(totals))
         for rows in shuffling.in_sizes(self.share(cut.share, deal).rows(epoch), sizes):
-            yield rows[len(rows) * cut.index // cut.count : len(rows) * (cut.index + 1) // cut.count]
+            yield rows[len(rows) * cut.position // cut.slices : len(rows) * (cut.position + 1) // cut.slices]
 
 
 def _filled(rows: pa.RecordBatch, length: int) -> pa.RecordBatch:

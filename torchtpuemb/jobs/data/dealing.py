@@ -14,11 +14,11 @@ class Extent(NamedTuple):
 
 
 class Cut(NamedTuple):
-    """What a rank takes of one share's rows in each batch: the `index`th of `count` equal slices."""
+    """What a rank takes of one share's rows in each batch: one of some equal `slices`."""
 
     share: int
-    index: int = 0
-    count: int = 1
+    position: int = 0
+    slices: int = 1
 
 
 class Deal(NamedTuple):
@@ -95,7 +95,7 @@ class Deal(NamedTuple):
             most = batch_size
             for is_left, left, both in self._halvings(cut.share):
                 most = -(-most * (left if is_left else both - left) // both)
-            return -(-most // cut.count)
+            return -(-most // cut.slices)
 
         return min(max(sum(map(most_of, self.cuts(rank, ranks))) for rank in range(ranks)), batch_size)
 
