@@ -227,13 +227,15 @@ def misuse(place):
         "torch optimizer": error_of(torch.optim.AdamW(model.parameters()).step),
         "dense gradient": error_of(lambda: model.bag.weight.grad.mean()),
         "pickle": error_of(lambda: torch.save(model, io.BytesIO())),
-        "write to a slice": error_of(lambda: model.bag.weight.data[3].zero_()),
+        "write to a slice": error_of(lambda: model.bag.weight.data[3].mul_(2)),
         "write to a slice's data": error_of(lambda: model.bag.weight.data[3].data.zero_()),
         "tied use": error_of(lambda: model.bag.weight.sum().backward()),
     }
     if place.ranks > 1:
         errors["ddp"] = error_of(lambda: nn.parallel.DistributedDataParallel(model))
         errors["save"] = error_of(lambda: torch.save(model.state_dict(), io.BytesIO()))
+    else:  # ranks can set a slice, though not read it
+        errors["set a slice"] = error_of(lambda: model.bag.weight.data[3].zero_())
     assert_same_bits(held_rows(model.bag.weight), before)
     return errors
 

@@ -84,6 +84,8 @@ def test_what_would_damage_a_shard_is_refused_and_names_the_way(cluster):
     }
     if cluster[0] == "ranks":
         ways |= {"ddp": "te.distributed_data_parallel", "save": "te.checkpoint.save"}
+    else:
+        ways["set a slice"] = "te.load"
     for action, way in ways.items():
         assert way in errors[action]
     assert "sharded" in errors["tied use"]

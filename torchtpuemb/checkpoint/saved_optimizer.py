@@ -37,7 +37,7 @@ class SavedOptimizer:
         modules: Sequence[SavedModule],
         fit: Fit,
     ) -> None:
-        self._reader, self._modules, self.optimizer = reader, modules, optimizer
+        self._reader, self._saved_modules, self.optimizer = reader, modules, optimizer
         described = contents.trained(model, optimizer)
         for then, now in itertools.zip_longest(saved["parameters"], described):
             if then != now:
@@ -154,7 +154,7 @@ class SavedOptimizer:
         self.optimizer.load_state_dict(self._state_dict(self._read, own_slots))
         sources = {
             id(filling.target): filling.sources
-            for module in self._modules
+            for module in self._saved_modules
             for filling in module.fillings.values()
         }
         return [
