@@ -196,7 +196,7 @@ def test_other_algorithms_start_afresh_and_inputs_may_go(train, job, day, tmp_pa
     for line in (
         "gone: 'b'",
         "gone: 'user', 'shop'",
-        "item.*of adagrad, not of adam",
+        "item.*of the rule adagrad, not of the rule adam",
         "dense optimizer is another",
     ):
         assert re.search(line, told)
