@@ -227,7 +227,9 @@ class _Operation:
 
 def _is_like(result: Any, table: Tensor) -> bool:
     """Whether `result` could be a table's rows, and is outside any autograd graph."""
-    is_alike = type(result) in (Tensor, TableView) and result.shape == table.shape and result.dtype in TABLE_DTYPES
+    is_alike = (
+        type(result) in (Tensor, TableView) and result.shape == table.shape and result.dtype in TABLE_DTYPES
+    )
     return is_alike and not (result.requires_grad or result.is_meta)
 
 

@@ -23,7 +23,7 @@ from torchtpuemb.lookup import preparing
 from torchtpuemb.lookup.cohort import Cohort, Cohorts
 from torchtpuemb.lookup.crossing import Crossed, HostsCrossingLookup
 from torchtpuemb.lookup.joining import HostsJoining, SharedBlock
-from torchtpuemb.lookup.preparing import CohortPlan, Prepared, Share
+from torchtpuemb.lookup.preparing import CohortPlan, HostBatch, Prepared
 from torchtpuemb.lookup.routing import Lookup, Routed, ShardedLookup, answer_requests
 from torchtpuemb.plan import route
 from torchtpuemb.plan.inputs import as_bags
@@ -172,7 +172,9 @@ class _Part:
                 f"{numbers[:, _WEIGHTS].sum()} ids; those on the mesh must be for the global batch"
             )
         earlier = numbers[: exchange.host].sum(0).tolist()
-        share = Share(self._global_shape(0), earlier[_BAGS], earlier[_WEIGHTS], self.largest[_LONGEST_BAG])
+        share = HostBatch(
+            self._global_shape(0), earlier[_BAGS], earlier[_WEIGHTS], self.largest[_LONGEST_BAG]
+        )
         own = self.planned.plan.with_gains() if self.largest[_WEIGHTED] else self.planned.plan
         self.planned = replace(self.planned, plan=own, share=share)
         lengths = self.sizes.segments[:, 0, BAGS].tolist()

@@ -14,7 +14,7 @@ from torchtpuemb.backends.backend import BagsOfIds
 from torchtpuemb.distributed.exchange import UNSHARDED
 from torchtpuemb.lookup.cohort import Cohort
 from torchtpuemb.lookup.plain import bag_sums, combined, quantized
-from torchtpuemb.lookup.preparing import CohortPlan, Share
+from torchtpuemb.lookup.preparing import CohortPlan, HostBatch
 from torchtpuemb.plan.distinct import distinct
 from torchtpuemb.plan.pieces import ids_of_sources, places_of_ids
 
@@ -45,7 +45,7 @@ def compose(cohort: Cohort, planned: CohortPlan, vectors: Tensor) -> Tensor:
     """A feature's output, from the vector of each of its ids, and padding."""
     plan, combiner, places = planned.plan, planned.features[0].combiner, _Places(cohort, planned, vectors)
     sizes = np.diff(plan.offsets)
-    share = planned.share or Share(plan.blocks[0].shape, 0, 0, int(sizes.max(initial=0)))
+    share = planned.share or HostBatch(plan.blocks[0].shape, 0, 0, int(sizes.max(initial=0)))
     total = math.prod(share.shape)
     bags = places.send(np.repeat(np.arange(share.first_bag, share.first_bag + plan.bags), sizes), total)
     if cohort.options.scale_grad_by_freq and vectors.requires_grad:

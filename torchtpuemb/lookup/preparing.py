@@ -41,7 +41,7 @@ class LearnedWeights(NamedTuple):
     given: int  # how many this process's ids have, padding included
 
 
-class Share(NamedTuple):
+class HostBatch(NamedTuple):
     """One host's place in the global batch of a composed feature."""
 
     shape: tuple[int, ...]  # of all the hosts' bags
@@ -61,7 +61,7 @@ class CohortPlan:
     learned: LearnedWeights | None = None
     routed: Routed | Crossed | None = None  # if a preparer has done that too
     mapped: Mapped | None = None  # once its keys, if it has any, have been turned into rows
-    share: Share | None = None  # once several hosts have met
+    share: HostBatch | None = None  # once several hosts have met
 
     def with_rows(self, mapped: Mapped | None) -> "CohortPlan":
         return CohortPlan(

@@ -5,7 +5,10 @@ import numpy as np
 import pytest
 from small_job import HEADER, JOB, LINES, ROWS
 
+import torchtpuemb as te
 from torchtpuemb.cli import main
+from torchtpuemb.jobs.job import spec
+from torchtpuemb.proto.job_pb2 import Job
 
 COUNTS = np.random.default_rng(1).integers(4, size=ROWS)
 WEIGHTED = JOB.replace('column: "y"', 'column: "y" weight_column: "w"')
@@ -70,3 +73,31 @@ def test_whole_batches_may_have_no_weight_but_not_all_rows(train, job, tmp_path,
             == 2
         )
         assert re.search(f"every row to {action} has 0 in 'w'", capsys.readouterr().err)
+
+
+def test_a_draft_weighs_its_rows_and_predicts_for_files_without_a_header_or_weights(tmp_path, capsys):
+    def run(command, *arguments):
+        return main([command, *map(str, arguments)])
+
+    def without(*names):
+        kept = [[value for name, value in zip("waby", row, strict=True) if name not in names] for row in rows]
+        (path := tmp_path / f"rows{''.join(names)}.csv").write_text(
+            "".join(",".join(row) + "\n" for row in kept)
+        )
+        return path
+
+    def predict(*names, options=()):
+        out = tmp_path / "out.csv"
+        code = run(
+            "predict", tmp_path / "run", "--data", without(*names), "--out", out, "--overwrite", *options
+        )
+        return code or out.read_text()
+
+    rows = [[str(1 + n % 3), f"a{n % 4}", str(n % 7 / 2), str(n % 2)] for n in range(200)]
+    job = tmp_path / "job.pbtxt"
+    assert run("init", without(), "--label", "y", "--weight", "w", "--columns", *"waby", "--out", job) == 0
+    drafted = te.proto.read(job, Job)
+    assert (drafted.label.weight_column, spec.input_columns(drafted)) == ("w", ["b", "a"])
+    assert run("train", job, "--data", without(), "--out", tmp_path / "run") == 0
+    assert predict() == predict("w", "y") == predict("w", options=["--columns", *"aby"]) != 2
+    assert predict("w") == 2 and "may be 'y' or 'w'" in capsys.readouterr().err

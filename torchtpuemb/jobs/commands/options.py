@@ -11,7 +11,7 @@ from typing import Any
 from upath import UPath
 from upath.implementations.cloud import CloudPath
 
-from torchtpuemb._paths import AnyPath, as_path, check_writable, reaching
+from torchtpuemb._paths import AnyPath, as_path, check_writable, reaching, remove_file
 from torchtpuemb.jobs.errors import JobError, blame
 from torchtpuemb.jobs.job import checks
 from torchtpuemb.proto.job_pb2 import Job
@@ -146,4 +146,4 @@ def _upload(written: Path, out: UPath) -> None:
             out.fs.put_file(str(written), partial.path)
             out.fs.mv(partial.path, out.path)
         finally:
-            partial.unlink(missing_ok=True)
+            remove_file(partial)

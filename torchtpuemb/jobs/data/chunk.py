@@ -12,6 +12,7 @@ import pyarrow as pa
 from torchtpuemb._paths import AnyPath
 from torchtpuemb.jobs.data.column import Column, clean
 from torchtpuemb.jobs.errors import JobError, listed
+from torchtpuemb.jobs.job import spec
 from torchtpuemb.proto.job_pb2 import Job
 
 
@@ -27,6 +28,7 @@ class Source:
     path: AnyPath
     layout: Job.Input
     unused_label: str | None = None
+    unused_weight: str | None = None  # the same, of a column of sample weights that is no input
     as_written: bool = False
     start: int = 0  # with `stop`, the rows to read of a Parquet file
     stop: int | None = None
@@ -34,6 +36,16 @@ class Source:
     @property
     def is_local(self) -> bool:
         return isinstance(self.path, Path)
+
+    @classmethod
+    def of(cls, path: AnyPath, layout: Job.Input, job: Job, labelled: bool) -> "Source":
+        weight = job.label.weight_column
+        is_needless = weight and weight not in spec.input_columns(job)
+        return (
+            cls(path, layout)
+            if labelled
+            else cls(path, layout, job.label.column, weight if is_needless else None)
+        )
 
     def where(self, row: int) -> str:
         return f"{self.path}, row {row}"

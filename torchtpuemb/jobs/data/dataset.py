@@ -63,7 +63,7 @@ class Dataset:
         self.job, self.paths, self.split = job, list(paths), split
         self.featurizer = Featurizer(job, labelled)
         self.sources = [
-            Source(path, layout, None if labelled else job.label.column)
+            Source.of(path, layout, job, labelled)
             for path, layout in zip(paths, layouts or [job.input] * len(paths), strict=True)
         ]
         self.deal = deal or Deal.whole(len(paths))

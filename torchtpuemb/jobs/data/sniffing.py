@@ -25,6 +25,7 @@ _UTF_8 = ("utf-8", "utf-8-sig")
 _ENCODINGS = (*_UTF_8, "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252")
 _LINES = 200
 _LINE_BYTES = 1 << 15  # of each line that DuckDB is shown
+_MAY_LACK = (0, 1, 2)  # columns: to predict, a file needs no label and no sample weight
 _HEADER_CANDIDATES = 8
 _FIRST_LINES = {
     Job.Input.JSON_LINES: rb'\s*\{\s*("|\}|$)',
@@ -162,7 +163,7 @@ def _find_table(source: Source, lines: list[bytes], given: Collection[str], name
     elif filled:
         start = next((index for index in filled if index >= layout.skip_rows), max(filled))
         options, spaces = dialects(start), [Dialect(" ", layout.quotes)] * ("separator" not in given)
-        widths = len(layout.columns), len(layout.columns) - 1
+        widths = [len(layout.columns) - lacking for lacking in _MAY_LACK]
         fitting = (d for width in widths for d in options + spaces if len(_cells(lines[start], d)) == width)
         dialect = next(fitting, options[-1])
         layout.separator = dialect.separator
@@ -194,8 +195,8 @@ def _find_header(
 
 
 def _fits_columns(cells: list[str], layout: Job.Input) -> bool:
-    """Whether a row may be data under the layout's `columns`, with or without the label."""
-    return len(layout.columns) - len(cells) in (0, 1) and 2 * sum(map(bool, cells)) > len(cells)
+    """Whether a row may be data under the layout's `columns`, with or without the label and the weight."""
+    return len(layout.columns) - len(cells) in _MAY_LACK and 2 * sum(map(bool, cells)) > len(cells)
 
 
 def _with_unnamed_column(header: list[str], *rows: list[str]) -> list[str]:

@@ -9,7 +9,7 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
-from torchtpuemb._paths import AnyPath, check_writable, reaching
+from torchtpuemb._paths import AnyPath, check_writable, reaching, remove_file
 from torchtpuemb.checkpoint.committing import opened
 from torchtpuemb.jobs.errors import JobError
 
@@ -61,14 +61,14 @@ class Claim:
         try:
             with reaching(self._folder):
                 for path in earlier:
-                    path.unlink(missing_ok=True)
+                    remove_file(path)
             self.check()
             yield
         finally:
             ended.set()
             renewing.join()
             with contextlib.suppress(OSError), reaching(self._folder):  # then it lapses
-                (self._folder / self._name).unlink(missing_ok=True)
+                remove_file(self._folder / self._name)
 
     def check(self) -> None:
         with reaching(self._folder):

@@ -13,7 +13,7 @@ from google.protobuf import text_format
 from torch import nn
 
 import torchtpuemb as te
-from torchtpuemb._paths import AnyPath, make_folder, reaching
+from torchtpuemb._paths import AnyPath, make_folder, reaching, remove_file
 from torchtpuemb.checkpoint.directory import MANIFEST, read_manifest
 from torchtpuemb.jobs.data.dataset import Dataset
 from torchtpuemb.jobs.errors import JobError, blame
@@ -66,8 +66,7 @@ class Run:
             sees = peers.each(lambda: self._has(name))
         finally:
             if peers.rank == 0:
-                with reaching(self.folder):
-                    (self.folder / name).unlink()
+                remove_file(self.folder / name)
         if not all(sees):
             raise JobError(
                 f"--out is not the same folder for rank {sees.index(False)} as for rank 0; "
@@ -149,7 +148,7 @@ class Run:
             if module.place.rank == 0:
                 with self._writing():
                     for name in (METRICS, CURVES):
-                        (self.folder / name).unlink(missing_ok=True)
+                        remove_file(self.folder / name)
                     te.proto.write(self.folder / JOB, job)
 
     def save_best(self, module: TrainingModule) -> None:
@@ -195,7 +194,7 @@ class Run:
                 (self.folder / name).write_bytes(content)
             events = [f"{TENSORBOARD}/{name}" for name in self._names_in(TENSORBOARD)]
             for name in {LOG, *(name for name in events if name.endswith(EVENTS_SUFFIX))} - files.keys():
-                (self.folder / name).unlink(missing_ok=True)
+                remove_file(self.folder / name)
 
     def finish(self, curves: bytes, metrics: dict[str, Any]) -> None:
         is_best_outdated = not self._note("best") and self._has(f"{BEST}/{MANIFEST}")
@@ -210,7 +209,7 @@ class Run:
         """The files of that checkpoint, and none that a user has put beside them."""
         for name in self._names_in(BEST):
             if name.startswith("torchtpuemb-"):
-                (self.folder / BEST / name).unlink()
+                remove_file(self.folder / BEST / name)
         if isinstance(self.folder, Path) and not self._names_in(BEST):
             (self.folder / BEST).rmdir()
 

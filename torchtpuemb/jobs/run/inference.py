@@ -82,7 +82,7 @@ def _dataset(
 def _layout(path: AnyPath, job: Job, given: Collection[str], labelled: bool) -> Job.Input:
     columns = spec.label_columns(job) * labelled + spec.input_columns(job)
     layout = sniffing.find_layout(path, job.input, given, columns)
-    source = Source(path, layout, None if labelled else job.label.column)
+    source = Source.of(path, layout, job, labelled)
     if "summary_row" not in given and (word := sniffing.find_summary_row(source)):
         layout.summary_row = word
         print(f"{path}: the row {word!r} is not data; if it is, pass --summary-row ''", file=sys.stderr)

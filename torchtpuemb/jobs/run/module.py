@@ -22,7 +22,6 @@ from torchtpuemb.jobs.run.metrics import label_totals, row_losses
 from torchtpuemb.jobs.run.placement import Place
 from torchtpuemb.lightning import PlanAhead
 from torchtpuemb.proto.job_pb2 import Job
-from torchtpuemb.storage.span import Span
 from torchtpuemb.storage.view import span_of
 from torchtpuemb.table import table_of
 
@@ -196,7 +195,7 @@ class TrainingModule(JobModule):
         checks = [batch is None or bool(self.infer(batch).square().isfinite().all())]
         for parameter in self.model.parameters():
             if table_of(parameter):
-                checks.append(_is_finite(span_of(parameter)))
+                checks.append(span_of(parameter).is_finite())
             else:
                 state = self.optimizer.state.get(parameter, {}).values()
                 tensors = [value for value in (parameter, *state) if isinstance(value, Tensor)]
@@ -228,20 +227,6 @@ class TrainingModule(JobModule):
             bits = np.bitwise_or.reduce(peers.gather(np.packbits(rows)))
             used[name] = np.unpackbits(bits, count=len(rows)).astype(bool)
         return (torch.cat([weights[name][rows] for name, rows in used.items()]) == 0).float().mean().item()
-
-
-def _is_finite(span: Span) -> bool:
-    """Of this process's rows. They are read where they lie: a copy costs more than an incremental save."""
-    stack = span.stack
-    if stack.runtime.is_host:
-        return all(torch.stack(rows.aminmax()).isfinite().all() for rows in span.local_chunks() if len(rows))
-
-    def check(index: Tensor) -> Tensor:
-        return (stack.gather(index).abs() < torch.inf).all(1, keepdim=True)
-
-    # Every chunk, also after a bad one: the hosts of a mesh run the same programs.
-    chunks = (span._fetch(ids, check, torch.empty(len(ids), 1, dtype=torch.bool)) for ids in span.local_ids())
-    return sum(not chunk.all() for chunk in chunks) == 0
 
 
 def _first_bags(ids: Any, count: int) -> te.Bags:

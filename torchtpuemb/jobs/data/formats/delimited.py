@@ -93,14 +93,24 @@ class _File:
         """Take the names from the layout or from the first row, and return whether that is a header."""
         if len(cells) > MOST_COLUMNS:
             raise self.source.error(self.next_row, f"it has more than the limit of {MOST_COLUMNS:,} columns")
-        declared, label = list(self.layout.columns), self.source.unused_label
-        if label and len(cells) == len(declared) - 1:
-            del declared[require_columns(self.source.path, declared, [label])[label]]
+        declared = list(self.layout.columns)
+        needless = [name for name in (self.source.unused_label, self.source.unused_weight) if name]
+        lacking, is_ambiguous = len(declared) - len(cells), False
+        if 0 < lacking <= len(needless):
+            places = sorted(require_columns(self.source.path, declared, needless).values())
+            is_ambiguous = lacking < len(places) and places[1] - places[0] > 1
+            declared = [name for place, name in enumerate(declared) if place not in places[:lacking]]
         is_declared = list(map(folded, cells)) in (
             [*map(folded, declared)],
             [folded(n) for n in declared if n],
         )
         has_header = is_declared or not declared or is_header(cells, columns or declared)
+        if is_ambiguous and not has_header:
+            raise self.source.error(
+                self.next_row,
+                f"it lacks one column, which may be {needless[0]!r} or {needless[1]!r}; "
+                "name those that it has in --columns",
+            )
         self.names = cells if has_header and not is_declared else declared
         return has_header
 
