@@ -1,6 +1,7 @@
-"""Runs that commit ca46169 wrote, against the predictions that it made from them."""
+"""Runs that each format's commit wrote, against the predictions that it made from them."""
 
 import json
+import os
 import shutil
 from pathlib import Path
 
@@ -48,6 +49,14 @@ def test_the_ranks_of_a_launch_finish_a_stored_run():
     train("stopped.pbtxt", "--out", "unbroken")
     found, expected = (json.loads(Path(name, "metrics.json").read_text()) for name in (run, "unbroken"))
     assert all(found[name] == expected[name] for name in ("training_rows", "scored_rows"))
+
+
+def test_a_run_of_format_2_predicts_what_it_did_and_resumes():
+    shutil.copytree(STORED.parents[1] / "format_2" / "jobs", "second")
+    check_predictions("second/stopped", "second/stopped.csv")
+    os.remove("new.csv")
+    train("second/job.pbtxt", "--out", "second/stopped", "--resume")
+    check_predictions("second/stopped", "second/unbroken.csv")
 
 
 def test_a_stored_job_trains_the_same_model():
