@@ -184,7 +184,8 @@ class SavedMap:
         if capacity != config.capacity:
             raise ValueError(
                 f"table {config.name!r} has a capacity of {config.capacity:,}, but the saved one has "
-                f"{capacity:,}; te.load, or te.checkpoint.load with strict=False, moves keys between them"
+                f"{capacity:,}; te.retrieve and te.load move keys between capacities, and so does "
+                "te.checkpoint.load with strict=False"
             )
         self.seed, *totals = sections[0].tolist()
         self.array, self.totals, self.scores, self.waiting = array, Totals(*totals), sections[2], sections[3:]
