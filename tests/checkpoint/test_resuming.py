@@ -96,7 +96,7 @@ def test_a_torch_optimizers_sparse_state_is_saved_and_its_kind_checked(tmp_path)
     te.checkpoint.save(tmp_path, model, saved, extra={"second": saved})
     te.checkpoint.load(tmp_path, model, loaded)
     assert loaded.state[model.weight]["momentum_buffer"].to_dense().tolist() == [[0, 0], [1, 1], [0, 0]]
-    with pytest.raises(ValueError, match="under SGD in group 0 where this one .* under Adam"):
+    with pytest.raises(ValueError, match=r"under SGD in group 0 where this one .* under Adam"):
         te.checkpoint.load(tmp_path, model, extra={"second": torch.optim.Adam(model.parameters())})
 
 
