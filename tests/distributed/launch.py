@@ -1,7 +1,6 @@
 """Processes that run functions on a mesh of virtual XLA devices, as its hosts, or as gloo ranks."""
 
 import datetime
-import functools
 import multiprocessing
 import os
 import pickle
@@ -116,18 +115,23 @@ def each_kind(devices, ranks):
     return pytest.mark.parametrize("cluster", [*meshes, pytest.param(("ranks", ranks), id="ranks")])
 
 
-_shared = functools.cache(Cluster)
+_kept = {}  # clusters by kind and shards, the one that was used last at the end
+_MOST_KEPT = 4  # with one of every kind, the workers would fill 16 GB
 
 
 def run(kind, shards, function, *arguments):
     """`Cluster.run` on processes that are kept for later tests, unless this one fails."""
-    cluster = _shared(kind, shards)
+    cluster = _kept.pop((kind, shards), None)
+    while len(_kept) >= _MOST_KEPT:
+        _kept.pop(next(iter(_kept))).close()
+    cluster = cluster or Cluster(kind, shards)
     try:
-        return cluster.run(function, *arguments)
+        results = cluster.run(function, *arguments)
     except BaseException:
         cluster.close()
-        _shared.cache_clear()
         raise
+    _kept[kind, shards] = cluster
+    return results
 
 
 def run_here(function, *arguments):
