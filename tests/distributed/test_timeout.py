@@ -1,5 +1,6 @@
 """Beside a back end such as NCCL, messages go through a gloo group of our own."""
 
+import contextlib
 import datetime
 import time
 
@@ -22,5 +23,7 @@ def wait_for_a_silent_rank(place):
 
 
 def test_it_gives_up_after_the_timeout_of_the_users_group():
-    (error, waited), _ = launch.run("ranks", 2, wait_for_a_silent_rank)
+    # Not the shared ranks: a test there may have imported torch_xla's back end, which replaces `new_group`.
+    with contextlib.closing(launch.Cluster("ranks", 2)) as ranks:
+        (error, waited), _ = ranks.run(wait_for_a_silent_rank)
     assert "Timed out waiting 3000ms" in error and waited < 30
