@@ -32,6 +32,13 @@ def build_model(job: Job, device: torch.device, shard_over: Any = None) -> nn.Mo
     return _model(job, _embeddings(job, device, shard_over)).to(device)
 
 
+def build_to_load(job: Job) -> nn.Module:
+    """The job's model on the CPU, for a checkpoint to fill. The caller's random numbers stay as they were."""
+    with torch.random.fork_rng([]), torch.device("cpu") as host:
+        _check_dense_layers_fit(job)
+        return _model(job, _embeddings(job, host, None))
+
+
 def build_dense_layers(job: Job) -> nn.Module:
     """The job's model, with tables that have no values and take no room."""
     with torch.device("meta") as meta:

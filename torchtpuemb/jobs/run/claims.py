@@ -9,7 +9,7 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
-from torchtpuemb._paths import AnyPath, check_writable, reaching, remove_file
+from torchtpuemb._paths import AnyPath, check_writable, names_in, reaching, remove_file
 from torchtpuemb.checkpoint.committing import opened
 from torchtpuemb.jobs.errors import JobError
 
@@ -46,8 +46,8 @@ class Claim:
     def held(self, takes_over: bool) -> Iterator[None]:
         """Unless it `takes_over`, it gives way to a claim that has not lapsed."""
         check_writable(self._folder)
+        earlier = [self._folder / name for name in self._claims()]
         with reaching(self._folder):
-            earlier = self._claims()
             renewals = [] if takes_over else [float(path.read_text() or 0) for path in earlier]
         if (age := time.time() - max(renewals, default=0)) < _LAPSE_SECONDS:
             raise JobError(
@@ -59,26 +59,24 @@ class Claim:
         renewing = threading.Thread(target=self._renew_until, args=[ended], daemon=True)
         renewing.start()
         try:
-            with reaching(self._folder):
-                for path in earlier:
-                    remove_file(path)
+            for path in earlier:
+                remove_file(path)
             self.check()
             yield
         finally:
             ended.set()
             renewing.join()
-            with contextlib.suppress(OSError), reaching(self._folder):  # then it lapses
+            with contextlib.suppress(OSError):  # then it lapses
                 remove_file(self._folder / self._name)
 
     def check(self) -> None:
-        with reaching(self._folder):
-            names = [path.name for path in self._claims()]
-        if names != [self._name]:
+        if self._claims() != [self._name]:
             raise JobError(f"another command has taken over {self._folder}, so this one saves nothing more")
 
-    def _claims(self) -> list[AnyPath]:
-        found = self._folder.iterdir() if self._folder.exists() else ()
-        return [path for path in found if path.name.startswith(_PREFIX) and path.name.endswith(_SUFFIX)]
+    def _claims(self) -> list[str]:
+        return [
+            name for name in names_in(self._folder) if name.startswith(_PREFIX) and name.endswith(_SUFFIX)
+        ]
 
     def _renew(self) -> None:
         with reaching(self._folder):

@@ -10,20 +10,19 @@ from pathlib import Path
 from typing import Any
 
 from google.protobuf import text_format
-from torch import nn
 
 import torchtpuemb as te
-from torchtpuemb._paths import AnyPath, make_folder, reaching, remove_file
-from torchtpuemb.checkpoint.directory import MANIFEST, read_manifest
+from torchtpuemb._paths import make_folder, names_in, reaching, remove_file
+from torchtpuemb.checkpoint.directory import MANIFEST
 from torchtpuemb.jobs.data.dataset import Dataset
 from torchtpuemb.jobs.errors import JobError, blame
-from torchtpuemb.jobs.job import building
 from torchtpuemb.jobs.peers import ALONE, Peers
 from torchtpuemb.jobs.run.claims import Claim, locked
 from torchtpuemb.jobs.run.logs import EVENTS_SUFFIX, TRAINING_LOSS
 from torchtpuemb.jobs.run.metrics import constant_outputs
 from torchtpuemb.jobs.run.module import TrainingModule
 from torchtpuemb.jobs.run.names import BEST, CHECKPOINT, CURVES, JOB, LOG, METRICS, TENSORBOARD
+from torchtpuemb.jobs.run.stored import StoredRun
 from torchtpuemb.lightning._checkpoints import Note, has_sharded_tables
 from torchtpuemb.proto.job_pb2 import Job
 
@@ -32,14 +31,13 @@ _TO_MEND = " until a bad row"
 
 
 @dataclass(frozen=True)
-class Run:
-    """The folder of one run.
+class Run(StoredRun):
+    """The folder of one run, to train into.
 
     With early stopping, the checkpoint says where the best model is: in itself, or in a second checkpoint.
     That one is written only while the first has the best, so a run may be cut off at any point.
     """
 
-    folder: AnyPath
     claim: Claim | None = None  # while this command trains into a remote folder
 
     @contextmanager
@@ -113,26 +111,6 @@ class Run:
         if then != now:
             raise JobError(f"the run was {then}; resume it with the same --data and --test")
 
-    def job(self) -> Job:
-        """The job that the checkpoint was trained by, whatever has been done to job.pbtxt since."""
-        return text_format.Parse(self._note("job"), Job())
-
-    def earlier_job(self) -> Job | None:
-        """The job of the run that this one was started from, if any."""
-        return text_format.Parse(text, Job()) if (text := self._note("earlier job")) else None
-
-    def model_folder(self) -> AnyPath:
-        """The checkpoint of the model that was kept: the best with early stopping, else the latest."""
-        return self.folder / (BEST if self._note("best") else CHECKPOINT)
-
-    def _note(self, name: str) -> str:
-        """It is empty if the run has none, as those of earlier releases lack some."""
-        if not self.has_checkpoint():
-            raise JobError(f"{self.folder} holds no checkpoint; name the --out of a `torchtpuemb train`")
-        with blame(self.folder):
-            is_there = name == "job" or name in read_manifest(self.folder / CHECKPOINT)["extra"]
-            return Note.read(self.folder / CHECKPOINT, name) if is_there else ""
-
     def save(self, module: TrainingModule, scoring: Dataset, to_mend: bool) -> None:
         """Replace the checkpoint, and the files that go with it. Every rank must call it."""
         job, history = module.job, module.history
@@ -173,26 +151,13 @@ class Run:
             extra = {"history": module.history}
             te.checkpoint.load(self.folder / CHECKPOINT, module.model, module.optimizer, extra=extra)
 
-    def load(self, model: nn.Module) -> None:
-        """Make `model` the one that the run predicts with."""
-        with blame(self.folder):
-            te.checkpoint.load(self.model_folder(), model)
-        if constant := self._note("constant"):
-            building.make_constant(self.job(), model, json.loads(constant))
-
-    def has_checkpoint(self) -> bool:
-        return self._has(f"{CHECKPOINT}/{MANIFEST}")
-
-    def has_metrics(self) -> bool:
-        return self._has(METRICS)
-
     def write_logs(self, files: Mapping[str, bytes]) -> None:
         """Replace the logs, also those of earlier commands."""
         with self._writing():
             for name, content in files.items():
                 make_folder((self.folder / name).parent)
                 (self.folder / name).write_bytes(content)
-            events = [f"{TENSORBOARD}/{name}" for name in self._names_in(TENSORBOARD)]
+            events = [f"{TENSORBOARD}/{name}" for name in names_in(self.folder / TENSORBOARD)]
             for name in {LOG, *(name for name in events if name.endswith(EVENTS_SUFFIX))} - files.keys():
                 remove_file(self.folder / name)
 
@@ -207,18 +172,11 @@ class Run:
 
     def _remove_best(self) -> None:
         """The files of that checkpoint, and none that a user has put beside them."""
-        for name in self._names_in(BEST):
+        for name in names_in(self.folder / BEST):
             if name.startswith("torchtpuemb-"):
                 remove_file(self.folder / BEST / name)
-        if isinstance(self.folder, Path) and not self._names_in(BEST):
+        if isinstance(self.folder, Path) and not names_in(self.folder / BEST):
             (self.folder / BEST).rmdir()
-
-    def _has(self, name: str) -> bool:
-        with reaching(self.folder):
-            return (self.folder / name).exists()
-
-    def _names_in(self, name: str) -> list[str]:
-        return [path.name for path in (self.folder / name).iterdir()] if self._has(name) else []
 
     def _check_claim(self) -> None:
         if self.claim:

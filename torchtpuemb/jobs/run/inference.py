@@ -11,7 +11,6 @@ from typing import IO, Any
 
 import pyarrow as pa
 import torch
-from torch import Tensor
 
 from torchtpuemb._paths import AnyPath
 from torchtpuemb.jobs.data import sniffing
@@ -27,6 +26,7 @@ from torchtpuemb.jobs.run import placement, prediction_file
 from torchtpuemb.jobs.run.folder import Run
 from torchtpuemb.jobs.run.metrics import Scorer
 from torchtpuemb.jobs.run.module import JobModule
+from torchtpuemb.jobs.run.outputs import column_names, predictions
 from torchtpuemb.jobs.run.placement import Place
 from torchtpuemb.proto.job_pb2 import Job
 
@@ -55,7 +55,7 @@ def predict(
 
     A row starts with the columns to `keep`. Of the ranks of a launch, only the first has an `out`.
     """
-    written = set(map(folded, _column_names(job.label)))
+    written = set(map(folded, column_names(job.label)))
     if clashes := [name for name in keep if folded(name) in written]:
         raise JobError(f"--keep {clashes[0]}: the output has a column of that name already; rename yours")
     data = _dataset(job, paths, given, peers := Peers(), labelled=False)
@@ -96,8 +96,8 @@ def _layout(path: AnyPath, job: Job, given: Collection[str], labelled: bool) -> 
 def restored(run: Run, job: Job, place: Place) -> JobModule:
     module = JobModule(job, place)
     run.load(module.model)
-    if not run.has_metrics():
-        place.say(f"{run.folder} has not finished training; this is its latest checkpoint")
+    if notice := run.unfinished_notice():
+        place.say(notice)
     return module
 
 
@@ -112,7 +112,7 @@ def _predict(run: Run, data: Dataset, kept: KeptColumns | None, out: Path | None
     label, peers, is_dealt = data.job.label, place.peers, len(data.deal.shares) > 1
     batches = restored(run, data.job, place).outputs_by_rank(data, "predicting")
     kind = pa.float64() if spec.has_label_scale(label) else pa.float32()
-    schema = pa.schema([(name, kind) for name in _column_names(label)])
+    schema = pa.schema([(name, kind) for name in column_names(label)])
     outputs = (part.outputs for found in batches for part in ([found[peers.rank]] if is_dealt else found))
     columns = (predictions(label, torch.from_numpy(values)).T.numpy() for values in outputs)
     parts = regrouped((pa.record_batch(list(values), schema) for values in columns), _PART_ROWS)
@@ -144,17 +144,3 @@ def _beside(kept: KeptColumns, predicted: Iterator[pa.RecordBatch]) -> Iterator[
                 "the files gave other rows for --keep than for the model; did one change meanwhile?"
             )
         yield pa.record_batch([*left.columns, *right.columns], [*left.column_names, *right.column_names])
-
-
-def _column_names(label: Job.Label) -> list[str]:
-    if len(label.classes) > 2:
-        return [f"probability_{name}" for name in label.classes]
-    return ["prediction" if label.regression else "probability"]
-
-
-def predictions(label: Job.Label, outputs: Tensor) -> Tensor:
-    """The columns that `predict` writes, from the model's outputs."""
-    if label.regression:
-        center, scale = spec.label_scale(label)
-        return center + scale * outputs.double() if spec.has_label_scale(label) else outputs
-    return torch.sigmoid(outputs) if outputs.shape[1] == 1 else torch.softmax(outputs, 1)

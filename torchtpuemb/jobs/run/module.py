@@ -15,10 +15,11 @@ import torchtpuemb as te
 from torchtpuemb.backends import backend_of
 from torchtpuemb.jobs.data.dataset import Dataset, Part
 from torchtpuemb.jobs.data.dealing import Deal
-from torchtpuemb.jobs.errors import DataError, blame
+from torchtpuemb.jobs.errors import blame
 from torchtpuemb.jobs.job import building, spec
 from torchtpuemb.jobs.run.history import History
 from torchtpuemb.jobs.run.metrics import label_totals, row_losses
+from torchtpuemb.jobs.run.outputs import require_finite
 from torchtpuemb.jobs.run.placement import Place
 from torchtpuemb.lightning import PlanAhead
 from torchtpuemb.proto.job_pb2 import Job
@@ -99,12 +100,7 @@ class JobModule(LightningModule):
                 found = self.place.peers.gather(Outputs(*own))
                 for rank, (outputs, _, _) in enumerate(found):
                     share = rank if len(done) > 1 else 0
-                    if len(wrong := np.flatnonzero(~np.isfinite(outputs).all(1))):
-                        row = data.describe_row(share, done[share] + wrong[0])
-                        raise DataError(
-                            f"the model's output for {row} is not finite; "
-                            "either that row has a wild number, or training diverged and needs lower rates"
-                        )
+                    require_finite(outputs, partial(data.describe_row, share), done[share])
                     done[share] += len(outputs)
                     bar.update(len(outputs))
                 yield found

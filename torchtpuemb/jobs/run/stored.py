@@ -1,0 +1,75 @@
+"""What can be read from a run's folder. It needs no Lightning, so that a server need not import that."""
+
+import json
+from dataclasses import dataclass
+
+from google.protobuf import text_format
+from torch import nn
+
+import torchtpuemb as te
+from torchtpuemb._paths import AnyPath, reaching
+from torchtpuemb.checkpoint import tree
+from torchtpuemb.checkpoint.directory import MANIFEST, read_manifest
+from torchtpuemb.jobs.errors import JobError, blame
+from torchtpuemb.jobs.job import building
+from torchtpuemb.jobs.run.names import BEST, CHECKPOINT, METRICS
+from torchtpuemb.proto.job_pb2 import Job
+
+
+@dataclass(frozen=True)
+class StoredRun:
+    """The folder of one run, to read from."""
+
+    folder: AnyPath
+
+    def job(self) -> Job:
+        """The job that the checkpoint was trained by, whatever has been done to job.pbtxt since."""
+        return text_format.Parse(self._note("job"), Job())
+
+    def earlier_job(self) -> Job | None:
+        """The job of the run that this one was started from, if any."""
+        return text_format.Parse(text, Job()) if (text := self._note("earlier job")) else None
+
+    def model_folder(self) -> AnyPath:
+        """The checkpoint of the model that was kept: the best with early stopping, else the latest."""
+        return self.folder / (BEST if self._note("best") else CHECKPOINT)
+
+    def load(self, model: nn.Module) -> None:
+        """Make `model` the one that the run predicts with."""
+        with blame(self.folder):
+            te.checkpoint.load(self.model_folder(), model)
+        if constant := self._note("constant"):
+            building.make_constant(self.job(), model, json.loads(constant))
+
+    def on_cpu(self) -> tuple[Job, nn.Module]:
+        """The job, and the model that the run predicts with, in evaluation mode."""
+        job = self.job()
+        with blame(self.folder):
+            model = building.build_to_load(job)
+        self.load(model)
+        return job, model.eval()
+
+    def has_checkpoint(self) -> bool:
+        return self._has(f"{CHECKPOINT}/{MANIFEST}")
+
+    def has_metrics(self) -> bool:
+        return self._has(METRICS)
+
+    def unfinished_notice(self) -> str:
+        """What to tell whoever uses the model of a run that has not finished. Empty if it has."""
+        kept = "its best epoch so far" if self._note("best") else "its latest checkpoint"
+        return "" if self.has_metrics() else f"{self.folder} has not finished training; this is {kept}"
+
+    def _note(self, name: str) -> str:
+        """It is empty if the run has none, as those of earlier releases lack some."""
+        if not self.has_checkpoint():
+            raise JobError(f"{self.folder} holds no checkpoint; name the --out of a `torchtpuemb train`")
+        with blame(self.folder):
+            notes = read_manifest(self.folder / CHECKPOINT)["extra"]
+            if "job" not in notes:
+                raise ValueError("its checkpoint has no 'job' part; open it with te.checkpoint.load")
+            return tree.decode(notes[name]["state"], str) if name in notes else ""
+
+    def _has(self, name: str) -> bool:
+        with reaching(self.folder):
+            return (self.folder / name).exists()
