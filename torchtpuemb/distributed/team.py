@@ -46,7 +46,10 @@ class Team:
         if group is not None and "gloo" not in dist.get_backend_config(group):
             # Messages are on the host, so they need a gloo group even beside NCCL.
             ranks, timeout = dist.get_process_group_ranks(group), _torch.timeout_of(group)
-            group = dist.new_group(ranks, timeout, backend="gloo", use_local_synchronization=True)
+            # By this name, since torch_xla may replace `dist.new_group` by a function with fewer arguments.
+            group = dist.distributed_c10d.new_group(
+                ranks, timeout, backend="gloo", use_local_synchronization=True
+            )
         self._reference = group and weakly(group)
         self.rank: int = 0 if group is None else group.rank()
         self.size: int = 1 if group is None else group.size()
