@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from torchtpuemb.backends import exchange_over
-from torchtpuemb.checkpoint.dtensors import spread_parameters
+from torchtpuemb.distributed.dtensors import spread_parameters
 from torchtpuemb.distributed.team import Team
 from torchtpuemb.optim.combined import Combined
 from torchtpuemb.optim.optimizer import RuleOptimizer

@@ -2,7 +2,7 @@
 
 import contextlib
 import copy
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from torch import nn
@@ -46,7 +46,20 @@ def load(
     Returns:
         What was loaded, and what was not.
     """
-    team, failed = contents.team_of(model, extra or {}), None
+    extra = extra or {}
+    return with_latest(
+        directory,
+        contents.team_of(model, extra),
+        lambda reader: restore(reader, model, optimizer, extra, strict),
+    )
+
+
+def with_latest[Result](directory: PathOrUrl, team: Team, use: Callable[[Reader], Result]) -> Result:
+    """Call `use` on all ranks with the same checkpoint, and again if a later save takes its files away.
+
+    In a bucket, that can happen even while they are being read.
+    """
+    failed = None
     while True:
         reader = team.read_alike(
             directory, lambda: Reader(as_path(directory)), lambda reader: reader.manifest["files"]
@@ -54,8 +67,8 @@ def load(
         if failed and failed[0] == reader.manifest["files"]:
             raise failed[1]
         try:
-            return restore(reader, model, optimizer, extra or {}, strict)
-        except OSError as error:  # in a bucket, a later save removes files even while they are being read
+            return use(reader)
+        except OSError as error:
             failed = reader.manifest["files"], error
 
 

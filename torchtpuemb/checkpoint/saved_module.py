@@ -10,9 +10,10 @@ import torch
 from torch import Tensor, nn
 
 from torchtpuemb import _torch
-from torchtpuemb.checkpoint import contents, dtensors, tree
+from torchtpuemb.checkpoint import contents, tree
 from torchtpuemb.checkpoint.fit import Filling, Fit
 from torchtpuemb.checkpoint.reader import Reader, Stored
+from torchtpuemb.distributed import dtensors
 from torchtpuemb.keys.map import KeyMap, SavedMap
 from torchtpuemb.nn.holder import QUANTIZATION, ROUNDING, Holder, read_quantization
 from torchtpuemb.nn.stored import StoredKeyedTable, StoredTable

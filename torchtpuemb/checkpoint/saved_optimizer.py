@@ -10,10 +10,11 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from torchtpuemb.checkpoint import contents, dtensors, tree
+from torchtpuemb.checkpoint import contents, tree
 from torchtpuemb.checkpoint.fit import Filling, Fit
 from torchtpuemb.checkpoint.reader import Reader, Stored
 from torchtpuemb.checkpoint.saved_module import SavedModule
+from torchtpuemb.distributed import dtensors
 from torchtpuemb.optim.optimizer import RowOptimizer
 from torchtpuemb.transfer import catalog
 

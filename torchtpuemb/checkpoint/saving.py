@@ -11,13 +11,14 @@ from torch.optim import Optimizer
 
 from torchtpuemb._paths import AnyPath, PathOrUrl, as_path
 from torchtpuemb.backends import backend_of
-from torchtpuemb.checkpoint import contents, dtensors, increments, tensor_file
+from torchtpuemb.checkpoint import contents, increments, tensor_file
 from torchtpuemb.checkpoint import directory as files
 from torchtpuemb.checkpoint.committing import PendingSave
 from torchtpuemb.checkpoint.contents import Stateful
 from torchtpuemb.checkpoint.reader import Reader
 from torchtpuemb.checkpoint.tensor_file import Stream
 from torchtpuemb.checkpoint.tree import Encoder, tensor_names
+from torchtpuemb.distributed import dtensors
 from torchtpuemb.distributed.team import Team
 from torchtpuemb.keys.tensors import MapTensor
 from torchtpuemb.storage.proxy import Proxy

@@ -8,10 +8,9 @@ from torch import nn
 
 import torchtpuemb as te
 from torchtpuemb import _torch
-from torchtpuemb._paths import as_path
 from torchtpuemb.checkpoint import contents, tree
 from torchtpuemb.checkpoint.reader import Reader
-from torchtpuemb.checkpoint.restoring import restore
+from torchtpuemb.checkpoint.restoring import restore, with_latest
 from torchtpuemb.lightning._checkpoints import has_sharded_tables, is_checkpoint_folder, warn_of
 from torchtpuemb.transfer.catalog import tables_of
 
@@ -92,18 +91,23 @@ class FabricStrategy(DDPStrategy):
             raise TypeError(
                 f"{path} has sharded tables, which are loaded in place; give fabric.load the model"
             )
-        reader = contents.team_of(nn.Module(), state).read_alike(
-            path, lambda: Reader(as_path(path)), lambda reader: reader.manifest["files"]
+        team = contents.team_of(nn.Module(), state)
+        return with_latest(path, team, lambda reader: _load_entries(reader, state, strict))
+
+
+def _load_entries(reader: Reader, state: dict[str, Any], strict: bool) -> dict[str, Any]:
+    """Load Fabric's `state` in place, and return the saved values that it has no key for."""
+    wanted = _Index.of(state)
+    saved: Any = _Index(wanted.model, wanted.optimizer)  # unless the folder says
+    if entry := reader.manifest["extra"].get(_INDEX):
+        saved.load_state_dict(tree.decode(entry["state"], reader.read))
+    if strict and (missing := wanted.values.keys() - saved.values):
+        raise KeyError(
+            f"the checkpoint in {reader.directory} lacks {sorted(missing)}; strict=False loads what fits"
         )
-        wanted = _Index.of(state)
-        saved: Any = _Index(wanted.model, wanted.optimizer)  # unless the folder says
-        if entry := reader.manifest["extra"].get(_INDEX):
-            saved.load_state_dict(tree.decode(entry["state"], reader.read))
-        if strict and (missing := wanted.values.keys() - saved.values):
-            raise KeyError(f"the checkpoint in {path} lacks {sorted(missing)}; strict=False loads what fits")
-        if saved.model not in state:
-            reader.manifest = reader.manifest | {"model": {"dict": []}}
-        model = state.get(saved.model, nn.Module())
-        warn_of(restore(reader, model, state.get(saved.optimizer), saved.extras(state), strict))
-        state.update({name: saved.values.pop(name) for name in wanted.values if name in saved.values})
-        return saved.values
+    if saved.model not in state:
+        reader.manifest = reader.manifest | {"model": {"dict": []}}
+    model = state.get(saved.model, nn.Module())
+    warn_of(restore(reader, model, state.get(saved.optimizer), saved.extras(state), strict))
+    state.update({name: saved.values.pop(name) for name in wanted.values if name in saved.values})
+    return saved.values

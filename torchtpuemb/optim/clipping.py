@@ -8,6 +8,8 @@ import torch
 from torch import Tensor
 from torch.nn import utils
 
+from torchtpuemb.distributed.dtensors import mesh_of
+
 
 def clip_grad_norm_(
     parameters: Tensor | Iterable[Tensor],
@@ -23,7 +25,7 @@ def clip_grad_norm_(
     by_mesh: dict[Any, list[Any]] = defaultdict(list)
     for parameter in parameters:
         if parameter.grad is not None:
-            by_mesh[getattr(parameter.grad, "device_mesh", None)].append(parameter)
+            by_mesh[mesh_of(parameter.grad)].append(parameter)
     if by_mesh.keys() <= {None}:
         return utils.clip_grad_norm_(parameters, max_norm, norm_type, error_if_nonfinite)
     with torch.no_grad():

@@ -12,6 +12,7 @@ from torch.nn import Parameter
 from torchtpuemb.backends import backend_of
 from torchtpuemb.backends.backend import Backend, as_matrix, slot_dtype
 from torchtpuemb.config import Feature
+from torchtpuemb.distributed.dtensors import is_dtensor
 from torchtpuemb.distributed.exchange import UNSHARDED
 from torchtpuemb.gradient.row_gradient import RowGradient
 from torchtpuemb.gradient.space import RowSpace
@@ -98,7 +99,7 @@ class Updates:
             self._sparse.setdefault(sparse, {})[gradient.table] = states
 
     def _add_dense(self, gradient: Any, states: Sequence[Any]) -> None:
-        if hasattr(gradient, "device_mesh"):  # a layer that FSDP2 has sharded
+        if is_dtensor(gradient):
             if not self._update.is_elementwise:
                 raise TypeError(
                     "a rule that combines a row's values cannot train a DTensor; give the dense layers "

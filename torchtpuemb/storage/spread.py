@@ -5,7 +5,7 @@ They are what `nn.init` and averages of weights are made of. Every process must 
 
 import itertools
 from collections.abc import Callable, Sequence
-from typing import Any, ClassVar, NoReturn
+from typing import Any, ClassVar, NamedTuple, NoReturn
 
 import numpy as np
 import torch
@@ -48,6 +48,14 @@ _FACTORIES = functions("new_empty", "new_tensor")
 _ANY, _SET_ITEM, _VIEW_AS = functions("any"), functions("__setitem__"), functions("view_as")
 
 
+class _Call(NamedTuple):
+    """An elementwise function of torch's, and what makes the tensor for a result that is spread too."""
+
+    function: Any
+    is_in_place: bool
+    present: Callable[[Span], Tensor]
+
+
 def _span(value: Any) -> Span | None:
     span = getattr(value, "span", None) if isinstance(value, Proxy) else None
     return span if span is not None and span.stack.exchange.spans_processes else None
@@ -69,15 +77,16 @@ def run(
     if getattr(function, "__module__", "") == "torch.nn.init":
         with _torch.without_subclasses():  # so its body runs, and each operation in that comes here
             return function(*args, **kwargs)
+    call = _Call(function, operation in _IN_PLACE, present)
     if operation in _ELEMENTWISE and is_for_lists(operation):
-        return _for_each(function, operation, args, kwargs, present)
+        return _for_each(call, args, kwargs)
     table: Any = args[0] if args else None
     if operation in _FACTORIES and _span(table):
         return function(torch.empty(0, dtype=table.dtype, device=table.device), *args[1:], **kwargs)
     if _is_tracked((args, kwargs)):
         return NotImplemented
     if operation in _ELEMENTWISE:
-        return _elementwise(function, operation, args, kwargs, present)
+        return _elementwise(call, args, kwargs)
     if operation is torch.eye and (span := _span(kwargs.get("out"))) and tuple(args) == kwargs["out"].shape:
         span.fill(lambda ids, out: out.copy_(torch.from_numpy(ids[:, None] == np.arange(out.shape[1]))))
         return kwargs["out"]
@@ -106,18 +115,12 @@ def _has_one_shard(span: Span) -> bool:
     return span.stack.exchange.shards_in_whole == 1
 
 
-def _elementwise(
-    function: Any,
-    operation: Any,
-    args: Sequence[Any],
-    kwargs: dict[str, Any],
-    present: Callable[[Span], Tensor],
-) -> Any:
+def _elementwise(call: _Call, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     """Its operands must be spread alike, or be the same for every row."""
     tensors = [one for one in _torch.tree_leaves((args, kwargs)) if isinstance(one, Tensor)]
     spans = {id(one): span for one in tensors if (span := _span(one))}
     first = next(iter(spans.values()))
-    changed = tensors[0] if operation in _IN_PLACE else kwargs.get("out")
+    changed = tensors[0] if call.is_in_place else kwargs.get("out")
     if (
         len({(span.length, span.stack.exchange) for span in spans.values()}) > 1
         or not _has_one_shard(first)
@@ -129,35 +132,26 @@ def _elementwise(
     own_args, own_kwargs = _torch.tree_map_only(
         Tensor, lambda one: own.get(id(one), one), (tuple(args), kwargs)
     )
-    result = function(*own_args, **own_kwargs)
+    result = call.function(*own_args, **own_kwargs)
     if changed is None:
         (rows,), exchange = _torch.tree_leaves(result), first.stack.exchange
         if rows.device != first.stack.runtime.device or rows.element_size() == 2:
             return NotImplemented
         partition, layout = Partition([first.length], exchange.shards), Layout.plain(rows.shape[1])
-        return present(Span(Stack(rows.contiguous(), partition, layout, exchange, rows.dtype), 0))
+        return call.present(Span(Stack(rows.contiguous(), partition, layout, exchange, rows.dtype), 0))
     if (span := spans[id(changed)]).stack.is_half:
         span.stack.assign(span.number, own[id(changed)])
         span.set_rounding_state(span.rounding_state + 1)
     return changed
 
 
-def _for_each(
-    function: Any,
-    operation: Any,
-    args: Sequence[Any],
-    kwargs: dict[str, Any],
-    present: Callable[[Span], Tensor],
-) -> Any:
+def _for_each(call: _Call, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     results: list[Tensor] = []
     for position in range(len(args[0])):
         own = [one[position : position + 1] if isinstance(one, list | tuple) else one for one in args]
         if not any(map(_span, _torch.tree_leaves(own))):
-            results += function(*own, **kwargs) or own[0]
-        elif (
-            _is_tracked(own)
-            or (result := _elementwise(function, operation, own, kwargs, present)) is NotImplemented
-        ):
+            results += call.function(*own, **kwargs) or own[0]
+        elif _is_tracked(own) or (result := _elementwise(call, own, kwargs)) is NotImplemented:
             raise RuntimeError(SPREAD_OVER_PROCESSES)
         else:
             results.append(result)

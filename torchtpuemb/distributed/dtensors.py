@@ -7,9 +7,13 @@ import torch
 from torch import Tensor, nn
 
 
+def mesh_of(value: object) -> Any:
+    """A DTensor's mesh, and else None. It does not import the class, which takes longer than a small save."""
+    return getattr(value, "device_mesh", None) if isinstance(value, Tensor) else None
+
+
 def is_dtensor(value: object) -> bool:
-    """It does not import the class, which takes longer than a small save."""
-    return isinstance(value, Tensor) and hasattr(value, "device_mesh")
+    return mesh_of(value) is not None
 
 
 def spread_parameters(module: nn.Module) -> list[Any]:
