@@ -13,7 +13,7 @@ from functools import partial
 from pathlib import Path
 
 import torch
-from harness import heading, peak_bytes, show, verdict
+from harness import heading, peak_bytes, race, show, training, verdict
 
 import torchtpuemb as te
 
@@ -64,6 +64,21 @@ def incremental(gigabytes, dim, kind):
     return [statistics.median(column) for column in zip(*runs, strict=True)]
 
 
+def cost_to_a_step():
+    """A step's time for tables that are saved incrementally, over that for tables that were never saved."""
+    steps, batches = {}, [{"a": torch.randint(1_000_000, (4096, 10))} for _ in range(200)]
+    for name in ("never saved", "saved"):
+        model = te.EmbeddingCollection([te.Table("a", 1_000_000, 64)])
+        optimizer = te.optim.Adagrad(model.parameters())
+        steps[name] = training(lambda batch, model=model: model(batch)["a"], optimizer)
+    with tempfile.TemporaryDirectory() as folder:
+        for batch in batches[:2]:
+            steps["saved"](batch)
+            te.checkpoint.save(folder, model, optimizer, incremental=True)
+        times = race(steps, batches)
+    return times["saved"] / times["never saved"]
+
+
 def compare_incremental(gigabytes):
     keyed = partial(te.KeyedTable, evict="lru")
     cases = {
@@ -112,6 +127,7 @@ def main():
     gigabytes = parser.parse_args().gigabytes
     compare_with_torch(gigabytes)
     compare_incremental(gigabytes)
+    verdict("a step between incremental saves, over one without", cost_to_a_step(), at_most=1.03)
 
 
 if __name__ == "__main__":

@@ -2,6 +2,7 @@
 
 import os
 import signal
+import tracemalloc
 
 import daily
 import pytest
@@ -12,6 +13,7 @@ import torchtpuemb as te
 from torchtpuemb._paths import as_path
 from torchtpuemb.checkpoint import tensor_file
 from torchtpuemb.checkpoint.directory import MANIFEST, files_of, read_manifest
+from torchtpuemb.storage import span
 
 
 def assert_same(found, wanted):
@@ -102,6 +104,22 @@ def test_a_large_file_goes_in_parts_and_a_failure_among_them_changes_nothing(buc
     saved.weight.data[::100] = 0
     te.checkpoint.save(bucket, saved, incremental=True)
     assert s3_server.sent < 0.02 * saved.weight.nbytes and s3_server.received < 0.04 * saved.weight.nbytes
+
+
+def test_memory_does_not_grow_with_the_checkpoint(bucket, monkeypatch):
+    monkeypatch.setattr(tensor_file, "_UPLOAD_BYTES", 5 << 20)
+    monkeypatch.setattr(tensor_file._InStore, "chunk_bytes", 4 << 20)
+    monkeypatch.setattr(span, "_CHUNK_BYTES", 4 << 20)
+    model = te.Embedding(400_000, 64)
+    te.checkpoint.save(bucket, filled(0))  # which imports the driver and compiles
+    for call in (te.checkpoint.save, te.checkpoint.load):
+        tracemalloc.start()  # it sees the driver's buffers and NumPy's, but not the table
+        try:
+            call(bucket, model)
+            peak = tracemalloc.get_traced_memory()[1]
+        finally:
+            tracemalloc.stop()
+        assert 4 << 20 < peak < model.weight.nbytes / 3
 
 
 def test_a_connection_that_fails_while_verifying_changes_no_table(bucket, s3_server):
