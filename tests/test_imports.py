@@ -34,7 +34,7 @@ LAYERS = [
     ["lookup", "stock_optimizers"],
     ["nn", "optim"],
     ["transfer"],
-    ["tensorflow", "serving"],
+    ["tensorflow", "serving", "retrieval"],
     ["checkpoint", "ops"],
     ["__init__"],
     ["lightning", "models"],

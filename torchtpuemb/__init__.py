@@ -1,6 +1,6 @@
 """Large embedding tables for PyTorch on TPU."""
 
-from torchtpuemb import checkpoint, init, ops, optim, proto
+from torchtpuemb import checkpoint, init, ops, optim, proto, retrieval
 from torchtpuemb.backends.xla.batches import global_batch, local_batch
 from torchtpuemb.backends.xla.xla import device as xla_device
 from torchtpuemb.backends.xla.xla import mesh as xla_mesh
@@ -39,6 +39,7 @@ __all__ = [
     "ops",
     "optim",
     "proto",
+    "retrieval",
     "retrieve",
     "retrieve_all",
     "uneven_batches",

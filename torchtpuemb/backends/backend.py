@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from torchtpuemb.backends.inspection import Inspection
+from torchtpuemb.backends.scan import Scan
 from torchtpuemb.gradient.space import RowSpace
 from torchtpuemb.gradient.sparse import SparseGradient
 from torchtpuemb.plan.capacity import Sizing
@@ -65,6 +66,7 @@ class Backend(Runtime, ABC):
     """All that the library asks of one device: its `Runtime`, and the lookups and updates themselves."""
 
     space_class: ClassVar[type[RowSpace]] = RowSpace
+    scan_class: ClassVar[type[Scan]] = Scan
     inspection_class: ClassVar[type[Inspection]] = Inspection
     takes_narrow_plans: ClassVar[bool] = True  # or it needs 64 bits for each id and gain
     index_dtype: ClassVar[torch.dtype] = torch.int32  # for torch's own indexing

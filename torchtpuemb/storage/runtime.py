@@ -115,6 +115,10 @@ class Runtime:
         """Set the rows `index`, which are distinct, in each shard of a whole buffer."""
         buffer.index_copy_(0, index.long(), values)
 
+    def write_adjacent(self, whole: Tensor, exchange: Exchange, index: Tensor, values: Tensor) -> None:
+        """Set the rows `index`, which are adjacent and ascend, in each shard of a plain matrix."""
+        whole.index_copy_(0, index.long(), values)
+
     def reinterpret(self, values: Tensor, dtype: torch.dtype) -> Tensor:
         """The same bits as another type of the same size."""
         return values.view(dtype)

@@ -18,7 +18,8 @@ _CHUNK_BYTES = 1 << 24  # how much of a table passes through the host at a time
 SPREAD_OVER_PROCESSES = (
     "this table is sharded over processes, and no rank has all of it. Train it with te.optim, wrap the model "
     "with te.distributed_data_parallel or give fully_shard the table among its ignored_params, use "
-    "te.checkpoint.save and te.checkpoint.load, and read or write rows with te.retrieve and te.load"
+    "te.checkpoint.save and te.checkpoint.load, and read or write rows with te.retrieve and te.load. To use "
+    "it as an output layer, call te.retrieval.softmax_loss and te.retrieval.top_k"
 )
 
 

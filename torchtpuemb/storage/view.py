@@ -304,7 +304,8 @@ class _DenseUse(torch.autograd.Function):
     def backward(context: Any, gradient: Tensor) -> Tensor:
         if context.is_sharded:
             raise RuntimeError(
-                "a sharded table gets a gradient only through its lookups; detach() it elsewhere"
+                "a sharded table gets no gradient as a plain tensor. To use it as an output layer, call "
+                "te.retrieval.softmax_loss and te.retrieval.top_k, which score the rows where they lie"
             )
         return gradient
 

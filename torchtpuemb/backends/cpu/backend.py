@@ -15,6 +15,7 @@ from torchtpuemb._recycling import WORTH_RECYCLING, Recycler
 from torchtpuemb.backends.backend import Backend, BagsOfIds, Pooling, States
 from torchtpuemb.backends.cpu import kernels
 from torchtpuemb.backends.cpu.inner_loop import ASSIGN, inner_loop
+from torchtpuemb.backends.cpu.scan import CpuScan
 from torchtpuemb.distributed.exchange import UNSHARDED, Exchange
 from torchtpuemb.gradient.space import RowSpace
 from torchtpuemb.gradient.sparse import RowValues, SparseGradient
@@ -251,7 +252,7 @@ def _by_position(block: Tensor) -> Tensor:
 class CpuBackend(Backend, device_type="cpu"):
     """The CPU. Its kernels work by address, so one call serves tables wherever each is stored."""
 
-    space_class = CpuSpace
+    space_class, scan_class = CpuSpace, CpuScan
     stacks_tables = takes_narrow_plans = False
     index_dtype = torch.int64  # `index_add` is several times slower with 32 bits
     is_host = rebinds_parameters = True

@@ -40,6 +40,7 @@ class TensorBackend(Backend, device_type=OTHER_DEVICES):
         )
         for together in by_stacks.values():
             _update_stacks(gradient.summed().of_tables(together), together, update, scalars)
+        torch.autograd.graph.increment_version([tensors[0] for tensors in states.values()])  # views too
 
 
 def _update_stacks(gradient: RowValues, states: States, update: Update, scalars: list[Tensor]) -> None:

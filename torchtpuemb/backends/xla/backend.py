@@ -131,6 +131,9 @@ class XlaBackend(TensorBackend, device_type="xla"):
             written = row_ops.write_sharing(exchange.to_shard(buffer), index, leaders, values, layout=layout)
         buffer.copy_(exchange.to_whole(written))
 
+    def write_adjacent(self, whole: Tensor, exchange: Exchange, index: Tensor, values: Tensor) -> None:
+        whole.copy_(exchange.to_whole(row_ops.write_adjacent(exchange.to_shard(whole), index, values)))
+
     def reinterpret(self, values: Tensor, dtype: torch.dtype) -> Tensor:
         return row_ops.reinterpret(values, dtype=dtype)
 

@@ -54,6 +54,12 @@ def write_sharing(buffer: Op, index: Op, leaders: Op, values: Op, *, layout: Lay
 
 
 @xla.operation
+def write_adjacent(matrix: Op, index: Op, values: Op) -> Op:
+    """A matrix after its adjacent rows `index` are set. Unlike a scatter, this suits any layout."""
+    return matrix.dynamic_update_slice(values, [index.slice_in_dim(0, 1, 0).reshape([]), _scalar(index, 0)])
+
+
+@xla.operation
 def sum_sorted(index: Op, values: Op, *, length: int) -> Op:
     """`[length, dim]` sums of the `values` that have each `index`, which ascends."""
     zeros = _scalar(values, 0).broadcast([length, _sizes(values)[1]])

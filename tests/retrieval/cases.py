@@ -1,0 +1,194 @@
+"""Retrieval beside the dense matrix of scores. Each case takes a `Place`, so it runs on any cluster."""
+
+import contextlib
+import math
+
+import pytest
+import torch
+from support import assert_close, host
+from torch.nn.functional import cross_entropy
+
+import torchtpuemb as te
+from torchtpuemb.backends.cpu.scan import CpuScan
+from torchtpuemb.backends.scan import Scan
+
+ROWS, DIM = 601, 6
+STORAGES = {
+    "plain": {},
+    "half": {"storage_dtype": torch.bfloat16},
+    "host": {"on_host": True},
+    "keyed": {"keyed": True},
+}
+
+
+@contextlib.contextmanager
+def short_slabs():
+    """Slabs of 128 rows, so that a small table has several."""
+    with pytest.MonkeyPatch.context() as patch:
+        for kind in (Scan, CpuScan):
+            patch.setattr(kind, "slab_elements", 1)
+        yield
+
+
+def key_of(rows):
+    return (rows * 7919 % 1009 - 500) * 2**40
+
+
+class Setup:
+    """A collection whose table "item" has these values, behind a neighbour whose rows would win."""
+
+    def __init__(self, place, values, keyed=False, **storage):
+        self.place, self.keyed, (rows, dim) = place, keyed, values.shape
+        item = (
+            te.KeyedTable("item", 2 * rows, dim, **storage)
+            if keyed
+            else te.Table("item", rows, dim, **storage)
+        )
+        before, after = (te.Table(name, 9, dim, initializer=te.init.Constant(99.0)) for name in "ab")
+        self.model = te.EmbeddingCollection(
+            [before, item, after], device=place.device, shard_over=place.shard_over, dtype=values.dtype
+        )
+        self.weight, self.all_ids = self.model.tables["item"].weight, self.ids(torch.arange(rows))
+        te.load(self.model, None, {"parameters": values}, table_name="item", ids=self.all_ids)
+        self.on_hosts = place.ranks > 1 and place.device != "cpu"
+
+    def ids(self, rows):
+        return key_of(rows) if self.keyed else rows
+
+    def values(self):
+        return te.retrieve(self.model, None, table_name="item", ids=self.all_ids)["parameters"]
+
+    def own(self, count):
+        """This process's examples. The first of several has most, and the second of three has none."""
+        cuts = {1: [0, count], 2: [0, count - 2, count], 3: [0, count - 2, count - 2, count]}[
+            self.place.ranks
+        ]
+        return slice(*cuts[self.place.rank :][:2])
+
+    def seen(self, count):
+        """The examples that this process has the queries of."""
+        return slice(count) if self.on_hosts else self.own(count)
+
+    def shares(self, count):
+        """Each example's weight in the gradient: DDP averages the ranks' means."""
+        if self.on_hosts or self.place.ranks == 1:
+            return torch.full((count,), 1 / count)
+        return torch.tensor([1 / (count - 2)] * (count - 2) + [1 / 2] * 2) / self.place.ranks
+
+
+def best_by_sorting(queries, values, k, excluded):
+    """The scores and the rows, one query at a time in Python."""
+    scores, rows = [], []
+    for own, barred in zip((queries.double() @ values.double().T).tolist(), excluded, strict=True):
+        ranked = sorted(
+            (-math.inf if math.isnan(s) else -s, row) for row, s in enumerate(own) if s != -math.inf
+        )
+        best = [row for _, row in ranked if row not in barred][:k]
+        scores.append([own[row] for row in best] + [-math.inf] * (k - len(best)))
+        rows.append(best + [-1] * (k - len(best)))
+    return torch.tensor(scores).view(-1, k), torch.tensor(rows).view(-1, k).long()
+
+
+def assert_top_k(setup, queries, values, k, excluded):
+    count = len(queries)
+    bags = [setup.ids(torch.tensor(bag).long()).tolist() for bag in excluded[setup.own(count)]]
+    own_queries = queries[setup.seen(count)].to(setup.place.device)
+    scores, ids = te.retrieval.top_k(setup.model, own_queries, k, exclude=bags, table_name="item")
+    expected, rows = (one[setup.seen(count)] for one in best_by_sorting(queries, values, k, excluded))
+    assert (scores.device, ids.device, scores.dtype) == (own_queries.device, own_queries.device, values.dtype)
+    torch.testing.assert_close(host(ids), torch.where(rows < 0, -1, setup.ids(rows)))
+    torch.testing.assert_close(host(scores), expected, rtol=0, atol=0, equal_nan=True, check_dtype=False)
+
+
+@short_slabs()
+def top_k_is_that_of_a_sort(place, storage):
+    """Whole numbers make every score exact, and many equal. All are negative, so that zeros would win."""
+    values, queries = torch.randint(1, 4, (ROWS, DIM)).float(), -torch.randint(1, 3, (7, DIM)).float()
+    values[[5, 300], 0], values[17, 1], values[200, 2] = math.nan, -math.inf, math.inf
+    excluded = best_by_sorting(queries, values, 30, [[]] * 7)[1][:, ::2].tolist()
+    excluded[0], excluded[1], excluded[-1] = [], list(range(4, ROWS)), [3, 3, 300]
+    assert_top_k(Setup(place, values, **STORAGES[storage]), queries, values, 20, excluded)
+
+
+def top_k_of_fewer_rows_than_shards(place):
+    values, queries = torch.tensor([[-1.0, -2], [-1, -2]]), torch.ones(3, 2)
+    assert_top_k(Setup(place, values), queries, values, 4, [[], [0], [0, 1]])
+
+
+@short_slabs()
+def training_is_that_of_cross_entropy(place, storage, steps=1, batches=1, clip=None):
+    """The queries come from a lookup in the same table. SGD at a rate of 1 shows the table's gradient."""
+    plain = torch.randn(ROWS, DIM).bfloat16().float().requires_grad_()
+    setup, count = Setup(place, plain.detach(), **STORAGES[storage]), 8
+    optimizers = te.optim.SGD([setup.weight], lr=1.0), torch.optim.SGD([plain], lr=1.0)
+    own, seen, shares = setup.own(count), setup.seen(count), setup.shares(count)
+    for _ in range(steps):
+        for _ in range(batches):
+            history, targets = torch.randint(ROWS, (count, 3)), torch.randint(ROWS, (count,))
+            offsets = torch.randn(count, DIM, requires_grad=True)
+            losses = cross_entropy((plain[history].mean(1) + offsets) @ plain.T, targets, reduction="none")
+            (losses @ shares).backward()
+
+            own_offsets = offsets.detach()[seen].to(place.device).requires_grad_()
+            queries = setup.model({"item": setup.ids(history[own])})["item"] + own_offsets
+            loss = te.retrieval.softmax_loss(setup.model, queries, setup.ids(targets[own]), table_name="item")
+            loss.backward()
+            setup.model._cohorts()[0].output_backend.launch()
+            assert_close(loss, losses[seen].mean().nan_to_num())
+            assert_close(own_offsets.grad, offsets.grad[seen] * (1 if setup.on_hosts else place.ranks))
+        assert type(setup.weight.grad) is te.RowGradient and setup.weight.grad.value.dense is None
+        norms = [
+            torch.nn.utils.clip_grad_norm_([one], clip) if clip else one.grad.norm()
+            for one in (setup.weight, plain)
+        ]
+        assert_close(*norms)
+        for optimizer in optimizers:
+            optimizer.step(), optimizer.zero_grad()
+        assert_close(setup.values(), plain, rtol=2**-7 if storage == "half" else 1e-4)
+
+
+def sampled_step(place, storage, skewed=False):
+    """The loss of each example, and the rows after a step on their sum."""
+    setup, count = Setup(place, torch.randn(40, DIM), **STORAGES[storage]), 8
+    frequencies = te.retrieval.Frequencies(torch.rand(40), setup.all_ids) if skewed else None
+    torch.manual_seed(1)
+    queries, targets = torch.randn(count, DIM), torch.randint(40, (count,))
+    if place.rank:
+        torch.manual_seed(place.rank + 1)  # the first process's draws count
+    losses = te.retrieval.softmax_loss(
+        setup.model,
+        queries[setup.seen(count)].to(place.device),
+        setup.ids(targets[setup.own(count)]),
+        negatives=15,
+        frequencies=frequencies,
+        reduction="none",
+        table_name="item",
+    )
+    losses.sum().backward()
+    te.optim.SGD([setup.weight], lr=1.0 if setup.on_hosts else float(place.ranks)).step()
+    return setup.seen(count), host(losses), setup.values()
+
+
+def errors_of_one_process(place):
+    """What each process is told when the last one's input is bad. They all go on afterwards."""
+    values = torch.randn(10, DIM).round()
+    setup, is_bad, errors = Setup(place, values), place.rank == place.ranks - 1, []
+    queries = torch.ones(place.ranks if setup.on_hosts else 1, DIM).to(place.device)
+    for call in (
+        lambda: te.retrieval.top_k(setup.model, queries, 2, exclude=[[10 * is_bad]], table_name="item"),
+        lambda: te.retrieval.softmax_loss(setup.model, queries, [10 * is_bad], table_name="item"),
+        lambda: te.retrieval.softmax_loss(setup.model, queries[:, is_bad:], [0], table_name="item"),
+        lambda: te.retrieval.top_k(setup.model, queries, 2 + is_bad, table_name="item"),
+    ):
+        with pytest.raises((IndexError, ValueError, RuntimeError)) as caught:
+            call()
+        errors.append(str(caught.value))
+    assert_top_k(setup, torch.ones(4, DIM), values, 3, [[]] * 4)
+    return errors
+
+
+def tied_error(place):
+    table = te.Embedding(10, DIM, device=place.device, shard_over=place.shard_over)
+    with pytest.raises(RuntimeError) as caught:
+        (torch.ones(2, DIM, device=place.device) @ table.weight.T).sum().backward()
+    return str(caught.value)
