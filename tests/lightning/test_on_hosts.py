@@ -11,13 +11,13 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.loggers import CSVLogger
 from lightning.pytorch.utilities import CombinedLoader
 from torch import nn
-from torch.utils.data import DataLoader, TensorDataset
+from torch.utils.data import DataLoader, TensorDataset, default_collate
 from torchmetrics import MeanSquaredError
 
 import torchtpuemb as te
 from torchtpuemb.distributed.team import Team
 from torchtpuemb.lightning import PlanAhead, TableMonitor, XLAMeshStrategy
-from torchtpuemb.lightning._in_step import InStep
+from torchtpuemb.lightning._in_step import InStep, _emptied
 
 pytestmark = pytest.mark.xla
 
@@ -137,6 +137,9 @@ def pass_messages(place):
     strategy = XLAMeshStrategy()
     with pytest.raises(TypeError, match="a Boxed in a batch cannot be joined"):
         strategy.batch_to_device([Boxed()])
+    with pytest.raises(ValueError, match="each has given another"):
+        strategy.all_gather(torch.tensor([place.rank]).to(strategy.root_device))
+    assert strategy.reduce(torch.tensor(3.0).to(strategy.root_device), reduce_op="sum").item() == 3
     return [
         strategy.broadcast(f"from {place.rank}", 1),
         strategy.reduce(place.rank),
@@ -148,6 +151,14 @@ def pass_messages(place):
 
 def test_hosts_pass_messages_as_lightnings_ranks_do():
     assert launch.run("hosts", 2, pass_messages) == [["from 1", 0.5, [1, 10], [0, 1], [False, True]]] * 2
+
+
+def test_an_empty_batch_has_no_strings_or_numbers_either():
+    examples = [{"user": f"u{n}", "pair": ("a", "b"), "y": float(n)} for n in range(2)]
+    batch = default_collate(examples) | {"ids": [[1, 2], [3]], "name": "train"}
+    emptied = _emptied(batch)
+    assert emptied.pop("y").shape == (0,)
+    assert emptied == {"user": [], "pair": [(), ()], "ids": [], "name": "train"}
 
 
 class Stateful(DataLoader):

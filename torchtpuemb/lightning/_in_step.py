@@ -61,9 +61,24 @@ class InStep:
             yield latest
 
 
+class _ByContent(type):
+    def __instancecheck__(cls, value: Any) -> bool:
+        # The default collate makes a tuple of strings for each field, and a list of those fields.
+        kinds = (list,) if type(value) is list else ()
+        return type(value) in (list, tuple) and all(
+            isinstance(item, str | bytes | int | float | None)
+            or (isinstance(item, kinds) and isinstance(item, cls))
+            for item in value
+        )
+
+
+class _PlainColumn(metaclass=_ByContent):
+    """A list or a tuple that has, for each example, a string, a number or a list of those."""
+
+
 def _emptied(batch: Any) -> Any:
     """A batch of the same structure that has no examples."""
-    return map_leaves(batch, (Tensor, np.ndarray, Bags, Prepared), _no_examples)
+    return map_leaves(batch, (Tensor, np.ndarray, Bags, Prepared, _PlainColumn), _no_examples)
 
 
 def _no_examples(part: Any) -> Any:
@@ -73,6 +88,8 @@ def _no_examples(part: Any) -> Any:
         bags = as_bags(part)
         offsets = None if bags.offsets is None else np.zeros(1, np.int64)
         return Bags(_no_examples(bags.values), offsets, _no_examples(bags.weights))
+    if isinstance(part, list | tuple):
+        return part[:0]
     if part is None or not np.ndim(part):
         return part
     return part[:0].clone() if isinstance(part, Tensor) else np.asarray(part)[:0]

@@ -4,6 +4,7 @@ import contextlib
 import datetime
 import itertools
 import warnings
+import zlib
 from typing import Any
 
 import torch
@@ -96,7 +97,19 @@ class XLAMeshStrategy(XLADeviceStrategy):
 
     def _is_global(self, value: Any) -> bool:
         """Whether `value` stands for all hosts already, as a tensor on the mesh does."""
-        return not self.is_distributed or (isinstance(value, Tensor) and xla.holds(value))
+        if not (self.is_distributed and isinstance(value, Tensor) and xla.holds(value)):
+            return not self.is_distributed
+        # Lightning moves a host's own value to the mesh before it asks for it to be gathered or reduced.
+        xla.wait()
+        if not xla.is_split(value):
+            own = fetch(value.detach()).contiguous().flatten().view(torch.uint8).numpy()
+            if len(set(self._team.gather(zlib.crc32(own)))) > 1:
+                raise ValueError(
+                    "a tensor on the mesh stands for all hosts, but each has given another to "
+                    "self.all_gather or self.log(sync_dist=True); give a host's own value, on the CPU, to "
+                    "trainer.strategy.all_gather or trainer.strategy.reduce"
+                )
+        return True
 
     # The model
 
