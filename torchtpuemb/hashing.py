@@ -60,10 +60,13 @@ def hash_ids(*columns: Any, rows: int | None = None, seed: int = 0) -> torch.Ten
     hashes = np.full(shape, seed, np.uint64).reshape(-1)
     for values, own_shape in flattened:
         if own_shape != shape:
+            values = values.cast("large_binary")  # repeated, they may pass 2 GiB
             values = values.take(np.broadcast_to(np.arange(len(values)).reshape(own_shape), shape).ravel())
         if len(values):
             _, offsets, data = values.buffers()
-            bounds = np.frombuffer(offsets, np.uint64, len(values) + 1, offset=8 * values.offset)
+            size = 8 if "large" in str(values.type) else 4
+            bounds = np.frombuffer(offsets, f"u{size}", len(values) + 1, size * values.offset)
+            bounds = bounds.astype(np.uint64, copy=False)
             _hash_each(_read_only(np.frombuffer(data or b"", np.uint8)), _read_only(bounds), hashes)
     if rows is not None:
         hashes %= _u64(rows)
@@ -76,8 +79,8 @@ def _read_only(array: np.ndarray) -> np.ndarray:
     return array
 
 
-def _flatten(column: Any) -> tuple[pa.LargeBinaryArray, tuple[int, ...]]:
-    """The bytes of each value of a column, and the column's shape."""
+def _flatten(column: Any) -> tuple[pa.Array, tuple[int, ...]]:
+    """The text or bytes of each value of a column, and the column's shape."""
     import pyarrow as pa  # kept out of `import torchtpuemb`
 
     shape: tuple[int, ...]
@@ -103,8 +106,9 @@ def _flatten(column: Any) -> tuple[pa.LargeBinaryArray, tuple[int, ...]]:
             f"hash_ids takes strings, bytes and integers, got {values.type}; "
             "put floats in buckets first, and flatten ragged lists"
         )
-    values = values.cast(pa.large_binary())
-    return values.fill_null(b"") if values.null_count else values, shape
+    if values.type not in (pa.string(), pa.large_string()):
+        values = values.cast(pa.large_binary())
+    return values.fill_null("") if values.null_count else values, shape
 
 
 @_jit.inline

@@ -17,6 +17,7 @@ NO_VALUE = (
     *("#N/A", "#DIV/0!", "#NAME?", "#NULL!", "#NUM!", "#REF!", "#VALUE!"),
 )
 _PLAIN = Job.Input.Spelling()
+_NO_TEXT = pa.scalar(None, pa.string())
 
 
 @dataclass
@@ -71,7 +72,9 @@ class Column:
         return values
 
     def texts(self) -> pa.Array:
-        return without_zero_fractions(self.cast(self.scalars(), pa.string(), "is not UTF-8 text"))
+        if pa.types.is_floating((values := self.scalars()).type):
+            return _number_texts(values)
+        return without_zero_fractions(self.cast(values, pa.string(), "is not UTF-8 text"))
 
     def items(self) -> tuple["Column", np.ndarray]:
         """The values of all the column's lists, and the offsets at which each starts and the last ends."""
@@ -97,6 +100,8 @@ class Column:
 
 
 def try_cast(values: pa.Array, target: pa.DataType) -> pa.Array | None:
+    if values.type == target:
+        return values
     try:
         # A large integer may round on its way to a float, but a fraction is not an id.
         return values.cast(target, safe=not pa.types.is_floating(target))
@@ -123,9 +128,25 @@ def clean(values: pa.Array, layout: Job.Input) -> pa.Array:
             values = pc.utf8_normalize(values, "NFC")
         return clean_text(values, layout.missing)
     if layout.missing and (pa.types.is_integer(values.type) or pa.types.is_floating(values.type)):
-        texts = pa.array([text.removesuffix(".0") for text in layout.missing])  # Arrow prints -1.0 as -1
-        return pc.if_else(pc.is_in(values.cast(pa.string()), texts), None, values)
+        texts = pa.array([text.removesuffix(".0") for text in layout.missing])  # -1.0 is printed as -1
+        return pc.if_else(pc.is_in(_number_texts(values), texts), None, values)
     return values
+
+
+def _number_texts(numbers: pa.Array) -> pa.Array:
+    """With all the digits of an integer that pandas has made a float, where Arrow would print 2e+13."""
+    texts = numbers.cast(pa.string())
+    if not may_contain(texts, "+"):
+        return texts
+    floats = numbers.to_numpy(zero_copy_only=False)
+    is_whole = (floats == np.round(floats)) & (np.abs(floats) <= largest_exact_integer(floats))
+    return pc.if_else(
+        is_whole, pa.array(np.where(is_whole, floats, 0).astype(np.int64)).cast(pa.string()), texts
+    )
+
+
+def largest_exact_integer(floats: np.ndarray) -> float:
+    return 2.0 ** (np.finfo(floats.dtype).nmant + 1)
 
 
 def _lists(like: pa.Array, items: pa.Array) -> pa.Array:
@@ -139,7 +160,7 @@ def clean_text(values: pa.Array, missing: Sequence[str]) -> pa.Array:
         values = pc.utf8_trim_whitespace(values)
     elif not missing and pc.min(pc.binary_length(values)).as_py() != 0:
         return values
-    return pc.if_else(pc.is_in(values, pa.array(["", *missing], values.type)), None, values)
+    return pc.if_else(pc.is_in(values, pa.array(["", *missing], values.type)), _NO_TEXT, values)
 
 
 def is_printable_ascii(texts: pa.Array) -> bool:
@@ -156,8 +177,8 @@ def _bytes_of(texts: pa.Array) -> np.ndarray:
     if not len(texts):
         return np.empty(0, np.int8)
     _, offsets, content = texts.buffers()
-    start, stop = np.frombuffer(offsets, np.int32)[[texts.offset, texts.offset + len(texts)]]
-    return np.frombuffer(content or b"", np.int8)[start:stop]
+    bounds = np.frombuffer(offsets, np.int32, len(texts) + 1, 4 * texts.offset)
+    return np.frombuffer(content or b"", np.int8)[bounds[0] : bounds[-1]]
 
 
 def without_zero_fractions(texts: pa.Array) -> pa.Array:

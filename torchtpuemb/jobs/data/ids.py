@@ -14,6 +14,7 @@ from torchtpuemb.jobs.data.column import (
     clean_text,
     is_list,
     is_text,
+    largest_exact_integer,
     try_cast,
     without_zero_fractions,
 )
@@ -28,12 +29,18 @@ class BagItems(NamedTuple):
     offsets: np.ndarray  # at which each bag starts, and the last one ends
     weights: np.ndarray | None
 
+    def without(self, is_left_out: np.ndarray) -> "BagItems":
+        kept = np.flatnonzero(~is_left_out)
+        weights = None if self.weights is None else self.weights[kept]
+        return BagItems(self.ids.taken(kept), np.searchsorted(kept, self.offsets), weights)
+
 
 def row_numbers(column: Column, rows: int) -> np.ndarray:
     """The column as ids of a table with `rows` rows, with `MISSING_ID` where a value is missing."""
     advice = f"is not a row number from 0 to {rows - 1}; raise the embedding's rows, or use ids: HASHED"
     values = column.scalars()
     if (found := try_cast(values, pa.int64())) is None:
+        values = pc.if_else(values.is_null(nan_is_null=True), None, values)
         values = clean_text(without_zero_fractions(values), NO_VALUE) if is_text(values) else values
         found = column.cast(values, pa.int64(), advice)
     column.refuse(pc.or_(pc.less(found, 0), pc.greater_equal(found, rows)), advice)
@@ -45,7 +52,7 @@ def hashable(column: Column) -> pa.Array:
     values = column.scalars()
     if pa.types.is_floating(values.type):
         floats = values.to_numpy(zero_copy_only=False)
-        exact = (floats == np.round(floats)) & (np.abs(floats) <= 2.0 ** (np.finfo(floats.dtype).nmant + 1))
+        exact = (floats == np.round(floats)) & (np.abs(floats) <= largest_exact_integer(floats))
         problem = "is a float that holds no exact id; store ids as integers or text, or use ids: BUCKETS"
         column.refuse(~exact & ~np.isnan(floats), problem)
         return pa.array(floats, from_pandas=True).cast(pa.int64())
@@ -65,9 +72,9 @@ def bag_items(column: Column) -> BagItems:
     own_separator = column.spelling.bag_separator
     if is_weighted(column.values):
         pairs, offsets = column.items()
-        ids, weights = pairs.values.flatten()
-        found = numbers(pairs.holding(weights))
-        return BagItems(pairs.holding(ids), offsets, np.where(np.isnan(found), 0, found))
+        ids, weights = (pairs.holding(clean(values, column.layout)) for values in pairs.values.flatten())
+        found = numbers(weights)
+        return _present(ids, offsets, np.where(np.isnan(found), 0, found))
     if is_list(column.values):
         column, outer = column.items()
         if not (own_separator and is_text(column.values)):
@@ -81,16 +88,16 @@ def bag_items(column: Column) -> BagItems:
     return _present(items.holding(clean(texts, column.layout)), offsets[outer])
 
 
-def _present(items: Column, offsets: np.ndarray) -> BagItems:
-    if (is_missing := as_mask(items.values.is_null(nan_is_null=True))).any():
-        present = np.flatnonzero(~is_missing)
-        items, offsets = items.taken(present), np.searchsorted(present, offsets)
-    return BagItems(items, offsets, None)
+def _present(items: Column, offsets: np.ndarray, weights: np.ndarray | None = None) -> BagItems:
+    found, is_missing = BagItems(items, offsets, weights), as_mask(items.values.is_null(nan_is_null=True))
+    return found.without(is_missing) if is_missing.any() else found
 
 
 def weights_of(items: BagItems, wanted: str) -> np.ndarray:
     """The weight of one id in each bag, or 0."""
     ids = items.ids.values
+    if is_text(ids):
+        ids, wanted = without_zero_fractions(ids), without_zero_fractions(pa.array([wanted]))[0].as_py()
     key = try_cast(pa.array([wanted]), ids.type)
     found = np.flatnonzero([] if key is None else as_mask(pc.equal(ids, key[0])))
     bags, weights = np.searchsorted(items.offsets, found, "right") - 1, items.weights

@@ -47,11 +47,13 @@ def numbers(column: Column) -> np.ndarray:
             found = times.seconds(column)
         elif is_text(values):
             found = _from_texts(column, values)
+        elif pa.types.is_integer(values.type):
+            found = values.to_numpy(zero_copy_only=False).astype(np.float64, copy=False)
         elif pa.types.is_duration(values.type):
             found = values.to_numpy(zero_copy_only=False) / np.timedelta64(1, "s")
         else:
             if column.spelling.missing and pa.types.is_floating(values.type):
-                is_listed = pc.is_in(values.cast(pa.string()), pa.array(column.spelling.missing))
+                is_listed = pc.is_in(column.texts(), pa.array(column.spelling.missing))
                 values = pc.if_else(is_listed, None, values)
             found = column.cast(values, pa.float64(), "is not a number").to_numpy(zero_copy_only=False)
         column.refuse(np.abs(found) > LARGEST, "is too large for a float32")
@@ -65,7 +67,7 @@ def vectors(column: Column, width: int) -> np.ndarray:
     if is_written := is_text(column.values):
         column = column.holding(split_vectors(column.values))
     if not is_list(column.values):
-        column.refuse(column.values.is_valid(), problem)
+        column.refuse(pc.invert(column.values.is_null(nan_is_null=True)), problem)
         return result
     lengths = list_lengths(column.values)
     column.refuse((lengths != 0) & (lengths != width), problem)

@@ -23,6 +23,7 @@ from upath.extensions import ProxyUPath
 from upath.implementations.cloud import CloudPath
 from upath.implementations.http import HTTPPath
 
+from torchtpuemb._paths import AnyPath, reaching
 from torchtpuemb.jobs.errors import JobError
 
 BLOCK_BYTES = 1 << 20
@@ -88,26 +89,25 @@ def without_secrets(text: str) -> str:
     return _WEB.sub(r"\1\2", text)
 
 
-def has_query(url: UPath) -> bool:
+def has_query(url: AnyPath) -> bool:
     """Whether it is a web address such as a presigned one, whose `?` is no wildcard."""
     return isinstance(url, HTTPPath) and "?" in url.path
 
 
 @contextmanager
 def asking(url: UPath) -> Iterator[None]:
-    """Around calls to a store: turn whatever its driver raises into an error that names `url`."""
+    """`reaching`, for a data file: an error is the user's to put right, and shows no secrets."""
     try:
-        yield
-    except (JobError, MemoryError):
-        raise
-    except Exception as error:
-        cause = (
-            error.__cause__ if isinstance(error, FileNotFoundError) and isinstance(url, HTTPPath) else None
-        )
-        if isinstance(error, FileNotFoundError) and not cause:
-            problem = "no such file"
-        else:  # for the web, fsspec calls every failure a missing file
-            problem = f"cannot be read: {type(cause or error).__name__}: {cause or error}"
+        with reaching(url):
+            yield
+    except OSError as error:
+        cause = error.__cause__ or error
+        if isinstance(cause, JobError):
+            raise cause from None
+        if isinstance(url, HTTPPath) and isinstance(cause, FileNotFoundError):
+            cause = cause.__cause__ or cause  # for the web, fsspec calls every failure a missing file
+        is_missing = isinstance(cause if isinstance(url, HTTPPath) else error, FileNotFoundError)
+        problem = "no such file" if is_missing else f"cannot be read: {type(cause).__name__}: {cause}"
         raise JobError(f"{without_secrets(str(url))}: {without_secrets(problem)}") from None
 
 

@@ -6,7 +6,6 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
-import pyarrow as pa
 import torch
 from lightning.pytorch import LightningModule
 from torch import Tensor
@@ -15,6 +14,7 @@ import torchtpuemb as te
 from torchtpuemb.backends import backend_of
 from torchtpuemb.jobs.data.dataset import Dataset, Part
 from torchtpuemb.jobs.data.dealing import Deal
+from torchtpuemb.jobs.data.tensors import as_bags, as_ids, as_tensor
 from torchtpuemb.jobs.errors import blame
 from torchtpuemb.jobs.job import building, spec
 from torchtpuemb.jobs.run.history import History
@@ -131,18 +131,15 @@ class JobModule(LightningModule):
             weights *= columns.pop(0).to_numpy()
         totals = label_totals(self.job, labels.to_numpy(), weights) if featurizer.labelled else np.empty(0)
         numeric = (
-            _tensor(columns.pop(0).flatten(), np.float32).view(size, featurizer.width)
+            as_tensor(columns.pop(0).flatten(), np.float32).view(size, featurizer.width)
             if featurizer.width
             else torch.empty(size, 0)
         )
-        ids = {
-            feature.name: _bags(column) if feature.block.bags else _tensor(column)
-            for feature, column in zip(self.features, columns, strict=True)
-        }
+        ids = as_ids(self.features, columns)
         if self.place.spans_hosts:  # any batch may be filled up, and a keyed table counts what it sees
             ids |= {f.name: _first_bags(ids[f.name], rows) for f in self.features if f.is_keyed}
         prepared = self._prepare(ids) if self._prepare else None
-        targets = _tensor(labels, np.float32)
+        targets = as_tensor(labels, np.float32)
         return Batch(numeric, prepared, targets, torch.from_numpy(weights), rows, size, totals)
 
 
@@ -216,7 +213,7 @@ class TrainingModule(JobModule):
             for featurized in self.data.share(cut.share).rows(None):
                 for feature, column in zip(wide, featurized.columns[-len(wide) :], strict=True):
                     if not feature.is_keyed:
-                        ids = np.asarray(_bags(column).values if feature.block.bags else column)
+                        ids = np.asarray(as_bags(column).values if feature.block.bags else column)
                         used[feature.table][ids[ids != spec.MISSING_ID]] = True
                 progress(len(featurized))
         for name, rows in used.items():
@@ -231,14 +228,3 @@ def _first_bags(ids: Any, count: int) -> te.Bags:
     end = int(bags.offsets[count])
     weights = None if bags.weights is None else bags.weights[:end]
     return te.Bags(bags.values[:end], bags.offsets.clamp(max=end), weights)
-
-
-def _tensor(column: pa.Array, dtype: type = np.int64) -> Tensor:
-    return torch.from_numpy(column.to_numpy().astype(dtype))  # a copy: Arrow's memory is read-only
-
-
-def _bags(column: pa.LargeListArray) -> te.Bags:
-    offsets, items = column.offsets.to_numpy(), column.flatten()
-    ids, weights = items.flatten() if pa.types.is_struct(items.type) else (items, None)
-    starts = torch.from_numpy(offsets - offsets[0])
-    return te.Bags(_tensor(ids), starts, None if weights is None else _tensor(weights, np.float32))
