@@ -5,7 +5,7 @@ import random
 import numpy as np
 import pyarrow as pa
 import pytest
-from reading import make_job, read, write
+from reading import make_job, read, row_of, write
 
 from torchtpuemb.jobs.data import numbers
 from torchtpuemb.jobs.data.column import Column
@@ -103,3 +103,33 @@ def test_vectors_are_scaled_by_position_and_cut_off_at_the_limit(tmp_path):
     ]
     with pytest.raises(JobError, match=r"row 2, column 'v': .* is not a list of 2 numbers"):
         read(make_job(base=job), write(path, {"y": [0, 0], "v": [[1.0, 2], [1.0, 2, 3]]}))
+
+
+def bags_job(embedding, layout=""):
+    text = f'embedding {{ columns: "tags" bags: true rows: 1000 dim: 2 {embedding} }} input {{ {layout} }}'
+    return make_job(text, 'label { column: "y" } perceptron {}')
+
+
+def test_a_text_for_no_value_is_left_out_of_a_bag_of_row_numbers(tmp_path):
+    path = write(tmp_path / "a.csv", "y,tags\n1,3|NA|4\n0,null\n1,5\n")
+    assert read(bags_job("ids: ROW_NUMBERS"), path) == [(1, [3, 4]), (0, []), (1, [5])]
+
+
+def test_separated_text_is_split_also_beside_lists_in_json(tmp_path):
+    path = write(tmp_path / "a.jsonl", '{"y": 1, "tags": "a|b"}\n{"y": 1, "tags": ["a", "b"]}\n')
+    assert read(bags_job(""), path) == [(1, [row_of("a"), row_of("b")])] * 2
+
+
+def test_weighted_ids_are_cleaned_as_others_are(tmp_path):
+    tags = pa.array([{" a ": 2.0, "?": 3.0, "": 4.0, "7.0": 5.0}], pa.map_(pa.string(), pa.float64()))
+    job = bags_job("weights: AS_GIVEN", 'missing: "?"')
+    expected = [{"id": row_of("a"), "weight": 2}, {"id": row_of(7), "weight": 5}]
+    assert read(job, write(tmp_path / "a.parquet", {"y": [1], "tags": tags})) == [(1, expected)]
+
+
+def test_a_long_integer_that_pandas_made_a_float_is_still_a_missing_value(tmp_path):
+    job = make_job(
+        'input { missing: "99999999999" }', 'label { column: "y" } numeric { columns: "x" } perceptron {}'
+    )
+    path = write(tmp_path / "a.parquet", {"y": [1, 1, 1], "x": [99999999999.0, None, 2.5]})
+    assert read(job, path) == [(1, 0), (1, 0), (1, 2.5)]

@@ -175,3 +175,11 @@ def test_a_column_that_is_absent_or_named_like_an_output_is_an_error(predict, tm
     ]:
         assert not predict(files, "--keep", name, status=2)
         assert message in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("other", [{"key": None}, {}])
+def test_a_json_object_is_kept_as_json(predict, tmp_path, other):
+    rows = [{"x": 1, "type": 2, "tags": {"all": [3]}} | own for own in ({"key": {"a": 1, "b": "é"}}, other)]
+    (path := tmp_path / "rows.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    found = predict([path], "--keep", "key", "key.a")
+    assert (found["key"], found["key.a"]) == (['{"a": 1, "b": "é"}', ""], ["1", ""])

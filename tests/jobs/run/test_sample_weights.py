@@ -3,6 +3,7 @@ import re
 
 import numpy as np
 import pytest
+from reading import drafted, read, refusal
 from small_job import HEADER, JOB, LINES, ROWS
 
 import torchtpuemb as te
@@ -101,3 +102,17 @@ def test_a_draft_weighs_its_rows_and_predicts_for_files_without_a_header_or_weig
     assert run("train", job, "--data", without(), "--out", tmp_path / "run") == 0
     assert predict() == predict("w", "y") == predict("w", options=["--columns", *"aby"]) != 2
     assert predict("w") == 2 and "may be 'y' or 'w'" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(("spelling", "total"), [("{},5", ""), ("{},5 h", "Total;75;\n"), ("$ {}.50", "")])
+def test_a_draft_finds_how_the_weights_are_spelt(tmp_path, spelling, total):
+    lines = "".join(f"{spelling.format(count)};{n % 2};a{n % 5}\n" for n, count in enumerate(COUNTS))
+    (path := tmp_path / "rows.csv").write_text(f"Time;y;x\n{lines}{total}")
+    job, _ = drafted(path, "y", "--weight", "time")
+    assert spec.input_columns(job) == ["x"]
+    assert [weight for _, weight, _ in read(job, path)] == list(COUNTS + 0.5)
+
+
+def test_init_names_a_bad_weight(tmp_path):
+    rows = weighted(tmp_path / "a.csv", [*COUNTS[:40], "heavy", *COUNTS[41:]])
+    assert "a.csv, row 42, column 'w'" in refusal(rows, "y", "--weight", "w")

@@ -11,6 +11,7 @@ import pyarrow as pa
 import pyarrow.csv
 import pytest
 import torch
+from reading import make_job
 from small_job import HEADER, JOB, LINES, act_at_call, restored
 
 import torchtpuemb as te
@@ -342,3 +343,32 @@ def test_a_run_of_format_1_is_started_from(job, tmp_path):
     np.testing.assert_allclose(probabilities(grown), expected, rtol=1e-4)
     rows = json.loads((stored / "classifier/metrics.json").read_text())["training_rows"]
     assert grown.history.earlier_steps == 3 * -(-rows // 16)
+
+
+def test_a_moving_window_of_files_keeps_each_files_held_out_rows(train, job, tmp_path, monkeypatch):
+    days = [write_day(tmp_path / f"day, ({number}).csv", number) for number in range(4)]
+    job.write_text(f'{LABEL} numeric {{ columns: "a" }} perceptron {{}} holdout: 0.3')
+    held_out, save = [], Run.save
+
+    def note_holdout(run, module, scoring, to_mend):
+        held_out.append({x for rows, _ in scoring.batches() for x in rows["numeric"].flatten().to_pylist()})
+        save(run, module, scoring, to_mend)
+
+    monkeypatch.setattr(Run, "save", note_holdout)
+    train(job, "--data", *days[:2], out=tmp_path / "first")
+    train(job, "--data", *days[1:3], "--from", tmp_path / "first", out=tmp_path / "second")
+    train(job, "--data", days[3], *days[1:3], "--from", tmp_path / "second", out=tmp_path / "third")
+    job.write_text(job.read_text() + " epochs: 2")
+    train(job, "--data", *days[1:3], "--resume", out=tmp_path / "second")
+    first, second, third, resumed = held_out
+    values = [set(pyarrow.csv.read_csv(day)["a"].to_numpy().astype(np.float32).tolist()) for day in days]
+    only_of_day_1 = values[1] - values[0] - values[2] - values[3]
+    assert first & only_of_day_1 == second & only_of_day_1 == third & only_of_day_1 != set()
+    assert second == resumed < third
+
+
+def test_a_draft_that_sees_too_few_lists_still_splits_them_as_before():
+    bags = 'embedding { columns: "seen" bags: true rows: 7 dim: 4 } perceptron {}'
+    earlier = make_job('input { spellings { key: "seen" value { bag_separator: "," } } }', LABEL + bags)
+    job, _ = inheriting.inherited(make_job(base=LABEL + bags.replace("bags: true", "")), earlier)
+    assert job == earlier

@@ -62,7 +62,6 @@ def execute(arguments: Namespace) -> None:
 
 def _draft(arguments: Namespace) -> tuple[Job, list[str]]:
     from torchtpuemb.jobs.data import sniffing
-    from torchtpuemb.jobs.data.chunk import require_columns
     from torchtpuemb.jobs.data.paths import data_files
     from torchtpuemb.jobs.drafting import deep_water, draft
     from torchtpuemb.jobs.drafting.notes import Notes
@@ -79,10 +78,7 @@ def _draft(arguments: Namespace) -> tuple[Job, list[str]]:
         notes.add("The text is read as Windows-1252. If it has another encoding, pass --encoding")
     if layout.columns[:1] == [""]:
         notes.add("Each row has one more value than the header. The first is left out, as a row's name")
-    sample = Sample(paths, layout, arguments.label)
-    if arguments.weight:
-        names = [column.name for column in sample.inputs]
-        weight = sample.inputs.pop(require_columns(paths[0], names, [arguments.weight])[arguments.weight])
+    sample = Sample(paths, layout, arguments.label, weight=arguments.weight)
     name = repr(paths[0].name) if len(paths) == 1 else f"{len(paths)} files"
     source = f"Drafted from {len(sample):,} of the {sample.file_rows:,} rows of {name}. Check it before use."
     hints = Hints(arguments.decimal, arguments.dates == "day-first" if arguments.dates else None)
@@ -91,7 +87,5 @@ def _draft(arguments: Namespace) -> tuple[Job, list[str]]:
             job = deep_water.job_from_cmd(proto.read(arguments.from_cmd, proto.Cmd), sample, hints, notes)
     else:
         job = draft.draft_job(sample, arguments.classes or None, hints, notes)
-    if arguments.weight:
-        job.label.weight_column = weight.name
     checks.completed(job)
     return job, [source, *notes]

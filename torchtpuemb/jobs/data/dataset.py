@@ -48,7 +48,7 @@ class Dataset:
 
     Batches depend only on the rows, the job, the deal and the epoch, never on how a file is read, or by how
     many ranks. `layouts` has one for each file, where they are not the job's. Without a `deal`, all the
-    files are one share.
+    files are one share. `holdout_seeds` has one for each file, where they are not its position.
     """
 
     def __init__(
@@ -59,8 +59,10 @@ class Dataset:
         labelled: bool = True,
         layouts: Sequence[Job.Input] = (),
         deal: Deal | None = None,
+        holdout_seeds: Sequence[int] = (),
     ) -> None:
         self.job, self.paths, self.split = job, list(paths), split
+        self.holdout_seeds = list(holdout_seeds or range(len(paths)))
         self.featurizer = Featurizer(job, labelled)
         self.sources = [
             Source.of(path, layout, job, labelled)
@@ -94,8 +96,8 @@ class Dataset:
         seed, extents = (2, number) if len(shares) > 1 else (), shares[number]
         if (seed, extents) not in self._shares:
             sources = [replace(self.sources[file], start=start, stop=stop) for file, start, stop in extents]
-            files = [extent.file for extent in extents]
-            self._shares[seed, extents] = Share(self.featurizer, self.split, sources, files, seed)
+            of_holdout = [self.holdout_seeds[extent.file] for extent in extents]
+            self._shares[seed, extents] = Share(self.featurizer, self.split, sources, of_holdout, seed)
         return self._shares[seed, extents]
 
     def describe_row(self, share: int, index: int) -> str:

@@ -23,7 +23,7 @@ class Share:
     """Some files, or parts of them.
 
     Args:
-        files: The position of each source's file among all the files, by which its holdout is drawn.
+        holdout_seeds: For each source, the number by which its file's holdout is drawn.
         seed: What makes its shuffles differ from those of other shares.
     """
 
@@ -32,10 +32,10 @@ class Share:
         featurizer: Featurizer,
         split: Split,
         sources: Sequence[Source],
-        files: Sequence[int],
+        holdout_seeds: Sequence[int],
         seed: Sequence[int],
     ) -> None:
-        self.sources, self._files, self._seed = sources, files, seed
+        self.sources, self._holdout_seeds, self._seed = sources, holdout_seeds, seed
         self._job, self._featurizer, self._split = featurizer.job, featurizer, split
         self._rows: int | None = None  # once they have been read through
         self._deck: shuffling.Deck | None = None
@@ -98,9 +98,8 @@ class Share:
                 position = 0 if self._split == "all" else self._first_position(index)
                 for chunk in self._chunks(self.sources[index]):
                     rows = self._featurizer(chunk)
-                    part = (
-                        rows if self._split == "all" else self._of_split(rows, self._files[index], position)
-                    )
+                    seed = self._holdout_seeds[index]
+                    part = rows if self._split == "all" else self._of_split(rows, seed, position)
                     position += len(rows)
                     if len(part):
                         yield part
@@ -118,7 +117,7 @@ class Share:
             self._first_positions[index] = sum(int(np.count_nonzero(~np.isnan(part))) for part in found)
         return self._first_positions[index]
 
-    def _of_split(self, rows: pa.RecordBatch, file: int, position: int) -> pa.RecordBatch:
+    def _of_split(self, rows: pa.RecordBatch, seed: int, position: int) -> pa.RecordBatch:
         # A hash of the position, because every nth row could be in step with the data.
-        draws = hash_ids(np.arange(len(rows)) + position, rows=_HOLDOUT_STEPS, seed=file).numpy()
+        draws = hash_ids(np.arange(len(rows)) + position, rows=_HOLDOUT_STEPS, seed=seed).numpy()
         return rows.filter((draws < self._job.holdout * _HOLDOUT_STEPS) == (self._split == "held out"))

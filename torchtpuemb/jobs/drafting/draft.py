@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from torchtpuemb.jobs.data.labels import sample_weights
 from torchtpuemb.jobs.drafting import columns, label, spellings, summaries
 from torchtpuemb.jobs.drafting.notes import Notes
 from torchtpuemb.jobs.drafting.sample import Sample
@@ -25,8 +26,13 @@ def draft_start(sample: Sample, as_classes: bool | None, hints: spellings.Hints,
     summaries.drop_summary_row(sample, notes)
     has_unlabelled = label.drop_unlabelled(sample, notes)
     is_quantity = label.is_quantity(sample) if as_classes is None else not as_classes
-    spellings.find_spellings(sample, hints, notes, with_label=is_quantity)
+    weights = sample.take_weights()
+    quantities = [sample.label] * is_quantity + ([] if weights is None else [weights])
+    spellings.find_spellings(sample, hints, notes, quantities)
     job = Job(label=(label.draft_quantity if is_quantity else label.draft_classes)(sample, notes))
+    if weights is not None:
+        sample_weights(weights)  # a bad one is reported now
+        job.label.weight_column = weights.name
     job.holdout = round(float(np.clip(_HELD_OUT_ROWS / sample.file_rows, _HOLDOUT, _LARGEST_HOLDOUT)), 2)
     job.label.drop_missing, job.early_stopping.patience = has_unlabelled, 1
     return job

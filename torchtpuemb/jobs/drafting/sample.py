@@ -26,10 +26,16 @@ class Sample:
     """Rows drawn evenly from all of some files, since a file may be sorted, in the files' order.
 
     The last row is among them, and the first row of each class. With `label_only`, no other column is read.
+    A `weight` column is among the `inputs` until `take_weights` is called.
     """
 
     def __init__(
-        self, paths: Sequence[AnyPath], layout: Job.Input, label: str, label_only: bool = False
+        self,
+        paths: Sequence[AnyPath],
+        layout: Job.Input,
+        label: str,
+        label_only: bool = False,
+        weight: str | None = None,
     ) -> None:
         self.path, self.files, self.layout = paths[0], len(paths), layout
         self.file_rows = 0  # of all the files
@@ -56,6 +62,8 @@ class Sample:
         self.label = column(label, self._label)
         self.inputs = [column(name, name) for name in names if name != self._label]
         self.label_position = names.index(self._label)
+        others = [column.name for column in self.inputs]
+        self._weight_position = require_columns(self.path, others, [weight])[weight] if weight else None
 
     def __len__(self) -> int:
         return len(self.positions)
@@ -66,6 +74,11 @@ class Sample:
             kept = np.flatnonzero(is_kept)
             self.positions, self.label = self.positions[kept], self.label.taken(kept)
             self.inputs = [column.taken(kept) for column in self.inputs]
+
+    def take_weights(self) -> Column | None:
+        """Remove the column of sample weights from the inputs, if there is one, and return it."""
+        position, self._weight_position = self._weight_position, None
+        return None if position is None else self.inputs.pop(position)
 
     def final_layout(self) -> Job.Input:
         """The layout for a job. The default separator is left out, so that .csv and .tsv can mix."""

@@ -85,9 +85,9 @@ def holds_vectors(column: Column) -> bool:
     return len(set(list_lengths(lists))) == 1 and numbers.plain_numbers(lists.flatten(), False) is not None
 
 
-def find_spellings(sample: Sample, hints: Hints, notes: Notes, with_label: bool) -> None:
-    """Write into the sample's layout what it takes to read each column."""
-    amounts = [sample.label] * (with_label and is_text(sample.label.values))
+def find_spellings(sample: Sample, hints: Hints, notes: Notes, quantities: list[Column]) -> None:
+    """Write into the sample's layout what it takes to read its inputs and the other `quantities`."""
+    amounts = [column for column in quantities if is_text(column.values)]
     for column in sample.inputs:
         is_id = is_named_as_id(column.name)
         if not is_id and _find_time_format(column, hints, notes):
@@ -105,7 +105,7 @@ def find_spellings(sample: Sample, hints: Hints, notes: Notes, with_label: bool)
         mark = marks[column.name] or hints.decimal_mark or _unshown_decimal_mark(column, usual, notes)
         if (mark == ",") != sample.layout.decimal_comma:
             sample.layout.spellings[column.name].decimal_comma = mark == ","
-        _find_unit(column, notes, may_stray=column is not sample.label)
+        _find_unit(column, notes, may_stray=all(column is not other for other in quantities))
 
 
 def _words(name: str) -> list[str]:

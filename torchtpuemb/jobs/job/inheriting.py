@@ -173,6 +173,8 @@ def _inherit_embeddings(job: Job, earlier: Job) -> Iterator[str]:
             with blame(f"embedding of {feature.name!r}"):
                 if feature.name in was:
                     yield from _inherit_bags(own, feature, was[feature.name])
+                    if own.bags and not block.bags:
+                        _inherit_separator(job, feature.columns[0], earlier, was[feature.name].columns[0])
                 if feature.table in tables:
                     yield from _inherit_table(own, feature, tables[feature.table])
         blocks += _joined(alone, ["columns", "crosses"])
@@ -195,6 +197,13 @@ def _inherit_bags(own: Job.Embedding, now: spec.FeatureSpec, then: spec.FeatureS
         _copy_fields(own, then.block, ["bags", "weights"])
         own.combiner = then.table_block.combiner
         yield f"{now.name!r} is still read as bags, with the earlier weights"
+
+
+def _inherit_separator(job: Job, column: str, earlier: Job, column_then: str) -> None:
+    """A draft that saw too few lists has not found what separates their ids either."""
+    if own := earlier.input.spellings.get(column_then, Job.Input.Spelling()).bag_separator:
+        job.input.spellings[column].bag_separator = job.input.spellings[column].bag_separator or own
+    job.input.bag_separator = job.input.bag_separator or earlier.input.bag_separator
 
 
 def _inherit_table(own: Job.Embedding, now: spec.FeatureSpec, then: spec.FeatureSpec) -> Iterator[str]:

@@ -1,9 +1,11 @@
 """A run's folder, and the checkpoint in it from which the run is continued, scored or exported."""
 
+import itertools
 import json
 import re
 import secrets
-from collections.abc import Iterator, Mapping
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -12,7 +14,7 @@ from typing import Any
 from google.protobuf import text_format
 
 import torchtpuemb as te
-from torchtpuemb._paths import make_folder, names_in, reaching, remove_file
+from torchtpuemb._paths import AnyPath, make_folder, names_in, reaching, remove_file
 from torchtpuemb.checkpoint.directory import MANIFEST
 from torchtpuemb.jobs.data.dataset import Dataset
 from torchtpuemb.jobs.errors import JobError, blame
@@ -111,12 +113,30 @@ class Run(StoredRun):
         if then != now:
             raise JobError(f"the run was {then}; resume it with the same --data and --test")
 
+    def holdout_seeds(self) -> list[int]:
+        """Those of the files that it trains on. It has none if they are the files' positions."""
+        return json.loads(self._note("holdout seeds") or "[]")
+
+    def holdout_seeds_for(self, paths: Sequence[AnyPath]) -> list[int]:
+        """For a run that starts from this one: a file that both train on keeps its held-out rows.
+
+        Otherwise the model would be scored on rows that it has learnt, and early stopping would keep it.
+        """
+        listed = self._note("data").removeprefix("trained on ").rpartition(" and scored on ")[0]
+        files = re.findall(r"(.+? \([\d,]+ bytes\))(?:, |$)", listed, re.DOTALL)
+        seeds = defaultdict[str, list[int]](list)  # files of several folders may agree in name and size
+        for file, seed in zip(files, self.holdout_seeds() or itertools.count(), strict=False):
+            seeds[file].append(seed)
+        return [own.pop(0) if (own := seeds[_described(path)]) else n for n, path in enumerate(paths)]
+
     def save(self, module: TrainingModule, scoring: Dataset, to_mend: bool) -> None:
         """Replace the checkpoint, and the files that go with it. Every rank must call it."""
         job, history = module.job, module.history
         notes = {"data": _identify(module.data, scoring) + _TO_MEND * to_mend}
         if module.earlier_job:
             notes["earlier job"] = text_format.MessageToString(module.earlier_job)
+        if (seeds := module.data.holdout_seeds) != list(range(len(seeds))):
+            notes["holdout seeds"] = json.dumps(seeds)
         if job.HasField("early_stopping") and history.is_past_best():
             notes["best"] = BEST
         if history.is_constant_best():
@@ -191,8 +211,9 @@ class Run(StoredRun):
 
 def _identify(training: Dataset, scoring: Dataset) -> str:
     """Not by the paths: a pre-empted run may continue on a machine that keeps the files elsewhere."""
-    data, test = (
-        ", ".join(f"{path.name} ({path.stat().st_size:,} bytes)" for path in dataset.paths)
-        for dataset in (training, scoring)
-    )
+    data, test = (", ".join(map(_described, dataset.paths)) for dataset in (training, scoring))
     return f"trained on {data} and scored on {test if scoring.split == 'all' else 'its holdout'}"
+
+
+def _described(path: AnyPath) -> str:
+    return f"{path.name} ({path.stat().st_size:,} bytes)"

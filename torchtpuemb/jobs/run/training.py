@@ -79,7 +79,8 @@ def train(
         job = _with_label_scale(
             job, run.job().label if resume else _measured_label(job, data, data_deal, peers)
         )
-    training, scoring, scored_on = _datasets(job, data, data_deal, test, test_deal)
+    seeds = peers.first(partial(_holdout_seeds, run, start, data))
+    training, scoring, scored_on = _datasets(job, data, data_deal, seeds, test, test_deal)
     training.check(peers)
     scoring.check(peers)
     if resume:
@@ -102,6 +103,13 @@ def _starting(job: Job, run: Run, resume: bool, earlier: Run | None) -> tuple[Jo
     return job, _Start(resume, None if resume else earlier, earlier_job, notes)
 
 
+def _holdout_seeds(run: Run, start: _Start, data: Sequence[AnyPath]) -> list[int]:
+    if start.earlier:
+        return start.earlier.holdout_seeds_for(data)
+    seeds = run.holdout_seeds() if start.resume else []
+    return seeds if len(seeds) == len(data) else []  # other files are refused later
+
+
 def _measured_label(job: Job, data: Sequence[AnyPath], deal: Deal, peers: Peers) -> Job.Label:
     """A label with the center and scale of the files' quantities, unless those are near 1 already."""
     Dataset(job, data, deal=deal).check(peers)
@@ -121,9 +129,14 @@ def _with_label_scale(job: Job, measured: Job.Label) -> Job:
 
 
 def _datasets(
-    job: Job, data: Sequence[AnyPath], data_deal: Deal, test: Sequence[AnyPath], test_deal: Deal
+    job: Job,
+    data: Sequence[AnyPath],
+    data_deal: Deal,
+    seeds: Sequence[int],
+    test: Sequence[AnyPath],
+    test_deal: Deal,
 ) -> tuple[Dataset, Dataset, str]:
-    of_data = partial(Dataset, job, data, deal=data_deal)
+    of_data = partial(Dataset, job, data, deal=data_deal, holdout_seeds=seeds)
     if test:
         return of_data(), Dataset(job, test, deal=test_deal), "test rows"
     if job.holdout:

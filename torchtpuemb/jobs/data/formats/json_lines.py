@@ -14,7 +14,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.json
 
-from torchtpuemb.jobs.data.chunk import Chunk, Source, find_columns
+from torchtpuemb.jobs.data.chunk import Chunk, Source, find_columns, folded
 from torchtpuemb.jobs.data.column import is_list
 from torchtpuemb.jobs.data.formats import streams
 
@@ -31,9 +31,15 @@ def read(source: Source, columns: Sequence[str] | None) -> Iterator[Chunk]:
             numbers = numbers[[bool(line.strip()) for line in block.text.splitlines()]]
         arrays = wanted(table) if table is not None and len(table) == len(numbers) else None
         is_inexact = _may_be_respelled if source.as_written else _may_be_rounded
-        if arrays is None or any(map(is_inexact, arrays.values())):
+        if arrays is None or any(map(is_inexact, arrays.values())) or _wants_object(source, columns, table):
             arrays = wanted(_parse_slowly(source, block))
         yield Chunk(source, numbers, arrays, block.progress)
+
+
+def _wants_object(source: Source, columns: Sequence[str] | None, table: pa.Table) -> bool:
+    """Whether a column that is wanted as it is written holds objects, of which `table` has the keys."""
+    prefixes = tuple(f"{folded(column)}." for column in columns or ()) if source.as_written else ()
+    return bool(prefixes) and any(folded(name).startswith(prefixes) for name in table.column_names)
 
 
 def _parse_quickly(text: bytes) -> pa.Table | None:
@@ -94,27 +100,31 @@ def _parse_slowly(source: Source, block: streams.Block) -> pa.Table:
             row = decoder.decode(line.decode().removeprefix("\ufeff"))
             if not isinstance(row, dict):
                 raise ValueError("it is not in braces")
-            rows.append(dict(_flattened(row)))
+            rows.append(dict(_flattened(row, keeps_objects=source.as_written)))
         except (ValueError, RecursionError) as error:
             reason = re.sub(r": line 1 column (\d+).*", r" at character \1", str(error))
             raise source.error(number, f"each line must be one whole JSON object: {reason}") from None
     names = dict.fromkeys(name for row in rows for name in row)
     if source.as_written:
         return pa.table({n: pa.array([_as_written(row.get(n)) for row in rows], pa.string()) for n in names})
-    return pa.table({name: _array([row.get(name) for row in rows]) for name in names})
+    own = {folded(name): spelling.bag_separator for name, spelling in source.layout.spellings.items()}
+    separators = {name: own.get(folded(name)) or source.layout.bag_separator or "|" for name in names}
+    return pa.table({name: _array([row.get(name) for row in rows], separators[name]) for name in names})
 
 
-def _flattened(row: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+def _flattened(row: dict[str, Any], keeps_objects: bool, prefix: str = "") -> Iterator[tuple[str, Any]]:
     for key, value in row.items():
         if isinstance(value, dict):
-            yield from _flattened(value, f"{prefix}{key}.")
-        else:
+            yield from _flattened(value, keeps_objects, f"{prefix}{key}.")
+        if keeps_objects or not isinstance(value, dict):
             yield prefix + key, value
 
 
-def _array(values: list[Any]) -> pa.Array:
+def _array(values: list[Any], separator: str) -> pa.Array:
+    """A text beside lists is split here, since the texts of a list are single ids."""
     if not any(isinstance(value, list) for value in values):
         return _scalars(values)
+    values = [value.split(separator) if isinstance(value, str) else value for value in values]
     lists = [value if isinstance(value, list) else [value] * (value is not None) for value in values]
     offsets = np.cumsum([0, *map(len, lists)], dtype=np.int32)
     return pa.ListArray.from_arrays(offsets, _scalars([item for items in lists for item in items]))
