@@ -94,3 +94,18 @@ def test_a_pruned_table_is_exported_once_the_pruning_is_permanent():
         te.export(table)
     expected = table(ids)
     assert_close(te.export(prune.remove(table, "weight"))(ids), expected)
+
+
+def test_a_lightning_module_is_exported():
+    class Clicks(pytest.importorskip("lightning").LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.embeddings = te.EmbeddingCollection([te.Table("item", 20, 4)])
+
+        def forward(self, ids):
+            return self.embeddings(ids).concat() @ self.embeddings.tables["item"].weight.T
+
+    module, sizes = Clicks(), [{"item": {0: torch.export.Dim("batch")}}]
+    program = torch.export.export(te.export(module), ({"item": torch.arange(3)},), dynamic_shapes=sizes)
+    for ids in torch.tensor([7]), torch.arange(20):
+        assert_close(program.module()({"item": ids}), module({"item": ids}))

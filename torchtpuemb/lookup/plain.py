@@ -3,8 +3,9 @@
 That is what exported programs run, and what `torch.func`, forward-mode AD and the meta device need.
 """
 
+import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, cast
 
 import torch
@@ -14,35 +15,107 @@ from torch.nn import functional
 from torchtpuemb import _torch
 from torchtpuemb.config import Feature
 from torchtpuemb.plan import combiners
+from torchtpuemb.plan.inputs import as_bags
 from torchtpuemb.table import Quantization
 
+LookedUp = tuple[Tensor, Callable[[], Tensor]]
 
-def look_up_feature(weight: Tensor, feature: Feature, combiner: str, given: Any) -> tuple[Tensor, Tensor]:
-    """A feature's vectors, and where they come from at least one id."""
+
+class Rows:
+    """A table's rows, read by operations that every transform of torch supports.
+
+    Subclasses read faster, or from fewer bytes. Bag `b` is `ids[offsets[b]:offsets[b + 1]]`.
+    """
+
+    def __init__(self, stored: Tensor) -> None:
+        self.stored, self.dim, self.dtype = stored, stored.shape[1], stored.dtype
+
+    def vectors(self, ids: Tensor) -> Tensor:
+        return functional.embedding(ids, self.stored)
+
+    def sums(self, ids: Tensor, offsets: Tensor, size: int | None, weights: Tensor | None) -> Tensor:
+        """Each bag's weighted sum. `size` is that of all bags, if known. Boolean weights mark real ids."""
+        vectors = self.vectors(ids)
+        return self.totals(vectors if weights is None else vectors * weights[:, None], offsets)
+
+    def maxima(self, ids: Tensor, offsets: Tensor, padding_id: int | None) -> Tensor:
+        options: Any = {"padding_idx": padding_id, "include_last_offset": True}
+        return functional.embedding_bag(ids, self.stored, offsets, mode="max", **options)
+
+    def totals(self, terms: Tensor, offsets: Tensor) -> Tensor:
+        """Each bag's sum of `terms`, which has a vector for each id."""
+        bags = torch.searchsorted(offsets, positions(terms), right=True) - 1
+        return bag_sums(terms, bags, offsets.shape[0] - 1)
+
+    def may_weigh_by_zero(self) -> bool:
+        """Whether row 0, which is read in place of padding, is known to be finite."""
+        return False
+
+
+def look_up_feature(rows: Rows, feature: Feature, combiner: str, given: Any) -> LookedUp:
+    """A feature's vectors, and a function that says where they come from at least one id."""
     values, offsets, weights = unpack_bags(given)
+    padding_id = feature.padding_id
     if not feature.combine:
-        is_real = is_real_id(values, feature.padding_id)
-        return _vectors(weight, values, is_real), is_real
-    ids, offsets, shape = _ragged(values, offsets)
-    is_real = is_real_id(ids, feature.padding_id)
+        mask = functools.partial(is_real_id, values, padding_id)
+        return rows.vectors(values) if padding_id is None else _vectors(rows, values, mask()), mask
+    ids, offsets, shape, size = _ragged(values, offsets)
     shape = [-1, *feature.bags_per_example] if feature.bags_per_example else shape
-    if feature.max_sequence_length:
-        ids, is_real = (
-            flat.reshape(*shape, feature.max_sequence_length)
-            for flat in _sequences(feature, ids, is_real, offsets)
-        )
-        return _vectors(weight, ids, is_real), is_real
+    if length := feature.max_sequence_length:
+        sequences = _sequences(feature, ids, is_real_id(ids, padding_id), offsets)
+        ids, is_real = (flat.reshape(*shape, length) for flat in sequences)
+        return _vectors(rows, ids, is_real), lambda: is_real
 
-    bags = torch.searchsorted(offsets, torch.arange(ids.shape[0], device=ids.device), right=True) - 1
-    count = offsets.shape[0] - 1
     if combiner == "max":
-        options = {"padding_idx": feature.padding_id, "include_last_offset": True}
-        vectors = functional.embedding_bag(ids, weight, offsets, mode="max", **options)  # type: ignore[arg-type]
+        vectors = rows.maxima(ids, offsets, padding_id)
+    elif weights is None and padding_id is None:
+        vectors = _of_equal_weights(
+            rows.sums(ids, offsets, size, None), offsets, size, combiners.CODES[combiner]
+        )
     else:
-        weights = (is_real if weights is None else weights.reshape(-1) * is_real).to(weight.dtype)
-        vectors = combined(_vectors(weight, ids, is_real), weights, bags, count, combiner)
-    has_ids = bag_sums(is_real.long()[:, None], bags, count).reshape(shape) > 0
-    return vectors.reshape(*shape, weight.shape[1]), has_ids
+        weights = None if weights is None else weights.reshape(ids.shape).to(rows.dtype)
+        vectors = _weighted(rows, ids, offsets, size, weights, padding_id, combiners.CODES[combiner])
+
+    def has_ids() -> Tensor:
+        return _real_before(is_real_id(ids, padding_id))[offsets].diff().reshape(shape) > 0
+
+    return vectors.reshape(*shape, rows.dim) if len(shape) > 1 else vectors, has_ids
+
+
+def _of_equal_weights(sums: Tensor, offsets: Tensor, size: int | None, code: int) -> Tensor:
+    """The combined vectors of bags that have neither weights nor padding."""
+    if code == combiners.SUM or (type(size) is int and size < 2):
+        return sums
+    if type(size) is int:  # and not a size that a trace leaves open
+        return sums / combiners.divisor(code, size, math.sqrt)
+    return sums / combiners.divisor(code, offsets.diff().clamp(min=1).to(sums.dtype)[:, None], torch.sqrt)
+
+
+def _weighted(
+    rows: Rows,
+    ids: Tensor,
+    offsets: Tensor,
+    size: int | None,
+    weights: Any,
+    padding_id: int | None,
+    code: int,
+) -> Tensor:
+    if padding_id is None:
+        sums = rows.sums(ids, offsets, size, weights)
+    else:
+        is_real = is_real_id(ids, padding_id)
+        weights = is_real if weights is None else torch.where(is_real, weights, 0)
+        if rows.may_weigh_by_zero():
+            sums = rows.sums(ids * is_real, offsets, size, weights)
+        else:
+            sums = rows.totals(_vectors(rows, ids, is_real) * weights[:, None], offsets)
+    if code == combiners.SUM:
+        return sums
+    return _divided(sums, rows.totals(combiners.term(code, weights.to(sums.dtype)[:, None]), offsets), code)
+
+
+def positions(values: Tensor) -> Tensor:
+    return torch.arange(values.shape[0], device=values.device)
 
 
 def bag_sums(vectors: Tensor, bags: Tensor, count: int) -> Tensor:
@@ -56,7 +129,10 @@ def combined(vectors: Tensor, weights: Tensor, bags: Tensor, count: int, combine
     sums = bag_sums(vectors * weights, bags, count)
     if code == combiners.SUM:
         return sums
-    total = bag_sums(combiners.term(code, weights), bags, count)
+    return _divided(sums, bag_sums(combiners.term(code, weights), bags, count), code)
+
+
+def _divided(sums: Tensor, total: Tensor, code: int) -> Tensor:
     return torch.where(
         total == 0, 0, sums / combiners.divisor(code, torch.where(total == 0, 1, total), torch.sqrt)
     )
@@ -71,34 +147,42 @@ def quantized(values: Tensor, quantization: Quantization) -> Tensor:
 
 def unpack_bags(given: Any) -> tuple[Tensor, Tensor | None, Tensor | None]:
     """Values, offsets and weights, of a tensor, a tuple or `Bags`."""
-    if isinstance(given, Tensor):
+    if isinstance(given, Tensor) and not given.is_nested:
         return given, None, None
     if isinstance(given, Sequence):
         values, offsets, weights = (*given, None, None)[:3]
         return cast(Tensor, values), offsets, weights
-    return given.values, given.offsets, given.weights
+    bags: Any = as_bags(given)
+    return bags.values, bags.offsets, bags.weights
 
 
 def is_real_id(ids: Tensor, padding_id: int | None) -> Tensor:
     return torch.ones_like(ids, dtype=torch.bool) if padding_id is None else ids != padding_id
 
 
-def _ragged(values: Tensor, offsets: Tensor | None) -> tuple[Tensor, Tensor, Sequence[int]]:
-    """Flat ids, their offsets, and the shape of the bags."""
+def _ragged(values: Tensor, offsets: Tensor | None) -> tuple[Tensor, Tensor, Sequence[int], int | None]:
+    """Flat ids, their offsets, the shape of the bags, and their size if they have one."""
     if offsets is not None:
-        return values, offsets, [offsets.shape[0] - 1]
-    shape, size = (values.shape, 1) if values.dim() == 1 else (values.shape[:-1], values.shape[-1])
-    return values.reshape(-1), torch.arange(math.prod(shape) + 1, device=values.device) * size, shape
+        return values, offsets, [offsets.shape[0] - 1], None
+    if values.dim() == 1:
+        return values, torch.arange(values.shape[0] + 1, device=values.device), values.shape, 1
+    shape, size = values.shape[:-1], values.shape[-1]
+    return values.reshape(-1), torch.arange(math.prod(shape) + 1, device=values.device) * size, shape, size
 
 
-def _vectors(weight: Tensor, ids: Tensor, is_real: Tensor) -> Tensor:
-    return torch.where(is_real[..., None], functional.embedding(ids * is_real, weight), 0)
+def _vectors(rows: Rows, ids: Tensor, is_real: Tensor) -> Tensor:
+    return torch.where(is_real[..., None], rows.vectors(ids * is_real), 0)
+
+
+def _real_before(is_real: Tensor) -> Tensor:
+    """How many real ids come before each position, and before the end."""
+    return functional.pad(is_real.cumsum(0), (1, 0))
 
 
 def _sequences(feature: Feature, ids: Tensor, is_real: Tensor, offsets: Tensor) -> tuple[Tensor, Tensor]:
     """`[B, max_sequence_length]` ids, with the padding squeezed out, and which of them are real."""
     length = feature.max_sequence_length or 0
-    seen = functional.pad(is_real.cumsum(0), (1, 0))  # real ids before each position
+    seen = _real_before(is_real)
     first, last = seen[offsets[:-1], None], seen[offsets[1:], None]
     if feature.keep is None:
         message = f"feature {feature.name!r}: a sequence is longer than max_sequence_length, {length}"

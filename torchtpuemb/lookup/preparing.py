@@ -79,13 +79,13 @@ class Preparer:
     def __init__(self, cohorts: Sequence[CohortSpec]) -> None:
         self._cohorts = cohorts
         self.names = dict.fromkeys(bound.feature.name for cohort in cohorts for bound in cohort.features)
-        self._description = repr(list(cohorts))
+        self.description = repr(list(cohorts))
 
     def __call__(self, batch: Mapping[str, Any]) -> "Prepared":
         plans = self.plans(batch := inputs.by_feature(batch), learn_weights=True)
         if any(planned.learned for planned in plans):  # it has to be planned inside the autograd graph
             return Prepared(_own_copy(batch, []), [], description="")
-        return Prepared(_own_copy(batch, plans), list(map(self._work_ahead, plans)), self._description)
+        return Prepared(_own_copy(batch, plans), list(map(self._work_ahead, plans)), self.description)
 
     def _work_ahead(self, planned: CohortPlan) -> CohortPlan:
         if planned.is_composed or any(bound.length == ANY_KEY for bound in planned.features):
@@ -96,7 +96,7 @@ class Preparer:
 
     def plans(self, batch: Any, learn_weights: bool) -> list[CohortPlan]:
         """The plans of a batch, or those of one that has been prepared."""
-        if isinstance(batch, Prepared) and batch.description == self._description:
+        if isinstance(batch, Prepared) and batch.description == self.description:
             return batch.plans
         batch, plans = read_batch(batch, self.names), []
         for number, cohort in enumerate(self._cohorts):

@@ -41,11 +41,11 @@ def look_up_plainly(
             )
         ]
         vectors, masks[bound.feature.name] = plain.look_up_feature(
-            weight, bound.feature, bound.combiner, tensors
+            plain.Rows(weight), bound.feature, bound.combiner, tensors
         )
         outputs.append(vectors.to(device, half or vectors.dtype))
     columns = {name: Column(number, 0, 1) for number, name in enumerate(masks)}
-    return Embeddings(combined_features(features), outputs, columns, masks.__getitem__)
+    return Embeddings(combined_features(features), outputs, columns, lambda name: masks[name]())
 
 
 def _check_needs_no_host(member: TableInUse, options: BagOptions) -> None:

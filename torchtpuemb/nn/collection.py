@@ -1,7 +1,7 @@
 """Many tables and features behind one call."""
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Self
 
 import torch
@@ -10,7 +10,7 @@ from torchtpuemb._threading import Lock
 from torchtpuemb.config import Combiner, Feature, KeyedTable, Table
 from torchtpuemb.init import Start
 from torchtpuemb.lookup.output import Embeddings
-from torchtpuemb.lookup.preparing import Prepared, Preparer
+from torchtpuemb.lookup.preparing import Prepared
 from torchtpuemb.nn import configuration
 from torchtpuemb.nn.holder import Holder
 from torchtpuemb.nn.homes import Home, empty_weights
@@ -67,9 +67,16 @@ class EmbeddingCollection(TableModule):
         """Look up any of the features. Each is given as `[B]` ids, `[B, K]` ids, or `Bags`."""
         return self._look_up(lambda: batch)
 
-    def preparer(self) -> Preparer:
-        """A function that does the host's share of a lookup ahead of time, in a thread or a worker."""
-        return self._cohorts().preparer
+    def preparer(self) -> Callable[..., Prepared]:
+        """A function that does the host's share of a lookup ahead of time, in a thread or a worker.
+
+        It takes what `forward` does, and the module takes its result in place of that. A subclass's own
+        `forward` is rehearsed to find its ids, unless the subclass has its own `preparer` too.
+        """
+        kind = type(self)
+        if kind.forward is EmbeddingCollection.forward or kind.preparer is not EmbeddingCollection.preparer:
+            return self._cohorts().preparer
+        return super().preparer()
 
     @classmethod
     def from_proto(

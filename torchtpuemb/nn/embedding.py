@@ -154,7 +154,10 @@ class EmbeddingBag(_OneTable, nn.EmbeddingBag):
     def forward(
         self, input: Tensor | Bags, offsets: Tensor | None = None, per_sample_weights: Tensor | None = None
     ) -> Tensor:
-        return self._look_up(lambda: {"input": self._bags(input, offsets, per_sample_weights)})["input"]
+        return self._combine(input, offsets, per_sample_weights)
+
+    def _combine(self, input: Any, offsets: Tensor | None, weights: Tensor | None) -> Tensor:
+        return self._look_up(lambda: {"input": self._bags(input, offsets, weights)})["input"]
 
     def _bags(self, input: Any, offsets: Tensor | None, weights: Tensor | None) -> Any:
         if offsets is weights is None and type(input) is Tensor and input.dim() > 1 and not input.is_nested:

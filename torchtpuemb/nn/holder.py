@@ -35,6 +35,7 @@ class Holder(nn.Module):
     _half: torch.dtype | None = None  # the type of its outputs, in a half-precision model
     _loaded_rounding: int | None = None  # until `load_state_dict(assign=True)` has stored the rows anew
     _outputs: OutputDevice | None = None  # where its vectors go, if that need not be where its rows are
+    _is_exported = False  # the export of a user's subclass derives from this class, but holds no table
 
     def in_use(self, weight: Tensor) -> TableInUse:
         return TableInUse(self._table, weight, None, self._half, self._output_device(weight), self._exchange)
@@ -83,12 +84,16 @@ class Holder(nn.Module):
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)
+        if self._is_exported:
+            return
         if quantization := self._table.settings.quantization:
             destination[prefix + QUANTIZATION] = torch.tensor(quantization, dtype=torch.float64, device="cpu")
         if (span := half_span_of(self._table.weight)) is not None:
             destination[prefix + ROUNDING] = torch.tensor(span.rounding_state, device="cpu")
 
     def _load_from_state_dict(self, state_dict: Any, prefix: str, *args: Any) -> None:
+        if self._is_exported:
+            return super()._load_from_state_dict(state_dict, prefix, *args)
         # Torch has made a copy of the dict.
         quantization, rounding = (state_dict.pop(prefix + key, None) for key in (QUANTIZATION, ROUNDING))
         given, span = state_dict.get(f"{prefix}weight"), half_span_of(self._table.weight)

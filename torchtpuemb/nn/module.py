@@ -15,9 +15,12 @@ from torchtpuemb.distributed.exchange import Exchange
 from torchtpuemb.lookup import pipeline
 from torchtpuemb.lookup.cohort import BagOptions, Cohorts
 from torchtpuemb.lookup.output import Embeddings
+from torchtpuemb.lookup.preparing import Prepared
+from torchtpuemb.lookup.rehearsed import as_planned, takes_rehearsed
 from torchtpuemb.lookup.transformed import look_up_plainly
 from torchtpuemb.nn.holder import Holder, convert_weights, restack
 from torchtpuemb.nn.homes import table_dtype
+from torchtpuemb.nn.rehearsal import Rehearsal
 from torchtpuemb.nn.report import Report, describe
 from torchtpuemb.plan.planner import BoundFeature
 from torchtpuemb.stock_optimizers import watch_stock_optimizers
@@ -30,6 +33,18 @@ class TableModule(nn.Module, ABC):
     _exchange: Exchange
     _sorted: Cohorts | None = None
     _number = 0  # tells the ranks which sharded module another is calling
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        owner = next(one for one in cls.__mro__ if "forward" in vars(one))
+        if owner is cls or not (owner is nn.Module or issubclass(owner, TableModule)):  # it may be a mixin's
+            cls.forward = takes_rehearsed(cls.forward)
+
+    @classmethod
+    def __subclasshook__(cls, other: type) -> bool:
+        """The export of a user's subclass derives from it, but is none of our modules: it trains no table."""
+        is_ours = cls.__module__.startswith("torchtpuemb.nn.")
+        return False if is_ours and getattr(other, "_is_exported", False) else NotImplemented
 
     @abstractmethod
     def _holders(self) -> Sequence[Holder]: ...
@@ -90,9 +105,18 @@ class TableModule(nn.Module, ABC):
                 "trace te.export(model)"
             )
         if not _torch.is_transforming() and (cohorts := self._cohorts())[0].backend.holds_values:
+            read_batch = as_planned(read_batch, cohorts.preparer.description)
             return pipeline.look_up(cohorts, read_batch, self._number, self.training)
         tables = [holder.in_use(holder.weight) for holder in self._holders()]
         return look_up_plainly(tables, self._features(), self._options(), read_batch())
+
+    def preparer(self) -> Callable[..., Prepared]:
+        """A function that does the host's share of a lookup ahead of time, in a thread or a worker.
+
+        It takes what `forward` does, and the module takes its result in place of that.
+        """
+        ours = [module for module in self.modules() if isinstance(module, TableModule)]
+        return Rehearsal(self, {module: module._cohorts() for module in ours})
 
     def describe(self, shards: int | None = None, *, tpu_layout: bool = False) -> Report:
         """Sizes of the tables and their slots, and counts from the latest lookup. It never communicates.

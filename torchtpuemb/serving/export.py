@@ -1,95 +1,144 @@
 """A copy of a model for serving, in which every lookup is made of ordinary torch operations."""
 
 import copy
+from collections.abc import Mapping
 from typing import Any
 
-import torch
-from torch import Tensor, nn
+from torch import nn
+from torch.nn.utils import parametrize
 
-from torchtpuemb.lookup.plain import quantized
+from torchtpuemb import _torch
+from torchtpuemb.config import check_choice
 from torchtpuemb.nn.collection import EmbeddingCollection
 from torchtpuemb.nn.embedding import Embedding, EmbeddingBag
 from torchtpuemb.nn.holder import Holder
 from torchtpuemb.nn.module import TableModule
-from torchtpuemb.serving.lookups import ServingBag, ServingCollection
+from torchtpuemb.serving import lookups
+from torchtpuemb.serving.formats import FORMATS, Quantize
+from torchtpuemb.serving.packing import Packer
+from torchtpuemb.serving.tables import ServingTable, ServingTables
+from torchtpuemb.serving.tracing import OwnForward
 from torchtpuemb.transfer import catalog
-from torchtpuemb.transfer.rows import retrieve_all
+
+# Attributes that only training needs. We register a hook on loads.
+_FOR_TRAINING = {"_table", "_exchange", "_sorted", "_number", "_outputs", "_load_state_dict_post_hooks"}
+# A subclass that defines no more than these is served as its parent is.
+_FOR_BUILDING = {"reset_parameters", "extra_repr", "_abc_impl"}
+_STOCK: dict[type, type] = {EmbeddingBag: nn.EmbeddingBag, Embedding: nn.Embedding}
 
 
-def export(model: nn.Module) -> nn.Module:
+def export(model: nn.Module, *, quantize: Quantize | None = None) -> nn.Module:
     """A frozen CPU copy of `model`, in evaluation mode, that `torch.export` can trace.
 
-    The program that `torch.export.save` then writes runs without this library. If tables are sharded over
-    processes, every rank must call it, and each gets them whole.
+    The program that is then saved runs without this library. If tables are sharded over processes, every rank
+    must call it, and each gets them whole.
+
+    Args:
+        quantize: Store the tables as "float16", or as "int8" or "int4" with a scale and a bias for each row.
+            Lookups still give float32. No float32 copy of a table is made on the way.
     """
-    while child := catalog.wrapped_child(model):
-        model = getattr(model, child)
-    values = retrieve_all(model)
-    # `deepcopy` takes what its memo holds in place of a copy.
-    memo: dict[int, Any] = {}
-    for table in (tables := catalog.tables_of(model)):
+    check_choice("te.export", "quantize", quantize, list(FORMATS))
+    packer, tables = Packer(model := _unwrapped(model), quantize), catalog.tables_of(model)
+    of_dense_layers = {
+        id(parameter)
+        for module in model.modules()
+        if not isinstance(module, Holder | parametrize.ParametrizationList)
+        for parameter in module.parameters(recurse=False)
+    }
+    for table in tables:
         if "weight" in vars(table.holder):  # a hook sets it at each lookup, so it may be out of date
             raise ValueError(f"{table} is pruned; call torch.nn.utils.prune.remove on it before the export")
-        memo[id(table.weight)] = nn.Parameter(values.pop(table.name)[catalog.WEIGHTS], requires_grad=False)
-    rows = {table.holder: memo[id(table.weight)] for table in tables}
-    for module in model.modules():
-        if isinstance(module, TableModule):
-            memo[id(module)] = _served(module, rows, is_whole_model=module is model)
-    return copy.deepcopy(model, memo).cpu().requires_grad_(False).eval()
+        if id(table.weight) in of_dense_layers:
+            packer.keep_whole(table)
 
+    modules = [module for module in model.modules() if isinstance(module, TableModule)]
+    read = {holder for module in modules for holder in _holders_read(module)}
+    served_tables = {
+        holder: ServingTable(holder._table.config, packer.packed(table), holder._half or table.weight.dtype)
+        for table in tables
+        if (holder := table.holder) in read
+    }
 
-def _as_looked_up(module: Any, holder: Holder, plain: nn.Parameter) -> nn.Parameter:
-    """The table's rows as a lookup would give them: renormalized and quantized."""
-    rows: Tensor = plain
-    if (max_norm := getattr(module, "max_norm", None)) is not None:
-        rows = rows.renorm(module.norm_type, 0, max_norm)
-    if quantization := holder._table.settings.quantization:
-        rows = quantized(rows, quantization)
-    return plain if rows is plain else nn.Parameter(rows, requires_grad=False)
-
-
-def _served(module: Any, rows: dict[Holder, nn.Parameter], is_whole_model: bool) -> nn.Module:
-    weights = [_as_looked_up(module, holder, rows[holder]) for holder in module._holders()]
-    forward, served = type(module).forward, nn.Module()
-    if forward is EmbeddingCollection.forward:
-        combiners = {name: table.config.combiner for name, table in module.tables.items()}
-        by_name, keys = dict(zip(combiners, weights, strict=True)), {}
-        for name, table in module.tables.items():
-            if table._table.keys:
-                keys[name], order = table.keys().sort()
-                by_name[name] = nn.Parameter(nn.functional.pad(by_name[name][order], (0, 0, 0, 1)), False)
-        served = ServingCollection(by_name, combiners, module.features, is_whole_model, keys)
-    elif forward is Embedding.forward:
-        served = nn.Embedding.from_pretrained(weights[0], padding_idx=module.padding_idx)
-    elif forward is EmbeddingBag.forward:
-        options = {name: getattr(module, name) for name in ("mode", "padding_idx", "include_last_offset")}
-        served = (nn.EmbeddingBag.from_pretrained if module.mode == "max" else ServingBag)(
-            weights[0], **options
-        )
-    else:
-        raise TypeError(
-            f"cannot export {type(module).__name__}, which has a forward() of its own; "
-            "make it a module that contains the table"
-        )
-    if isinstance(module, EmbeddingCollection):
-        halves = {name: module.tables[feature.table]._half for name, feature in module.features.items()}
-    else:
-        halves = {"input": module._half}
-    if any(halves.values()):
-        served.register_forward_hook(_Cast(halves))
+    # `deepcopy` takes what its memo holds in place of a copy.
+    memo: dict[int, Any] = dict(packer.parameters)
+    for module in modules:
+        memo[id(module)] = _empty_twin(module, served_tables)
+        if isinstance(module, EmbeddingCollection):
+            own = {name: served_tables.get(holder) for name, holder in module.tables.items()}
+            memo |= {id(holder): own[name] for name, holder in module.tables.items()}
+            memo[id(module.tables)] = ServingTables(own, module.features)
+    for module in modules:
+        _fill(memo[id(module)], module, memo)
+        if isinstance(module, Holder):
+            _give_rows(memo[id(module)], served_tables[module], memo)
+    served = copy.deepcopy(model, memo)
+    served.cpu().requires_grad_(False).eval()
+    _set_forwards(served, [memo[id(module)] for module in modules])
     return served
 
 
-class _Cast:
-    """A hook that casts the vectors of a half-precision model, whose tables are float32."""
+def _unwrapped(model: nn.Module) -> nn.Module:
+    while isinstance(model, nn.Module) and (child := catalog.wrapped_child(model)):
+        model = getattr(model, child)
+    return model
 
-    def __init__(self, halves: dict[str, torch.dtype | None]) -> None:
-        self._halves = halves  # by feature
 
-    def __call__(self, _module: nn.Module, _inputs: Any, output: Any) -> Any:
-        if isinstance(output, Tensor):
-            return output.to(self._halves["input"])
-        output.update(
-            {name: vectors.to(self._halves[name] or vectors.dtype) for name, vectors in output.items()}
-        )
-        return output
+def _own_class(module: nn.Module) -> type | None:
+    """The module's class, if it is a subclass of ours that may do more with the tables than look ids up."""
+    kind = parametrize.type_before_parametrizations(module)
+    own = set(kind.__mro__) - set(lookups.base_of(kind).__mro__)
+    names = {name for one in own for name in vars(one) if name == "__call__" or not name.startswith("__")}
+    return kind if names - _FOR_BUILDING else None
+
+
+def _holders_read(module: TableModule) -> list[Holder]:
+    if isinstance(module, EmbeddingCollection) and not _own_class(module):
+        return [module.tables[feature.table] for feature in module.features.values()]
+    return list(module._holders())
+
+
+def _empty_twin(module: Any, tables: Mapping[Holder, ServingTable]) -> nn.Module:
+    base = lookups.base_of(type(module))
+    kind: Any = lookups.SERVING[base]
+    if subclass := _own_class(module):
+        kind = lookups.serving_class(subclass)
+    elif base in _STOCK and getattr(module, "mode", None) != "sqrtn":
+        table = tables[module]
+        kind = _STOCK[base] if table.quantize is None and table.dtype is table.stored.dtype else kind
+    nn.Module.__init__(twin := object.__new__(kind))
+    return twin
+
+
+def _fill(twin: nn.Module, module: nn.Module, memo: dict[int, Any]) -> None:
+    """Copy all of a module but its tables: its settings and hooks, and what a subclass has added."""
+    state = {name: value for name, value in module.__dict__.items() if name not in _FOR_TRAINING}
+    parameters = dict(_torch.own_parameters(module))
+    children = dict(state["_modules"])
+    for name in children.pop("parametrizations", ()):
+        if not (name == "weight" and isinstance(module, Holder)):
+            parameters[name] = nn.Parameter(getattr(module, name).detach(), requires_grad=False)
+    if isinstance(module, Holder):
+        parameters.pop("weight", None)
+        state["max_norm"] = None  # the rows have been renormalized
+    state |= {"_parameters": parameters, "_modules": children, "_compiled_call_impl": None}
+    twin.__dict__.update(copy.deepcopy(state, memo))
+
+
+def _give_rows(twin: nn.Module, table: ServingTable, memo: dict[int, Any]) -> None:
+    if isinstance(twin, lookups.ServingLoneTable):
+        twin._serving_table = table
+    else:
+        is_parameter = isinstance(table.stored, nn.Parameter)
+        weight = table.stored if is_parameter else nn.Parameter(table.stored, requires_grad=False)
+        twin.weight = memo.setdefault(id(table.stored), weight)
+
+
+def _set_forwards(served: nn.Module, twins: list[nn.Module]) -> None:
+    """Give an `OwnForward` to each module that may look up ragged bags, itself or through its children."""
+    with_bags = {twin for twin in twins if not isinstance(twin, nn.Embedding | lookups.ServingEmbedding)}
+    has_collection = any(isinstance(twin, lookups.ServingCollection) for twin in twins)
+    for module in served.modules():
+        has_forward = type(module).forward is not nn.Module.forward and "forward" not in vars(module)
+        if has_forward and not with_bags.isdisjoint(module.modules()):
+            function = lookups.forward_of_stock_bag if type(module) is nn.EmbeddingBag else None
+            OwnForward(module, function, is_root=has_collection and module is served)

@@ -1,64 +1,25 @@
 """The modules of an exported model, which `torch.export` traces with sizes left open."""
 
-import dataclasses
-from collections.abc import Mapping, Sequence
+import functools
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from torchtpuemb.bags import Bags
 from torchtpuemb.config import Feature
-from torchtpuemb.lookup.plain import is_real_id, look_up_feature, unpack_bags
-
-
-class ServingKeys(nn.Module):
-    """A keyed table's map. Its rows are in the order of the sorted keys, and end in one of zeros."""
-
-    keys: Tensor
-
-    def __init__(self, sorted_keys: Tensor) -> None:
-        super().__init__()
-        self.register_buffer("keys", torch.cat([sorted_keys, sorted_keys.new_tensor([2**63 - 1])]))
-
-    def forward(self, feature: Feature, given: Any) -> tuple[Feature, Any]:
-        """The same feature and bags, in rows."""
-        values, offsets, weights = unpack_bags(given)
-        values = values.long().contiguous()
-        rows = torch.searchsorted(self.keys, values)
-        rows = torch.where(self.keys[rows] == values, rows, self.keys.shape[0] - 1)
-        rows = torch.where(is_real_id(values, feature.padding_id), rows, -1)
-        return dataclasses.replace(feature, padding_id=-1), (rows, offsets, weights)
-
-
-class ServingBag(nn.Module):
-    """`te.EmbeddingBag` in the modes that take weights."""
-
-    def __init__(
-        self, weight: nn.Parameter, mode: str, padding_idx: int | None, include_last_offset: bool
-    ) -> None:
-        super().__init__()
-        self.weight, self.mode, self.include_last_offset = weight, mode, include_last_offset
-        self.num_embeddings, self.embedding_dim = weight.shape
-        self._feature = Feature("input", "weight", padding_id=padding_idx)
-
-    def forward(
-        self, input: Any, offsets: Tensor | None = None, per_sample_weights: Tensor | None = None
-    ) -> Tensor:
-        values, own_offsets, weights = unpack_bags(input)
-        if offsets is not None and not self.include_last_offset:
-            offsets = torch.cat([offsets, offsets.new_full((1,), values.shape[0])])
-        bags = (
-            values,
-            own_offsets if offsets is None else offsets,
-            weights if per_sample_weights is None else per_sample_weights,
-        )
-        return look_up_feature(self.weight, self._feature, self.mode, bags)[0]
+from torchtpuemb.lookup.plain import LookedUp, Rows, look_up_feature, unpack_bags
+from torchtpuemb.lookup.preparing import read_batch
+from torchtpuemb.nn.collection import EmbeddingCollection
+from torchtpuemb.nn.embedding import Embedding, EmbeddingBag
+from torchtpuemb.serving.tables import ServingTable, ServingTables
 
 
 class ServingOutput(dict[str, Tensor]):
     """`te.Embeddings`, for the code of the model around a collection."""
 
-    def __init__(self, results: Mapping[str, tuple[Tensor, Tensor]], combined: Sequence[str]) -> None:
+    def __init__(self, results: Mapping[str, LookedUp], combined: Sequence[str]) -> None:
         super().__init__({name: vectors for name, (vectors, _) in results.items()})
         self._results, self._combined = results, combined
 
@@ -66,31 +27,145 @@ class ServingOutput(dict[str, Tensor]):
         return torch.cat([self[name].flatten(1) for name in self._combined], dim=1)
 
     def mask(self, name: str) -> Tensor:
-        return self._results[name][1]
+        return self._results[name][1]()
 
 
-class ServingCollection(nn.Module):
+# For torch.fx each of these is one step, as the lookup of a stock bag is.
+
+
+@torch.fx.wrap
+def _look_up_features(tables: ServingTables, batch: Any) -> ServingOutput:
+    features = tables.features
+    results = dict(tables.look_up(read_batch(batch, features)))
+    return ServingOutput(results, [name for name, feature in features.items() if feature.is_combined])
+
+
+@torch.fx.wrap
+def _look_up_bags(table: ServingTable, mode: str, padding_idx: int | None, has_end: bool, *given: Any) -> Any:
+    return table.look_up(Feature("input", "weight", padding_id=padding_idx), mode, _bags(has_end, *given))[0]
+
+
+@torch.fx.wrap
+def _look_up_vectors(table: ServingTable, ids: Any) -> Any:
+    values, offsets, _ = unpack_bags(ids)
+    vectors, _ = table.look_up(Feature("input", "weight", combine=False), "sum", values)
+    return vectors if offsets is None else torch.nested.nested_tensor_from_jagged(vectors, offsets)
+
+
+def _bags(has_end: bool, input: Any, offsets: Tensor | None, weights: Tensor | None) -> Any:
+    """Values, offsets and weights, from the arguments of a bag's `forward`."""
+    values, own_offsets, own_weights = unpack_bags(input)
+    if offsets is not None and not has_end:
+        offsets = torch.cat([offsets, offsets.new_full((1,), values.shape[0])])
+    weights = own_weights if weights is None else unpack_bags(weights)[0]
+    return values, own_offsets if offsets is None else offsets, weights
+
+
+def _as_tuple(given: Any) -> Any:
+    """What torch.fx can record in place of `Bags`."""
+    return unpack_bags(given) if isinstance(given, Bags) else given
+
+
+def forward_of_stock_bag(
+    bag: nn.EmbeddingBag,
+    input: Any,
+    offsets: Tensor | None = None,
+    per_sample_weights: Tensor | None = None,
+) -> Tensor:
+    """Torch's `forward`, and ours for the arguments that only `te.EmbeddingBag` takes."""
+    is_plain = isinstance(input, Tensor) and input.dim() < 3
+    if is_plain and (per_sample_weights is None or bag.mode == "sum"):
+        weights = None if per_sample_weights is None else per_sample_weights.to(bag.weight.dtype)
+        return nn.EmbeddingBag.forward(bag, input, offsets, weights)
+    bags = _bags(bag.include_last_offset, input, offsets, per_sample_weights)
+    feature = Feature("input", "weight", padding_id=bag.padding_idx)
+    return look_up_feature(Rows(bag.weight), feature, bag.mode, bags)[0]
+
+
+class ServingModule(nn.Module):
+    """What replaces a `TableModule`. In the copy of a subclass, it comes between that and our class.
+
+    So it has the methods that our `forward` calls.
+    """
+
+    _is_exported = True
+
+    def _holders(self) -> Sequence[Any]:
+        return ()
+
+
+class ServingCollection(ServingModule):
     """`te.EmbeddingCollection`. A ragged feature is `(values, offsets)` or `(values, offsets, weights)`."""
 
-    def __init__(
-        self, weights: Mapping[str, nn.Parameter], combiners: Mapping[str, str],
-        features: Mapping[str, Feature], is_whole_model: bool, keys: Mapping[str, Tensor],
-    ) -> None:  # fmt: skip
-        super().__init__()
-        self.weights, self.features = nn.ParameterList(weights.values()), dict(features)
-        self._numbers = {name: number for number, name in enumerate(weights)}
-        self._combiners, self._is_whole_model = combiners, is_whole_model
-        self.maps = nn.ModuleDict({str(self._numbers[name]): ServingKeys(own) for name, own in keys.items()})
+    tables: ServingTables
 
-    def _read(self, feature: Feature, given: Any) -> tuple[Tensor, Tensor]:
-        number = self._numbers[feature.table]
-        if str(number) in self.maps:
-            feature, given = self.maps[str(number)](feature, given)
-        return look_up_feature(self.weights[number], feature, self._combiners[feature.table], given)
+    def forward(self, batch: Mapping[str, Any]) -> ServingOutput:
+        return self._look_up(lambda: batch)
 
-    def forward(self, batch: Mapping[str, Any]) -> dict[str, Tensor]:
-        if unknown := [name for name in batch if name not in self.features]:
-            raise KeyError(f"unknown feature {unknown[0]!r}; the features are {list(self.features)}")
-        results = {name: self._read(f, batch[name]) for name, f in self.features.items() if name in batch}
-        output = ServingOutput(results, [name for name, f in self.features.items() if f.is_combined])
-        return dict(output) if self._is_whole_model else output  # a program returns only torch's own types
+    def _look_up(self, read: Callable[[], Any]) -> ServingOutput:
+        if type(batch := read()) is dict:
+            batch = {name: _as_tuple(given) for name, given in batch.items()}
+        return _look_up_features(self.tables, batch)
+
+
+class ServingLoneTable(ServingModule):
+    _serving_table: ServingTable
+
+    @property
+    def weight(self) -> Any:
+        return self._serving_table.weight
+
+
+class ServingBag(ServingLoneTable):
+    """`te.EmbeddingBag`, where torch's will not do."""
+
+    mode: str
+    padding_idx: int | None
+    include_last_offset: bool
+
+    def forward(
+        self, input: Any, offsets: Tensor | None = None, per_sample_weights: Tensor | None = None
+    ) -> Tensor:
+        return self._combine(input, offsets, per_sample_weights)
+
+    def _combine(self, input: Any, offsets: Tensor | None, weights: Tensor | None) -> Tensor:
+        options = self.mode, self.padding_idx, self.include_last_offset
+        return _look_up_bags(self._serving_table, *options, _as_tuple(input), offsets, weights)
+
+
+class ServingEmbedding(ServingLoneTable):
+    """`te.Embedding`, where torch's will not do."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        return self._vectors(input)
+
+    def _vectors(self, ids: Any) -> Tensor:
+        return _look_up_vectors(self._serving_table, ids)
+
+
+SERVING: dict[type, type[ServingModule]] = {
+    EmbeddingCollection: ServingCollection,
+    EmbeddingBag: ServingBag,
+    Embedding: ServingEmbedding,
+}
+
+
+def base_of(kind: type) -> type:
+    """Which of our modules a class derives from."""
+    return next(base for base in SERVING if issubclass(kind, base))
+
+
+@functools.cache
+def serving_class(subclass: type) -> type[nn.Module]:
+    """A user's subclass of one of our modules, in which `super().forward` is served."""
+
+    def reduce(module: nn.Module, _protocol: int) -> Any:
+        return _new_served, (subclass,), module.__getstate__()  # pickle cannot find this class by name
+
+    between = [kind for kind in SERVING[base_of(subclass)].__mro__ if issubclass(kind, ServingModule)]
+    bases = subclass, *between, base_of(subclass)
+    return type(f"Serving{subclass.__name__}", bases, {"__reduce_ex__": reduce, "__module__": __name__})
+
+
+def _new_served(subclass: type) -> nn.Module:
+    return object.__new__(serving_class(subclass))

@@ -2,13 +2,18 @@ import json
 import subprocess
 import sys
 
+import numpy as np
 import pyarrow.csv
 import pytest
 import torch
+from jobs.job.test_recipes import RECIPES, criteo  # noqa: F401
+from serving.full_disk import room_for
 from small_job import JOB, TAGS, TYPES, X
 
 import torchtpuemb as te
 from torchtpuemb.cli import main
+from torchtpuemb.jobs import Predictor
+from torchtpuemb.jobs.job import checks
 
 NUMBERS = 'label { column: "y" } numeric { columns: "x" } '
 TYPE = 'embedding { columns: "type" ids: ROW_NUMBERS rows: 20 dim: 4 } '
@@ -95,3 +100,38 @@ def test_the_program_runs_without_this_library(exported, tmp_path):
     torch.save(inputs(["type", "tags.all"], slice(5)), tmp_path / "inputs.pt")
     printed = subprocess.check_output([sys.executable, "-c", SERVER, path, tmp_path / "inputs.pt"])
     torch.testing.assert_close(torch.tensor(json.loads(printed)), predicted[:5])
+
+
+def test_quantize_makes_the_file_smaller_and_moves_predictions_little(exported, tmp_path):
+    text, names = JOBS["dlrm"]
+    path, predicted = exported(text.replace("rows: 20", "rows: 20000").replace(": 4", ": 64"))
+    small = tmp_path / "small.pt2"
+    assert main(["export", str(tmp_path / "run"), "--out", str(small), "--quantize", "int4"]) == 0
+    assert small.stat().st_size < 0.17 * path.stat().st_size
+    program = torch.export.load(small).module()
+    for rows in (slice(None), slice(7, 8)):
+        torch.testing.assert_close(program(*inputs(names, rows)), predicted[rows], rtol=0, atol=0.02)
+
+
+def test_a_full_disk_is_an_error_and_leaves_nothing(train, job, data, tmp_path, capsys):
+    train(job, "--data", data, out=tmp_path / "run")
+    with room_for(4000):
+        assert main(["export", str(tmp_path / "run"), "--out", str(out := tmp_path / "new/model.pt2")]) == 2
+    assert f"cannot write {out}: File too large" in capsys.readouterr().err
+    assert list(out.parent.iterdir()) == []
+
+
+def test_int8_keeps_the_auc_of_the_criteo_recipe(train, criteo, tmp_path):  # noqa: F811
+    trained = train(RECIPES / "criteo_dlrm.pbtxt", *criteo, out=tmp_path / "run")
+    assert (
+        main(["export", str(tmp_path / "run"), "--out", str(tmp_path / "model.pt2"), "--quantize", "int8"])
+        == 0
+    )
+    assert (tmp_path / "model.pt2").stat().st_size < 26 * 100_000 * 25
+    lines = [line.split("\t") for line in criteo[-1].read_text().splitlines()]
+    names = checks.read_job(RECIPES / "criteo_dlrm.pbtxt").input.columns
+    columns = dict(zip(names, map(list, zip(*lines, strict=True)), strict=True))
+    is_click = np.array(columns.pop("label")) == "1"
+    scores = Predictor(tmp_path / "model.pt2").predict(columns)["probability"]
+    auc = (scores[is_click, None] > scores[~is_click]).mean()
+    assert auc == pytest.approx(trained["auc"], abs=0.001)

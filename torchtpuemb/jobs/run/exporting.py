@@ -10,12 +10,13 @@ from torch import Tensor, nn
 from torch.export import Dim
 
 import torchtpuemb as te
-from torchtpuemb import _torch
+from torchtpuemb import _torch, serving
+from torchtpuemb.jobs.errors import blame
 from torchtpuemb.jobs.job import spec
-from torchtpuemb.jobs.run import inference, placement
-from torchtpuemb.jobs.run.folder import Run
 from torchtpuemb.jobs.run.names import JOB
+from torchtpuemb.jobs.run.outputs import predictions
 from torchtpuemb.proto.job_pb2 import Job
+from torchtpuemb.serving.formats import Quantize
 
 _EXAMPLE_ROWS = 3  # torch.export fixes sizes of 0 and 1
 
@@ -28,12 +29,11 @@ class _Predictor(nn.Module):
         self.model, self.label = model, label
 
     def forward(self, numeric: Tensor, ids: dict[str, Any]) -> Tensor:
-        return inference.predictions(self.label, self.model(numeric, ids))
+        return predictions(self.label, self.model(numeric, ids))
 
 
-def export(run: Run, job: Job, out: Path) -> None:
+def export(job: Job, model: nn.Module, out: Path, quantize: Quantize | None = None) -> None:
     """Write a program that gives what `predict` does, for batches and bags of any size."""
-    model = inference.restored(run, job, placement.on_one_device("cpu")).model
     numeric = torch.zeros(_EXAMPLE_ROWS, spec.numeric_width(job))
     ids: dict[str, Any] = {}
     open_sizes: dict[str, Any] = {}
@@ -45,11 +45,13 @@ def export(run: Run, job: Job, out: Path) -> None:
         if feature.block.weights:
             ids[feature.name] += (torch.ones(_EXAMPLE_ROWS),)
             open_sizes[feature.name] += ({0: Dim.DYNAMIC},)
-    predictor = _Predictor(te.export(model) if ids else model.eval().requires_grad_(False), job.label)
+    with blame("the model cannot be exported"):
+        served = te.export(model, quantize=quantize) if ids else model.eval().requires_grad_(False)
+    predictor = _Predictor(served, job.label)
     # Otherwise tracing assumes more than one bag, and the program refuses a single row.
     with _torch.tracing_any_size():
         program = torch.export.export(predictor, (numeric, ids), dynamic_shapes=({0: rows}, open_sizes))
-    torch.export.save(program, out, extra_files={JOB: text_format.MessageToString(job)})
+    serving.save(program, out, extra_files={JOB: text_format.MessageToString(job)})
 
 
 def describe_inputs(job: Job) -> Iterator[str]:

@@ -1,0 +1,205 @@
+"""An exported model under torch's own tools, and as a module."""
+
+import copy
+import io
+import pickle
+
+import pytest
+import torch
+from serving.full_disk import room_for
+from support import assert_close, assert_same_bits, random_bags
+from torch import nn
+from torch.export import Dim
+
+import torchtpuemb as te
+
+pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
+
+IDS = torch.tensor([[1, 2, 3], [4, 0, 1]])
+
+
+def reloaded(module):
+    return pickle.loads(pickle.dumps(module))
+
+
+def program_of(module, *example, **options):
+    return torch.export.export(module, example, **options)
+
+
+TOOLS = {
+    "fx": torch.fx.symbolic_trace,
+    "trace": lambda module: torch.jit.trace(module, IDS[:1]),
+    "compile": lambda module: torch.compile(module, backend="aot_eager", fullgraph=True),
+    "strict export": lambda module: program_of(module, IDS, strict=True).module(),
+    "decompositions": lambda module: program_of(module, IDS).run_decompositions().module(),
+    "deepcopy": copy.deepcopy,
+    "pickle": reloaded,
+}
+
+
+@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning")
+@pytest.mark.parametrize("tool", TOOLS)
+@pytest.mark.parametrize("quantize", [None, "int4", "float16"])
+def test_a_bag_goes_through_a_tool(tool, quantize):
+    model = nn.Sequential(te.EmbeddingBag(9, 16, padding_idx=0), nn.Linear(16, 2))
+    served = te.export(model, quantize=quantize)
+    torch.compiler.reset()
+    assert_close(TOOLS[tool](served)(IDS), served(IDS))
+
+
+@pytest.mark.parametrize("mode", ["sum", "mean", "max"])
+def test_a_converted_bag_is_scripted_and_still_takes_what_ours_does(mode):
+    stock = nn.Sequential(nn.EmbeddingBag(9, 4, mode=mode), nn.Linear(4, 2))
+    served = te.export(ours := te.convert(copy.deepcopy(stock)))
+    assert type(served[0]) is nn.EmbeddingBag
+    assert list(served.state_dict()) == list(stock.state_dict())
+    assert_close(torch.jit.script(served)(IDS), stock(IDS))
+    assert_close(
+        torch.jit.script(served[0])(IDS[0], torch.tensor([0, 1])), stock[0](IDS[0], torch.tensor([0, 1]))
+    )
+    bags = random_bags(9, 7, weighted=mode != "max")
+    for module in (served, reloaded(served), copy.deepcopy(served)):
+        assert_close(module(bags), ours(bags))
+        assert_close(module(IDS[None]), ours(IDS[None]))
+    if mode != "max":
+        weights = torch.rand(2, 3, dtype=torch.float64)
+        assert_close(served[0](IDS, per_sample_weights=weights), ours[0](IDS, per_sample_weights=weights))
+
+
+@pytest.mark.parametrize("kind", [nn.EmbeddingBag, nn.Embedding])
+def test_torchs_quantization_takes_a_converted_table_as_it_takes_its_own(kind):
+    quantization = pytest.importorskip("torch.ao.quantization")
+    stock = nn.Sequential(kind(9, 16))
+    ours, theirs = (
+        quantization.quantize_dynamic(model, {kind: quantization.float_qparams_weight_only_qconfig})[0]
+        for model in (te.export(te.convert(copy.deepcopy(stock))), stock)
+    )
+    assert type(ours) is type(theirs) is not kind
+    assert_same_bits(ours(IDS), theirs(IDS))
+
+
+class Ragged(nn.Module):
+    """Layers after a lookup of ragged bags."""
+
+    def __init__(self, kind):
+        super().__init__()
+        features = [
+            te.Feature("bag", "t", padding_id=2),
+            te.Feature("few", "t", max_sequence_length=2, keep="last"),
+        ]
+        self.tables = {
+            "bag": te.EmbeddingBag(9, 16),
+            "collection": te.EmbeddingCollection([te.Table("t", 9, 16)], features),
+        }[kind]
+        self.head = nn.Sequential(nn.Linear(16, 3), nn.LayerNorm(3))
+
+    def forward(self, values, offsets):
+        bags = te.Bags(values, offsets)
+        if hasattr(self.tables, "mode"):
+            return self.head(self.tables(bags))
+        out = self.tables({"bag": bags, "few": bags})
+        return self.head(out.concat() * out.mask("bag")[:, None] + out["few"].sum(1))
+
+
+@pytest.mark.parametrize("kind", ["bag", "collection"])
+@pytest.mark.parametrize("quantize", [None, "int4"])
+def test_a_program_with_open_sizes_serves_a_single_ragged_example(kind, quantize):
+    served, example = te.export(Ragged(kind), quantize=quantize), random_bags(9, 6)
+    sizes = {"values": {0: Dim.DYNAMIC}, "offsets": {0: Dim.DYNAMIC}}
+    program = program_of(served, example.values, example.offsets, dynamic_shapes=sizes).module()
+    for lists in ([[3, 4]], [[5]], [[]], [[1], [], [2, 8, 8]]):
+        bags = te.Bags.from_lists(lists)
+        assert_close(program(bags.values, bags.offsets), served(bags.values, bags.offsets))
+
+
+def test_a_collection_alone_serves_a_single_ragged_example():
+    model, example = te.EmbeddingCollection([te.Table("t", 9, 4)]), random_bags(9, 6)
+    sizes = [{"t": ({0: Dim.DYNAMIC}, {0: Dim.DYNAMIC})}]
+    program = program_of(te.export(model), {"t": (example.values, example.offsets)}, dynamic_shapes=sizes)
+    found = program.module()({"t": (torch.tensor([7, 1]), torch.tensor([0, 2]))})["t"]
+    assert_close(found, model.tables["t"].weight[[7, 1]].mean(0, keepdim=True))
+
+
+def test_fx_traces_a_model_around_a_collection():
+    served, bags = te.export(Ragged("collection"), quantize="int8"), random_bags(9, 6)
+    assert_close(
+        torch.fx.symbolic_trace(served)(bags.values, bags.offsets), served(bags.values, bags.offsets)
+    )
+
+
+def test_hooks_are_kept():
+    model = te.EmbeddingBag(9, 4, mode="sum")
+    model.register_forward_pre_hook(lambda _, args: (args[0] % 9,))
+    model.register_forward_hook(lambda _, args, vectors: vectors + 1)
+    assert_close(program_of(te.export(model), IDS + 90).module()(IDS + 90), model.weight[IDS].sum(1) + 1)
+
+
+@pytest.mark.parametrize("quantize", [None, "int8"])
+def test_the_tables_are_in_the_state_dict_and_follow_a_conversion(quantize):
+    first, second = (te.EmbeddingCollection([te.Table("t", 9, 16)]) for _ in range(2))
+    served, other, batch = (
+        te.export(first, quantize=quantize),
+        te.export(second, quantize=quantize),
+        {"t": IDS},
+    )
+    served.load_state_dict(other.state_dict())
+    assert_same_bits(served(batch)["t"], other(batch)["t"])
+    assert_same_bits(served.bfloat16()(batch)["t"], other(batch)["t"].bfloat16())
+    with pytest.raises(RuntimeError, match=r"tables\.t\.stored must be"):
+        served.load_state_dict(te.export(second, quantize="int4").state_dict())
+    assert {tensor.device.type for tensor in served.to("meta").state_dict().values()} == {"meta"}
+
+
+def test_vmap_takes_an_exported_keyed_table():
+    model = te.EmbeddingCollection([te.KeyedTable("t", 9, 4)])
+    expected, served = model({"t": IDS * 10**12})["t"], te.export(model)
+    assert_close(torch.vmap(lambda ids: served({"t": ids[None]})["t"][0])(IDS * 10**12), expected)
+
+
+BIG = 4 * 20_000 * 16  # bytes
+
+
+def test_a_program_holds_only_the_tables_that_it_reads():
+    tables = [te.Table("user", 9, 16), te.KeyedTable("item", 20_000, 16), te.Table("spare", 20_000, 16)]
+    model = te.EmbeddingCollection(tables, [te.Feature(name, name) for name in ("user", "item")])
+    model({"item": torch.arange(20_000)})
+    served = te.export(model)
+    assert list(served.tables) == ["user", "item"]
+    with pytest.raises(KeyError, match="'spare' was left out"):
+        served.tables["spare"]
+    torch.export.save(program_of(served, {"user": IDS}), file := io.BytesIO())
+    assert len(file.getvalue()) < BIG / 20
+    assert_close(torch.export.load(file).module()({"user": IDS})["user"], model({"user": IDS})["user"])
+
+
+class Towers(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.item, self.user, self.twin = (
+            te.EmbeddingBag(20_000, 16),
+            te.EmbeddingBag(9, 16),
+            te.Embedding(9, 16),
+        )
+        self.twin.weight = self.user.weight
+
+    def forward(self, ids):
+        return self.user(ids)
+
+
+def test_saving_leaves_out_the_stock_bags_that_are_not_read(tmp_path):
+    served = te.export(model := Towers())
+    assert served.twin.weight is served.user.weight
+    te.serving.save(program_of(served, IDS), path := tmp_path / "user.pt2", extra_files={"note": "towers"})
+    assert path.stat().st_size < BIG / 20
+    assert_close(torch.export.load(path, extra_files=(files := {"note": ""})).module()(IDS), model(IDS))
+    assert files == {"note": "towers"}
+    assert served.item.weight.shape == (20_000, 16)
+
+
+@pytest.mark.parametrize("room", [0, 3000, BIG // 2, BIG + 1000])
+def test_a_full_disk_is_an_error_that_leaves_the_earlier_file(tmp_path, room):
+    program = program_of(te.export(te.Embedding(20_000, 16)), IDS)
+    (path := tmp_path / "model.pt2").write_text("earlier")
+    with room_for(room), pytest.raises(OSError, match=r"model\.pt2"):
+        te.serving.save(program, path)
+    assert (list(tmp_path.iterdir()), path.read_text()) == ([path], "earlier")
