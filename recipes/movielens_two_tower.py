@@ -46,7 +46,8 @@ class Retrieval(lightning.LightningModule):
         )
 
     def predict_step(self, histories):
-        return self.towers({"history": histories, "film": torch.arange(FILMS)})
+        looked_up = self.towers.embeddings({"history": histories, "film": torch.arange(FILMS)})
+        return unseen_best(self.towers.queries(looked_up), self.towers.candidates(looked_up), histories)
 
     def configure_optimizers(self):
         return te.optim.for_model(
@@ -80,9 +81,14 @@ def training_batches(rated, prepare):
     return PlanAhead(rows, with_history)
 
 
-def recall(scores, known, wanted):
-    """The mean share of a user's wanted films that are in the top, with the known ones left out."""
-    best = scores.masked_fill(known, -torch.inf).topk(TOP).indices
+def unseen_best(users, films, histories):
+    """The films whose vectors suit each user's best, of those that are not in the history."""
+    catalogue = te.Embedding.from_pretrained(films, padding_idx=0)
+    return te.retrieval.top_k(catalogue, users, TOP, exclude=histories)[1].cpu()
+
+
+def recall(best, wanted):
+    """The mean share of a user's wanted films that are among the best."""
     return (wanted.gather(1, best).sum(1) / wanted.sum(1)).nanmean().item()
 
 
@@ -106,9 +112,10 @@ def main():
     trainer.fit(module, training_batches(known, module.towers.embeddings.preparer()))
 
     histories = te.Bags.from_lists([row.nonzero()[:, 0].tolist() for row in known])
-    (scores,) = trainer.predict(module, iter([histories]))
-    print(f"recall@{TOP}, two towers:   {recall(scores.cpu(), known, wanted):.4f}")
-    print(f"recall@{TOP}, most popular: {recall(known.sum(0).float().expand(USERS, -1), known, wanted):.4f}")
+    (best,) = trainer.predict(module, iter([histories]))
+    popular = unseen_best(torch.ones(USERS, 1), known.sum(0).float()[:, None], histories)
+    print(f"recall@{TOP}, two towers:   {recall(best, wanted):.4f}")
+    print(f"recall@{TOP}, most popular: {recall(popular, wanted):.4f}")
 
 
 if __name__ == "__main__":

@@ -1,24 +1,39 @@
 """Retrieval beside the dense matrix of scores. Each case takes a `Place`, so it runs on any cluster."""
 
 import contextlib
+import itertools
 import math
 
 import pytest
 import torch
+from backends.xla_programs import compiled_during
 from support import assert_close, host
 from torch.nn.functional import cross_entropy
 
 import torchtpuemb as te
 from torchtpuemb.backends.cpu.scan import CpuScan
 from torchtpuemb.backends.scan import Scan
+from torchtpuemb.backends.xla import xla
 
-ROWS, DIM = 601, 6
+ROWS, DIM, MANY_QUERIES = 601, 6, 256
 STORAGES = {
     "plain": {},
     "half": {"storage_dtype": torch.bfloat16},
     "host": {"on_host": True},
     "keyed": {"keyed": True},
 }
+_ON_XLA = [("xla", "keyed"), ("xla", "host"), ("xla tiled", "plain"), ("xla tiled", "half")]
+each_storage = pytest.mark.parametrize(
+    ("device", "storage"),
+    [
+        *itertools.product(
+            ["cpu", "eager", *["lazy"] * (not xla.is_installed()), *["cuda"] * torch.cuda.is_available()],
+            STORAGES,
+        ),
+        *(pytest.param(*pair, marks=pytest.mark.xla) for pair in _ON_XLA),
+    ],
+    indirect=["device"],
+)
 
 
 @contextlib.contextmanager
@@ -107,7 +122,8 @@ def top_k_is_that_of_a_sort(place, storage):
     values[[5, 300], 0], values[17, 1], values[200, 2] = math.nan, -math.inf, math.inf
     excluded = best_by_sorting(queries, values, 30, [[]] * 7)[1][:, ::2].tolist()
     excluded[0], excluded[1], excluded[-1] = [], list(range(4, ROWS)), [3, 3, 300]
-    assert_top_k(Setup(place, values, **STORAGES[storage]), queries, values, 20, excluded)
+    k = 5 if storage in ("plain", "keyed") else 20  # the smaller one first picks runs of rows
+    assert_top_k(Setup(place, values, **STORAGES[storage]), queries, values, k, excluded)
 
 
 def top_k_of_fewer_rows_than_shards(place):
@@ -192,3 +208,61 @@ def tied_error(place):
     with pytest.raises(RuntimeError) as caught:
         (torch.ones(2, DIM, device=place.device) @ table.weight.T).sum().backward()
     return str(caught.value)
+
+
+@short_slabs()
+def programs_of_steps(place, rows):
+    """What the first scoring compiles, what two later steps do, and the operations that fell back."""
+    table = te.Embedding(rows, 4, device=place.device, shard_over=place.shard_over)
+    optimizer = te.optim.SGD(table.parameters())
+
+    def score():
+        queries = torch.randn(MANY_QUERIES, 4).to(place.device).requires_grad_()
+        targets = torch.arange(MANY_QUERIES) % 200
+        te.retrieval.top_k(table, queries, 3, exclude=torch.randint(rows, (MANY_QUERIES, 2)))
+        te.retrieval.softmax_loss(table, queries, targets.roll(int(torch.randint(99, ())))).backward()
+
+    def steps(count):
+        for _ in range(count):
+            score(), optimizer.step(), optimizer.zero_grad()
+
+    first = compiled_during(score)
+    optimizer.zero_grad()
+    compiled_during(lambda: steps(1))
+    return first, compiled_during(lambda: steps(2)), xla.fallbacks()
+
+
+class NextItem(torch.nn.Module):
+    """Two tables of one stack and a dense layer. It computes its loss, or that of a tied layer."""
+
+    def __init__(self, place):
+        super().__init__()
+        tables = [te.Table("user", 11, DIM), te.Table("item", 301, DIM)]
+        self.tables = te.EmbeddingCollection(tables, device=place.device, shard_over=place.shard_over)
+        self.layer = torch.nn.Linear(2 * DIM, DIM).to(place.device)
+
+    def forward(self, users, history, targets, is_tied):
+        queries = self.layer(self.tables({"user": users, "item": history}).concat())
+        if is_tied:
+            scores = queries @ self.tables.tables["item"].weight.T
+            return cross_entropy(scores, targets, ignore_index=-1, reduction="sum")
+        return te.retrieval.softmax_loss(
+            self, queries, targets, ignore_index=-1, reduction="sum", table_name="item"
+        )
+
+
+@short_slabs()
+def trained_model(place, algorithm, options, batches, is_tied=False):
+    """The weights after clipped steps. A batch of 1 leaves the first process without examples."""
+    model, is_group = NextItem(place), place.ranks > 1 and place.device == "cpu"
+    wrapped = te.distributed_data_parallel(model) if is_group else model
+    optimizer = getattr(te.optim, algorithm)(model.parameters(), **options)
+    for count in batches:
+        batch = torch.randint(11, (count,)), torch.randint(301, (count, 2)), torch.randint(301, (count,))
+        batch[2][1::3] = -1
+        loss = wrapped(*(one[place.share(count)] for one in batch), is_tied)
+        (loss * (place.ranks if is_group else 1)).backward()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 0.5)
+        optimizer.step(), optimizer.zero_grad()
+    tables = [te.retrieve(model, None, table_name=name)["parameters"] for name in ("user", "item")]
+    return [*tables, host(model.layer.weight)]

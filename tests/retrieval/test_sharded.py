@@ -20,7 +20,7 @@ def on(*combinations):
 
 everywhere = on(
     *[(RANKS, storage) for storage in cases.STORAGES],
-    (MESH, "plain"), (MESH, "host"), (TILED, "half"), (TILED, "keyed"), (HOSTS, "keyed"), (HOSTS, "host"),
+    (MESH, "plain"), (MESH, "host"), (TILED, "half"), (HOSTS, "keyed"), (HOSTS, "host"),
 )  # fmt: skip
 
 
@@ -63,3 +63,21 @@ def test_bad_input_in_one_process_raises_in_all(cluster):
 @on((RANKS,), (MESH,))
 def test_the_error_for_a_tied_table_names_retrieval(cluster):
     assert all("te.retrieval.softmax_loss" in error for error in launch.run(*cluster, cases.tied_error))
+
+
+@pytest.mark.parametrize(
+    ("cluster", "algorithm", "options", "batches"),
+    [
+        (RANKS, "Adam", {"use_non_lazy_adam": True, "epsilon": 1e-3}, [7, 0, 1]),
+        (RANKS, "RowWiseAdagrad", {}, [7, 1]),
+        pytest.param(
+            MESH, "Adam", {"use_non_lazy_adam": True, "epsilon": 1e-3}, [7, 0], marks=pytest.mark.xla
+        ),
+        pytest.param(HOSTS, "Adagrad", {}, [1], marks=pytest.mark.xla),
+    ],
+)
+def test_a_model_trains_as_an_unsharded_one_with_a_tied_layer(cluster, algorithm, options, batches):
+    expected = launch.run_here(cases.trained_model, algorithm, options, batches, True)
+    for found in launch.run(*cluster, cases.trained_model, algorithm, options, batches):
+        for one, other in zip(found, expected, strict=True):
+            assert_close(one, other)

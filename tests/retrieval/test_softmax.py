@@ -20,11 +20,12 @@ def twins(rows=20, dim=4, **options):
     return table, host(table.weight).requires_grad_()
 
 
-@pytest.mark.parametrize("storage", cases.STORAGES)
+@cases.each_storage
 def test_the_loss_and_both_gradients_are_those_of_cross_entropy(device, storage):
     cases.training_is_that_of_cross_entropy(Place(device=device), storage)
 
 
+@pytest.mark.parametrize("device", ["cpu", "eager"], indirect=True)  # and a mesh, in test_sharded.py
 def test_gradients_accumulate_and_are_clipped(device):
     cases.training_is_that_of_cross_entropy(Place(device=device), "plain", steps=2, batches=2, clip=0.1)
 

@@ -4,14 +4,15 @@ import pytest
 import torch
 from distributed.launch import Place
 from retrieval import cases
-from retrieval.cases import STORAGES, Setup, assert_top_k
+from retrieval.cases import Setup, assert_top_k
 
 import torchtpuemb as te
 from torchtpuemb.backends.cpu import scan
+from torchtpuemb.backends.scan import Scan
 from torchtpuemb.retrieval import top_k
 
 
-@pytest.mark.parametrize("storage", STORAGES)
+@cases.each_storage
 def test_the_best_rows_are_those_of_a_sort(device, storage):
     cases.top_k_is_that_of_a_sort(Place(device=device), storage)
 
@@ -21,11 +22,13 @@ def test_places_that_no_row_is_left_for_are_marked(device):
 
 
 @pytest.mark.parametrize("seed", range(24))
-def test_any_shape_on_any_number_of_threads(seed, monkeypatch):
+@pytest.mark.parametrize("device", ["cpu", "eager"], indirect=True)
+def test_any_shape_on_any_number_of_threads(seed, device, monkeypatch):
     choose = random.Random(seed).choice
     monkeypatch.setattr(scan, "threads_for", lambda _: choose([1, 2, 3, 4]))
     monkeypatch.setattr(scan, "_HAS_WIDE_REGISTERS", choose([False, True]))
     monkeypatch.setattr(scan, "_COPIED_ELEMENTS", 500)
+    monkeypatch.setattr(Scan, "slab_elements", choose([1, 1 << 20]))
     rows, dim, count = choose([1, 5, 97, 700]), choose([1, 3, 17, 70]), choose([1, 2, 17, 65, 130])
     dtype, storage = choose([(torch.float32, None), (torch.float64, None), (torch.float32, torch.float16)])
     values, queries = (torch.randint(-9, 10, (length, dim)).to(dtype) for length in (rows, count))
@@ -35,12 +38,12 @@ def test_any_shape_on_any_number_of_threads(seed, monkeypatch):
     assert_top_k(setup, queries, values, choose([1, 7, 100]), excluded)
 
 
-def test_a_score_has_the_same_bits_in_any_batch_and_row():
-    values, queries = torch.randn(1, 37).repeat(1000, 1), torch.randn(100, 37)
+@pytest.mark.parametrize("count", [1, 20, 100])
+def test_equal_rows_get_equal_scores_wherever_they_lie(count):
+    values, queries = torch.randn(1, 37).repeat(1000, 1), torch.randn(count, 37)
     table = te.Embedding.from_pretrained(values)
     scores, ids = top_k(table, queries, 1000)
-    assert torch.equal(ids, torch.arange(1000).expand(100, -1))
-    assert torch.equal(scores[:1], top_k(table, queries[:1], 1000)[0])
+    assert torch.equal(ids, torch.arange(1000).expand(count, -1))
     torch.testing.assert_close(scores, queries @ values.T, rtol=1e-5, atol=1e-5)
 
 

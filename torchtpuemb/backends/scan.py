@@ -7,7 +7,7 @@ from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from torchtpuemb.gradient.space import RowSpace
 from torchtpuemb.plan.capacity import OUTSIDE
@@ -49,13 +49,15 @@ class Scan:
         partition, shards = span.stack.partition, self.exchange.local_shards
         self.count = len(queries) // self.exchange.shards_in_whole
         # A shard's ids ascend, so those in use are its first rows.
-        even = used // partition.shards
-        self.lengths = [
-            even + int((partition.ids(span.number, shard, even, even + 1) < used).sum()) for shard in shards
-        ]
-        owners, rows = partition.locate(span.number, left_out.rows)
-        self.left_out = [LeftOut(left_out.queries[owners == one], rows[owners == one]) for one in shards]
-        self._pairs, self._longest = len(rows), -(-used // partition.shards)
+        even, rest = divmod(used, partition.shards)
+        self.lengths, self.left_out = [even] * len(shards), [left_out] * len(shards)
+        if rest:
+            holders = partition.locate(span.number, np.arange(used - rest, used))[0]
+            self.lengths = [even + (shard in holders) for shard in shards]
+        if self.exchange.is_sharded:
+            owners, rows = partition.locate(span.number, left_out.rows)
+            self.left_out = [LeftOut(left_out.queries[owners == one], rows[owners == one]) for one in shards]
+        self._pairs, self._longest = len(left_out.rows), even + (rest > 0)
 
         self._first, stop = partition.starts[span.number : span.number + 2].tolist()
         most = max(self.slab_elements // max(self.count, span.stack.layout.width), _SHORTEST_SLAB)
@@ -70,10 +72,10 @@ class Scan:
         k = min(k, self._slabs * self._slab_length)
 
         def keep_best(slab: Slab, scores: Tensor, rows: Tensor) -> Sequence[Tensor]:
-            scores = torch.cat([scores, slab.scores], 1)
-            rows = torch.cat([rows, slab.rows.to(rows.dtype).expand(self.count, -1)], 1)
-            places = _places_of_best(scores, k)
-            return [one.view(-1).index_select(0, places).view(self.count, k) for one in (scores, rows)]
+            new_scores, new_rows = _contenders(slab, k)
+            scores, rows = torch.cat([scores, new_scores], 1), torch.cat([rows, new_rows], 1)
+            columns = _best_columns(_ranks(scores), k)
+            return _taken(scores, columns), _taken(rows, columns)
 
         start = self._full(self.count, k, -math.inf), self._full(self.count, k, 0, torch.int32)
         scores, rows = self.exchange.all_to_host(self._fold(keep_best, *start))
@@ -159,18 +161,42 @@ class Scan:
         return Slab(rows, values, own_queries, scores)
 
 
-def _places_of_best(scores: Tensor, k: int) -> Tensor:
-    """Where each query's best `k` are in the flattened scores. Equal ones keep their order.
+def _contenders(slab: Slab, k: int) -> tuple[Tensor, Tensor]:
+    """Some of each query's scores and their rows, in order, among which are its best `k`.
+
+    Those lie in the `k` runs of adjacent rows that have the best maxima, which cost far less than a sort.
+    """
+    count, width = slab.scores.shape
+    first, run = slab.rows[:1].int(), math.isqrt(width // k)
+    if run < 4:
+        return slab.scores, slab.rows.int().expand(count, -1)
+    runs = nn.functional.pad(slab.scores, (0, -width % run), value=-math.inf).view(count, -1, run)
+    chosen = _best_columns(_ranks(runs).amax(2), k).sort().values
+    rows = first + (chosen[:, :, None] * run + torch.arange(run, device=chosen.device)).int()
+    return _taken(runs, chosen).view(count, -1), rows.view(count, -1)
+
+
+def _ranks(scores: Tensor) -> Tensor:
+    return torch.where(scores != scores, math.inf, scores)
+
+
+def _best_columns(ranks: Tensor, k: int) -> Tensor:
+    """The columns of each query's best `k`. Equal ones keep their order.
 
     `topk` may take any of several equals, so it only finds the bar. A second one takes the earliest.
     """
-    count, width = scores.shape
-    ranks = torch.where(scores != scores, math.inf, scores)
-    bar = ranks.topk(k).values[:, -1:]
+    width, bar = ranks.shape[1], ranks.topk(k).values.amin(1, keepdim=True)
     exact = torch.float32 if width < 1 << 23 else torch.int32  # devices are quickest with floats
-    earliness = torch.arange(width, 0, -1, dtype=exact, device=scores.device)
+    earliness = torch.arange(width, 0, -1, dtype=exact, device=ranks.device)
     claims = torch.where(ranks > bar, earliness + width, torch.where(ranks == bar, earliness, 0))
-    return (claims.topk(k).indices + torch.arange(count, device=scores.device)[:, None] * width).view(-1)
+    return claims.topk(k).indices
+
+
+def _taken(values: Tensor, columns: Tensor) -> Tensor:
+    """Each query's `columns` of its `values`. On XLA, `gather` may compare each with every column."""
+    count, width, *rest = values.shape
+    places = columns + torch.arange(count, device=columns.device)[:, None] * width
+    return values.flatten(0, 1).index_select(0, places.view(-1)).view(*columns.shape, *rest)
 
 
 def without_autocast(device: torch.device) -> contextlib.AbstractContextManager[Any]:

@@ -50,7 +50,7 @@ class TwoTower(nn.Module):
         return _unit(self.query_tower(torch.cat([looked_up[name] for name in self.query_features], 1)))
 
     def candidates(self, looked_up: Any) -> Tensor:
-        """Candidate vectors, for instance to build a nearest-neighbour index from."""
+        """Candidate vectors. `te.retrieval.top_k` ranks them as `te.Embedding.from_pretrained(vectors)`."""
         return _unit(
             self.candidate_tower(torch.cat([looked_up[name] for name in self.candidate_features], 1))
         )

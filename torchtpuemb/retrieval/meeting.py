@@ -1,5 +1,6 @@
 """The way of one call's queries to every shard, and of the shards' results back."""
 
+import itertools
 import zlib
 from collections.abc import Callable
 from typing import Any
@@ -39,13 +40,15 @@ class Meeting:
             )
         self._counts = [int(heard[0][0]) for heard in self._messages] if self.is_split else [count]
         self._count, self.total = count, sum(self._counts)
-        ends = np.cumsum(self._counts).tolist()
+        ends = itertools.accumulate(self._counts)
         self._parts = [slice(end - length, end) for end, length in zip(ends, self._counts, strict=True)]
         self.own = self._parts[exchange.team.rank if self.is_split else 0]  # among all the queries
 
     def joined(self) -> Message:
         """Each array of the messages, end to end in the order of the batch."""
-        return [np.concatenate(arrays) for arrays in zip(*self._messages, strict=True)][1:]
+        return [
+            np.concatenate(arrays) for arrays in zip(*(heard[1:] for heard in self._messages), strict=True)
+        ]
 
     def to_shards(self, by_query: Tensor) -> Tensor:
         """A whole tensor of which each shard has a row for every query, from those of this process's."""

@@ -22,7 +22,6 @@ NO_ID = -1
 
 
 @_torch.never_compiled
-@torch.no_grad()
 def top_k(
     model: nn.Module, queries: Tensor, k: int, *, exclude: Any = None, table_name: str | None = None
 ) -> tuple[Tensor, Tensor]:
@@ -41,7 +40,7 @@ def top_k(
         table_name: Needed if the model has several tables.
     """
     table = ScoredTable(model, table_name)
-    with table.lock:
+    with table.lock, torch.no_grad():
         with table.checking():
             table.check_queries(queries)
             if queries.dim() != 2:
@@ -87,7 +86,7 @@ def _left_out(table: ScoredTable, meeting: Meeting) -> LeftOut:
         raise ValueError(
             f"exclude has {len(lengths)} bags on all hosts together, for {meeting.total} queries"
         )
-    queries = np.repeat(np.arange(len(lengths)), lengths)
+    queries = np.arange(len(lengths)).repeat(lengths)
     if (padding_id := table.padding_id) is None:
         return LeftOut(queries, rows)
     padding = table.rows_of(np.full(meeting.total, padding_id))
@@ -114,6 +113,7 @@ def _best_first(scores: np.ndarray, rows: np.ndarray, k: int) -> tuple[np.ndarra
     leading = costs.take(order[:, : k + 1] + starts)
     # Sorting by two keys takes ten times as long, so it is kept for the queries that need it.
     is_tied = ((leading[:, 1:] == leading[:, :-1]) & (leading[:, 1:] != np.inf)).any(1)
-    order[is_tied] = np.lexsort((rows[is_tied], costs[is_tied]))
+    if is_tied.any():
+        order[is_tied] = np.lexsort((rows[is_tied], costs[is_tied]))
     places = order[:, :k] + starts
     return scores.take(places), rows.take(places)

@@ -6,24 +6,18 @@ from typing import Any
 import numba
 import numpy as np
 import torch
-from llvmlite import binding, ir
-from numba import types
-from numba.core import cgutils
+from llvmlite import binding
 from numba.cpython.unsafe.numbers import trailing_zeros
-from numba.extending import intrinsic
 
 from torchtpuemb._jit import inline, kernel, last_at_most, prefetch
 from torchtpuemb._parallel import threaded, threads_for
+from torchtpuemb.backends.cpu.tiles import NARROW, TILE_ROWS, WIDE, score_alone, score_narrow, score_wide
 from torchtpuemb.backends.scan import Scan
 
-# A tile is the scores of some rows for one panel of queries. It fills the registers, but for the operands.
-_TILE_ROWS = 6
-_NARROW, _WIDE = 64, 256  # bytes across a panel
 _HAS_WIDE_REGISTERS = binding.get_host_cpu_features().get("avx512f", False)
 _CACHED_BYTES = 1 << 16  # of rows that meet every panel before the next are read
 _COPIED_ELEMENTS = 1 << 20  # at a time, of a table that cannot be read where it lies
 _LINE, _AHEAD = 64, 4096  # bytes
-_I32, _I64 = ir.IntType(32), ir.IntType(64)
 
 
 class CpuScan(Scan):
@@ -61,67 +55,16 @@ class CpuScan(Scan):
 def _panels(queries: np.ndarray) -> np.ndarray:
     """`[panels, dim, lanes]`: the queries side by side, and then zeros."""
     count, dim = queries.shape
-    is_wide = _HAS_WIDE_REGISTERS and count * queries.itemsize > 2 * _NARROW
-    lanes = (_WIDE if is_wide else _NARROW) // queries.itemsize
+    is_wide = _HAS_WIDE_REGISTERS and count * queries.itemsize > 2 * NARROW
+    lanes = (WIDE if is_wide else NARROW) // queries.itemsize
+    if count <= min(dim // 16, 3):  # most lanes would be idle, so each is a panel of its own
+        return queries.copy().reshape(count, dim, 1)
     padded = np.zeros((-(-count // lanes) * lanes, dim), queries.dtype)
     padded[:count] = queries
     memory = torch.empty(padded.nbytes, dtype=torch.uint8, device="cpu")  # which begins on a cache line
     panels = memory.numpy().view(queries.dtype).reshape(-1, dim, lanes)
     panels[:] = padded.reshape(-1, lanes, dim).transpose(0, 2, 1)
     return panels
-
-
-def _tile_scorer(panel_bytes: int) -> Any:
-    @intrinsic
-    def score(
-        _typing: Any, values: Any, row: Any, last: Any, panel: Any, bars: Any, tile: Any, marks: Any
-    ) -> Any:
-        """Write the scores of the rows from `row` to `tile`, and to `marks` a bit for each above its bar.
-
-        `panel` and `bars` are addresses. Rows after `last` repeat it. Returns whether any bit is set.
-        """
-        size = values.dtype.bitwidth // 8
-        lanes = panel_bytes // size
-
-        def emit(context: Any, builder: Any, _signature: Any, arguments: Any) -> Any:
-            vector = ir.VectorType(context.get_value_type(values.dtype), lanes)
-            table, scores, bits = (
-                context.make_array(kind)(context, builder, arguments[place])
-                for kind, place in ((values, 0), (tile, 5), (marks, 6))
-            )
-            first, final, dim = *arguments[1:3], builder.extract_value(table.shape, 1)
-            queries, limits = (builder.inttoptr(one, vector.as_pointer()) for one in arguments[3:5])
-            multiply_add = cgutils.get_or_insert_function(
-                builder.module, ir.FunctionType(vector, [vector] * 3), f"llvm.fmuladd.v{lanes}f{8 * size}"
-            )
-            starts, sums = [], []
-            for offset in range(_TILE_ROWS):
-                own = builder.add(first, _I64(offset))
-                own = builder.select(builder.icmp_signed("<", own, final), own, final)
-                starts.append(builder.gep(table.data, [builder.mul(own, dim)]))
-                sums.append(cgutils.alloca_once_value(builder, vector(None)))
-            with cgutils.for_range(builder, dim) as column:
-                across = builder.load(builder.gep(queries, [column.index]), align=size)
-                for start, total in zip(starts, sums, strict=True):
-                    value = builder.load(builder.gep(start, [column.index]))
-                    value = builder.insert_element(vector(None), value, _I32(0))
-                    value = builder.shuffle_vector(value, value, ir.VectorType(_I32, lanes)(None))
-                    builder.store(builder.call(multiply_add, [value, across, builder.load(total)]), total)
-            limit, union = builder.load(limits, align=size), _I64(0)
-            out = builder.bitcast(scores.data, vector.as_pointer())
-            for offset, total in enumerate(map(builder.load, sums)):
-                builder.store(total, builder.gep(out, [_I64(offset)]), align=size)
-                above = builder.bitcast(builder.fcmp_unordered(">", total, limit), ir.IntType(lanes))
-                builder.store(above := builder.zext(above, _I64), builder.gep(bits.data, [_I64(offset)]))
-                union = builder.or_(union, above)
-            return builder.icmp_unsigned("!=", union, _I64(0))
-
-        return types.boolean(values, *[types.int64] * 4, tile, marks), emit
-
-    return score
-
-
-_score_narrow, _score_wide = map(_tile_scorer, (_NARROW, _WIDE))
 
 
 @inline
@@ -186,27 +129,29 @@ def _select_share(thread: int, queues: np.ndarray, work: Any, kept: Any, barred:
         scores.shape[1],
         values.shape[1] * values.itemsize,
     )
-    tile, marks = np.empty((_TILE_ROWS, lanes), values.dtype), np.empty(_TILE_ROWS, np.int64)
+    tile, marks = np.empty((TILE_ROWS, lanes), values.dtype), np.empty(TILE_ROWS, np.int64)
     ranks = np.empty(room, values.dtype)
     low, high = len(values) * part // len(kept[0]), len(values) * (part + 1) // len(kept[0])
     first_panel, last_panel = len(panels) * group // groups, len(panels) * (group + 1) // groups
-    step = _TILE_ROWS * max(_CACHED_BYTES // (_TILE_ROWS * row_bytes), 8)
+    step = TILE_ROWS * max(_CACHED_BYTES // (TILE_ROWS * row_bytes), 8)
     for start in range(low, high, step):
         for panel in range(first_panel, last_panel):
             own = np.int64(panels.ctypes.data) + panel * panels.strides[0]
             own_bars = np.int64(bars.ctypes.data) + panel * lanes * size
-            for row in range(start, min(start + step, high), _TILE_ROWS):
+            for row in range(start, min(start + step, high), TILE_ROWS):
                 if panel == first_panel:
                     coming = (
-                        np.int64(values.ctypes.data) + row * row_bytes + max(_AHEAD, _TILE_ROWS * row_bytes)
+                        np.int64(values.ctypes.data) + row * row_bytes + max(_AHEAD, TILE_ROWS * row_bytes)
                     )
-                    for address in range(coming, coming + _TILE_ROWS * row_bytes, _LINE):
+                    for address in range(coming, coming + TILE_ROWS * row_bytes, _LINE):
                         prefetch(address)
-                if lanes * size == _WIDE:
-                    has_marks = _score_wide(values, row, high - 1, own, own_bars, tile, marks)
+                if lanes == 1:
+                    has_marks = score_alone(values, row, high - 1, own, own_bars, tile, marks)
+                elif lanes * size == WIDE:
+                    has_marks = score_wide(values, row, high - 1, own, own_bars, tile, marks)
                 else:
-                    has_marks = _score_narrow(values, row, high - 1, own, own_bars, tile, marks)
-                for offset in range(min(_TILE_ROWS, high - row) * has_marks):
+                    has_marks = score_narrow(values, row, high - 1, own, own_bars, tile, marks)
+                for offset in range(min(TILE_ROWS, high - row) * has_marks):
                     bits, found = marks[offset], first_row + row + offset
                     while bits:
                         lane = trailing_zeros(bits)
