@@ -6,6 +6,7 @@ import torch
 from distributed.launch import Place, each_kind, run
 
 import torchtpuemb as te
+from torchtpuemb.storage.span import Span
 
 KEYS = torch.tensor([2**62, -7, 0, 12, 5, -(2**63)])
 STORAGE = {"plain": {}, "half": {"storage_dtype": torch.bfloat16}, "host": {"on_host": True}}
@@ -181,3 +182,41 @@ def test_a_few_rows_take_no_memory_of_the_tables_size(storage):
         te.load(model, optimizer, numbers(2), table_name="t", ids=[7, 199_999])
         te.retrieve(model, optimizer, table_name="t", ids=[199_999, 7])
     assert 0 < max(event.cpu_memory_usage for event in seen.events()) < 1000
+
+
+@pytest.fixture
+def chunks_of_two_rows(monkeypatch):
+    monkeypatch.setattr(Span, "chunk_length", 2)
+
+
+@pytest.mark.parametrize("storage", STORAGE)
+@pytest.mark.parametrize("form", [lambda rows: rows, lambda rows: rows.detach().numpy()])
+def test_a_table_and_its_slot_load_from_their_own_memory(chunks_of_two_rows, storage, form):
+    model, optimizer = build(Place(), **STORAGE[storage])
+    weight, order = model.tables["t"].weight, torch.arange(11).flip(0)
+    slot = optimizer.slots(weight)["accumulators"]
+    te.load(
+        model, optimizer, {"parameters": form(weight), "accumulators": form(slot)}, table_name="t", ids=order
+    )
+    assert_equal(te.retrieve(model, optimizer, table_name="t"), take(numbers(11), order))
+    te.load(model, optimizer, {"parameters": form(slot), "accumulators": form(weight)}, table_name="t")
+    swapped = te.retrieve(model, optimizer, table_name="t", ids=order)
+    assert_equal(list(swapped.values())[::-1], list(numbers(11).values()))
+
+
+def test_a_reversed_view_and_a_keyed_tables_own_rows_load(chunks_of_two_rows):
+    model, _ = build(Place())
+    te.load(model, None, {"parameters": model.tables["t"].weight.detach().numpy()[::-1]}, table_name="t")
+    assert_equal(te.retrieve(model, table_name="t")["parameters"], numbers(11)["parameters"].flip(0))
+    te.load(model, None, {"parameters": model.tables["k"].weight[:6]}, table_name="k", ids=KEYS.flip(0))
+    assert_equal(te.retrieve(model, table_name="k", ids=KEYS)["parameters"], numbers(6)["parameters"].flip(0))
+
+
+@pytest.mark.parametrize("storage", STORAGE)
+def test_two_tables_swap_their_weights_in_one_load(storage):
+    starts = {"a": numbers(4)["parameters"], "b": numbers(4, 50)["parameters"]}
+    model = te.EmbeddingCollection(
+        [te.Table(n, 4, 3, initializer=starts[n], **STORAGE[storage]) for n in "ab"]
+    )
+    te.load_all(model, None, {n: {"parameters": model.tables[other].weight} for n, other in ("ab", "ba")})
+    assert_equal(te.retrieve_all(model), {n: {"parameters": starts[other]} for n, other in ("ab", "ba")})

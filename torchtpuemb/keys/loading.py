@@ -29,12 +29,18 @@ def rows_of_keys(key_map: KeyMap, keys: np.ndarray) -> np.ndarray:
     return rows
 
 
+def repeated_id(ids: np.ndarray) -> int | None:
+    """The least of the ids or keys that occur more than once, if any does."""
+    ordered = np.sort(ids)
+    return next(map(int, ordered[1:][ordered[1:] == ordered[:-1]]), None)
+
+
 def check_fit(key_map: KeyMap, of_ranks: Sequence[np.ndarray]) -> None:
     """Raise unless the keys that all ranks give can be inserted."""
-    keys, counts = np.unique(np.concatenate(of_ranks), return_counts=True)
+    keys = np.concatenate(of_ranks)
     name, capacity, size = key_map.config.name, key_map.config.capacity, key_map.totals.size
-    if len(repeated := keys[counts > 1]):
-        raise ValueError(f"table {name!r}: the key {repeated[0]} is given more than once")
+    if (repeated := repeated_id(keys)) is not None:
+        raise ValueError(f"table {name!r}: the key {repeated} is given more than once")
     if size + (new := np.count_nonzero(key_map.index.find(keys) == ABSENT)) > capacity:
         raise ValueError(
             f"table {name!r} holds {size:,} keys, and {new:,} more would exceed its capacity of "

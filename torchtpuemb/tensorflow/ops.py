@@ -7,9 +7,10 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from torchtpuemb.init import Array
 from torchtpuemb.rules import protos
 from torchtpuemb.transfer.catalog import check_has_ids
-from torchtpuemb.transfer.rows import Array, Config, Excerpt, Transfer, Values
+from torchtpuemb.transfer.rows import Config, Excerpt, Transfer, Values
 
 _SCRATCH = "gradient_accumulators"
 _IDLE = torch.tensor(1, dtype=torch.int32, device="cpu").view(torch.float32)  # "no gradient yet"

@@ -5,9 +5,10 @@ import zlib
 from collections.abc import Mapping, Sequence
 
 import numpy as np
-from torch import Tensor
 
 from torchtpuemb.distributed.team import Team
+from torchtpuemb.init import Array
+from torchtpuemb.keys.loading import repeated_id
 from torchtpuemb.transfer.catalog import NamedTable
 from torchtpuemb.transfer.id_list import IdList
 from torchtpuemb.transfer.shards import Shard
@@ -22,7 +23,7 @@ def givers_of(
     team: Team,
     table: NamedTable,
     selections: Sequence[Selection],
-    given: Mapping[str, Tensor | np.ndarray] | None,
+    given: Mapping[str, Array] | None,
 ) -> Givers:
     """The ranks that give each of the ranks' `selections`. It raises unless each row gets one value."""
     gives = team.gather(given is not None)
@@ -61,16 +62,15 @@ def _wanted(table: NamedTable, selections: Sequence[Selection], gives: Sequence[
     for rank, shard in shards.items():
         if gives[rank] or shard.num_shards > 1:
             raise ValueError(f"{table}: some ranks give ids=, so rank {rank} cannot load {shard} beside them")
-    ids, counts = np.unique(np.concatenate([named.array for named in lists]), return_counts=True)
-    if len(repeated := ids[counts > 1]):
+    if (repeated := repeated_id(np.concatenate([named.array for named in lists]))) is not None:
         whose = "the ranks' " if len(lists) > 1 else ""
         raise ValueError(
-            f"{table}: {repeated[0]} is in {whose}ids= more than once; a load takes one value for each row"
+            f"{table}: {repeated} is in {whose}ids= more than once; a load takes one value for each row"
         )
     return [named for named in lists if len(named.array) or len(lists) == 1]  # a rank may name none
 
 
-def _checksum(values: Tensor | np.ndarray) -> int:
+def _checksum(values: Array) -> int:
     checksum = 0
     for start in range(0, len(values), _CHECKSUM_ROWS):
         checksum = zlib.crc32(np.ascontiguousarray(values[start : start + _CHECKSUM_ROWS]).data, checksum)

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from torchtpuemb.backends import HOST
+from torchtpuemb.init import Array as Array
 from torchtpuemb.keys.loading import KEYS, as_keys, check_fit, rows_of_keys
 from torchtpuemb.proto import TPUEmbeddingConfiguration
 from torchtpuemb.proto.checks import table_names
@@ -18,9 +19,9 @@ from torchtpuemb.transfer import catalog
 from torchtpuemb.transfer.catalog import NamedTable, TableState
 from torchtpuemb.transfer.givers import Givers, Selection, givers_of
 from torchtpuemb.transfer.id_list import GivenIds, IdList
+from torchtpuemb.transfer.overlap import Overwritten
 from torchtpuemb.transfer.shards import Shard, Strategy, strategy_of
 
-Array = Tensor | np.ndarray
 Ids = range | np.ndarray
 Config = TPUEmbeddingConfiguration | bytes | str | None
 Values = dict[str, Array]  # an excerpt's weights, slots and keys, by name
@@ -191,11 +192,15 @@ class Transfer:
             )
         ]
         checked_keys = [self._keys_of_givers(*call) for call in calls]
-        with self.team.together():  # there may be no room for new slots
+        with self.team.together():  # there may be no room for new slots, or for copies
             for excerpt in excerpts:
                 excerpt.state.check_step(step)
             targets = [excerpt.state.tensors() for excerpt in excerpts]
-        for (excerpt, given, givers), keys, tensors in zip(calls, checked_keys, targets, strict=True):
+            memory = Overwritten(tensor for tensors in targets for tensor in tensors.values())
+            values = [given and {name: memory.kept_apart(given[name]) for name in given} for given in values]
+        for (excerpt, _, givers), given, keys, tensors in zip(
+            calls, values, checked_keys, targets, strict=True
+        ):
             key_map = excerpt.state.key_map
             for selection, ranks in givers.items():
                 rows = key_map.insert(keys[selection]) if key_map else _rows(excerpt.state, selection)
@@ -218,8 +223,7 @@ class Transfer:
         """Set `rows` to the `values` of `ranks`, the first of which sends them if some rank lacks them."""
         is_sent = len(ranks) < self.team.size
         if not is_sent and isinstance(values, Tensor) and (view := _view(table, rows)) is not None:
-            may_overlap = np.may_share_memory(view.numpy(), values.numpy())
-            view.copy_(values.clone() if may_overlap else values)
+            view.copy_(values)
             return
         for positions, ids in _chunks(table, rows):
             chunk = torch.empty(len(ids), table.shape[1], dtype=table.dtype, device="cpu")
