@@ -100,3 +100,29 @@ def test_a_sparse_core_stack_is_taken_apart(tmp_path):
     te.checkpoint.import_tensorflow(tmp_path / "ckpt", model)
     for case, table in zip(cases, model.tables.values(), strict=True):
         assert_same_bits(table.weight, stack[case["stacked_row"], : table.config.dim])
+
+
+def two_tables(prefix, second, **storage):
+    values = {"a": np.ones((3, 2), np.float32), "b": np.full((3, 2), second, np.float32)}
+    write_bundle(prefix, {f"{name}/.ATTRIBUTES/VARIABLE_VALUE": values[name] for name in values})
+    return te.EmbeddingCollection([te.Table(name, 3, 2, **storage) for name in values])
+
+
+def test_values_that_float16_cannot_hold_are_refused_before_any_table_changes(tmp_path):
+    model = two_tables(tmp_path / "ckpt", 1e6, storage_dtype=torch.float16)
+    before = te.retrieve_all(model)
+    with pytest.raises(ValueError, match=r"table 'b': .* 1e\+06, but float16 ends"):
+        te.checkpoint.import_tensorflow(tmp_path / "ckpt", model)
+    torch.testing.assert_close(te.retrieve_all(model), before, rtol=0, atol=0)
+    two_tables(tmp_path / "ckpt", 65504)
+    te.checkpoint.import_tensorflow(tmp_path / "ckpt", model)
+    assert te.retrieve(model, table_name="b")["parameters"].unique().tolist() == [65504]
+
+
+def test_a_parametrized_table_is_refused_before_any_table_changes(tmp_path):
+    model = two_tables(tmp_path / "ckpt", 2)
+    torch.nn.utils.parametrize.register_parametrization(model.tables["b"], "weight", torch.nn.Tanh())
+    before = model.tables["a"].weight.detach().clone()
+    with pytest.raises(ValueError, match="table 'b' is computed by a parametrization"):
+        te.checkpoint.import_tensorflow(tmp_path / "ckpt", model)
+    assert_same_bits(model.tables["a"].weight, before)

@@ -215,8 +215,8 @@ def test_keras_own_formats_are_refused_with_advice(tmp_path, capsys):
 def test_inspect_and_convert_take_both_kinds_in_a_bucket(bucket, name, capsys):
     source, (model, _) = f"{copied(TFRS, bucket)}/{name}", recommender()
     assert main(["inspect", source, "--verify"]) == 0
-    lines = [line.removeprefix("model/").split()[:5] for line in capsys.readouterr().out.splitlines()]
-    assert ["embedding/_tpu_embedding/user", "50", "8", "float32", "accumulator"] in lines
+    lines = [line.split()[:5] for line in capsys.readouterr().out.splitlines()]
+    assert ["user", "50", "8", "float32", "accumulator"] in lines
     assert main(["convert", source, "--out", f"{bucket}/weights"]) == 2
     assert "--config for its optimizer, or else --weights-only" in capsys.readouterr().err
     assert main(["convert", source, "--out", f"{bucket}/weights", "--weights-only"]) == 0

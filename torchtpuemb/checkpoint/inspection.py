@@ -14,6 +14,7 @@ from torchtpuemb.proto.tensorflow_bundle_pb2 import SparseCoreTableLayouts
 from torchtpuemb.rules import protos
 from torchtpuemb.tensorflow import keras, v1_names
 from torchtpuemb.tensorflow.bundle import Bundle, Variable, find_prefix
+from torchtpuemb.tensorflow.naming import Naming
 from torchtpuemb.tensorflow.objects import ObjectGraph
 from torchtpuemb.transfer.catalog import WEIGHTS, dtype_name
 from torchtpuemb.transfer.shards import strategy_of
@@ -107,7 +108,8 @@ def _checkpoint(path: AnyPath, verify: bool) -> tuple[str, list[Listed]]:
 
 def _roles(graph: ObjectGraph) -> dict[str, tuple[str, str]]:
     """What each variable of the graph is, by its key: of which table, and its weights or which slot."""
-    names = graph.names()
+    naming = Naming(graph)
+    names = {node: naming.name_of(node) for node in graph.paths if node.key}
     roles = {variable.key: (name, WEIGHTS) for variable, name in names.items()}
     for slots in (graph.own_slots(), *(optimizer.slots for optimizer in keras.optimizers_of(graph))):
         for table in slots.keys() & names.keys():

@@ -27,6 +27,25 @@ _ALGORITHMS: dict[str | None, tuple[tuple[str, ...], dict[str, tuple[str, ...]]]
     "centered_rms_prop": (("rmsprop",), _RMS_PROP | {"mg": ("mg", "average_gradient")}),
 }
 _CLASSES = {"adamax", "nadam", "lamb", "adafactor"}.union(*(classes for classes, _ in _ALGORITHMS.values()))
+# The attributes that tell which classes an optimizer may be of, whatever its name. The first match counts.
+_MARKS = [
+    ({"_u_product"}, {"nadam"}),
+    ({"_u"}, {"adamax"}),
+    ({"_r", "_c"}, {"adafactor"}),
+    ({"adam_velocities"}, {"muon"}),
+    ({"_average_gradients"}, {"rmsprop"}),
+    ({"_velocities"}, {"adam", "adamw", "lamb"}),
+    ({"_momentums"}, {"lion"}),
+    ({"momentums", "_trainable_variables"}, {"sgd"}),
+    ({"momentums"}, {"sgd", "lion"}),
+    ({"_linears"}, {"ftrl"}),
+    # The legacy optimizers keep their settings as variables.
+    ({"momentum_cache"}, {"nadam"}),
+    ({"beta_1"}, {"adam", "adamw", "adamax", "lamb"}),
+    ({"learning_rate_power"}, {"ftrl"}),
+    ({"rho"}, {"rmsprop", "adadelta"}),
+    ({"momentum"}, {"sgd"}),
+]
 _SLOTS = sorted({name for _, slots in _ALGORITHMS.values() for names in slots.values() for name in names})
 _LISTS = {  # Keras 3's attributes, and the slots in them
     "momentums": "momentum",
@@ -46,13 +65,13 @@ class KerasOptimizer(NamedTuple):
     step: Node
     learning_rate: Node | None  # a schedule may leave none
     slots: dict[Node, dict[str, Node]]  # by variable, and then by Keras's name
+    classes: set[str]  # that it may be of
+    accumulates: bool  # if so `step` counts batches, and how many make a step is not saved
 
     def slots_for(self, table: Node, algorithm: str | None) -> dict[str, Node]:
         """Those of the table's slots that mean what `algorithm`'s do, under our names."""
         theirs, (classes, names) = self.slots.get(table, {}), _ALGORITHMS.get(algorithm, ((), {}))
-        # Adam's slots have the names of Adamax's and RMSprop's. Each slot's own name starts with its class.
-        made_by = {re.sub(r"/.*|[_\d]", "", slot.full_name).lower() for slot in theirs.values()}
-        if made_by & _CLASSES - set(classes):
+        if self.classes.isdisjoint(classes):  # Adam's slots have the names of Nadam's and RMSprop's
             return {}
         return {ours: theirs[name] for ours in names for name in names[ours] if name in theirs}
 
@@ -70,8 +89,20 @@ def optimizers_of(graph: ObjectGraph) -> list[KerasOptimizer]:
             for variable, name, slot in [*node.slots, *_named_slots(node, variables), *_listed_slots(node)]:
                 if slot.key:
                     slots.setdefault(variable, {})[name] = slot
-            optimizers.append(KerasOptimizer(step, rate, slots))
+            accumulates = bool(node.children.get("_accumulated_gradients", Node()).children)
+            optimizers.append(KerasOptimizer(step, rate, slots, _classes_of(node, slots), accumulates))
     return optimizers
+
+
+def _classes_of(optimizer: Node, slots: dict[Node, dict[str, Node]]) -> set[str]:
+    """By its attributes, and among those alike by its name, which by default is its class's."""
+    classes = next((classes for marks, classes in _MARKS if marks <= optimizer.children.keys()), _CLASSES)
+    names = {
+        re.sub(r"^loss_scale_optimizer[_\d]*/|/.*|[_\d]", "", slot.full_name).lower()
+        for own in slots.values()
+        for slot in own.values()
+    }
+    return classes & names or classes
 
 
 def _scalar(graph: ObjectGraph, owner: Node, names: Sequence[str], kind: str) -> Node | None:

@@ -4,8 +4,7 @@ A variable's key spells only one of the ways to it, which in a SavedModel is as 
 """
 
 import re
-from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from torchtpuemb.proto.tensorflow_bundle_pb2 import TrackableObjectGraph
@@ -34,6 +33,11 @@ class Node:
         return self.children.get("_variables", Node()).children
 
     @property
+    def own_tables(self) -> dict[str, "Node"]:
+        """What this embedding object holds for each of its tables, by the table's name."""
+        return {name: table for name, table in self.held.items() if "parameters" in table.children}
+
+    @property
     def table(self) -> "Node | None":
         """This variable, or the one of this Keras `Embedding`."""
         nodes = self, self.children.get("embeddings"), self.children.get("_embeddings")
@@ -55,7 +59,7 @@ class Node:
         for node in queue:
             for name, child in node.children.items():
                 if child not in paths:
-                    paths[child] = _under(paths[node], name.replace(".", "..").replace("/", ".S"))
+                    paths[child] = under(paths[node], name.replace(".", "..").replace("/", ".S"))
                     queue.append(child)
         return paths
 
@@ -80,32 +84,6 @@ class ObjectGraph:
             if node not in slots and (found := re.search(r"([^/]+)/embeddings$", node.full_name)):
                 node.layer_name = found[1]
 
-    def find_tables(self, names: Sequence[str], scope: str | None) -> dict[str, Node]:
-        """The variable of each table that is found below `scope`, by its attribute, path or layer name."""
-        if (top := self.root.at((scope or "").rstrip("/"))) is None:
-            raise ValueError(f"TensorFlow checkpoint {self.bundle.prefix} has no scope {scope!r}")
-        below = top.paths()
-        # The embedding object that has them all settles which of several alike are meant.
-        owners: dict[tuple[Node, ...], Node] = {}
-        for owner in below:
-            if all(name in owner.children and owner.children[name].key for name in names):
-                owners.setdefault(tuple(owner.children[name] for name in names), owner)
-        if len(owners) == 1 or (scope is not None and top in owners.values()):
-            return dict(zip(names, next(iter(owners)), strict=True))
-        if owners:
-            raise several_scopes(self.bundle, sorted(self.paths[owner] for owner in owners.values()))
-        found = {}
-        for name in names:
-            holders = [top.at(name), *(node.children.get(name) for node in below)]
-            tables = {holder.table for holder in holders if holder and holder.table}
-            if len(tables := tables or {node for node in below if name and node.layer_name == name}) > 1:
-                raise several_scopes(
-                    self.bundle, sorted(self.paths[table].rpartition("/")[0] for table in tables)
-                )
-            if tables:
-                found[name] = tables.pop()
-        return found
-
     def own_slots(self) -> dict[Node, dict[str, Node]]:
         """The slots that embedding objects keep for their tables, as the attributes `<table>/<slot>`."""
         slots: dict[Node, dict[str, Node]] = {}
@@ -115,21 +93,9 @@ class ObjectGraph:
                 slots.setdefault(table, {})[slot] = variable
         return slots
 
-    def names(self) -> dict[Node, str]:
-        """For each variable, the most telling name by which `find_tables` finds it."""
-        names: dict[Node, str] = {}
-        for owner, name, variable in sorted(self._variables(), key=lambda edge: edge[1].isdigit()):
-            names.setdefault(variable, _under(self.paths[owner], name))
-        uses = Counter(variable.layer_name for variable in names)
-        return names | {v: v.layer_name for v in names if v.layer_name and uses[v.layer_name] == 1}
-
-    def declared_tables(self, scope: str | None) -> list[str]:
-        """The names of the tables of the embedding objects and Keras `Embedding`s below `scope`."""
-        below = (self.root.at((scope or "").rstrip("/")) or self.root).paths()
-        names = [
-            name for node in below for name, table in node.held.items() if "parameters" in table.children
-        ]
-        return list(dict.fromkeys([*names, *(node.layer_name for node in below if node.layer_name)]))
+    def v1_keys(self) -> set[str]:
+        """The keys that belong to no object."""
+        return {key for key in self.bundle.variables if not key.endswith(_VALUE)}
 
     def sparse_core_layouts(self) -> dict[str, str]:
         """The key of the layouts in each scope that has some. Its tables are stacked, and not in id order."""
@@ -178,5 +144,5 @@ def _unescaped(name: str) -> str:
     return re.sub(r"\.([.S])", lambda match: "." if match[1] == "." else "/", name)
 
 
-def _under(path: str, name: str) -> str:
+def under(path: str, name: str) -> str:
     return f"{path}/{name}" if path else name

@@ -9,6 +9,7 @@ import numpy as np
 from torchtpuemb.proto.tensorflow_bundle_pb2 import SparseCoreTableLayout, SparseCoreTableLayouts
 from torchtpuemb.tensorflow import keras, v1_names
 from torchtpuemb.tensorflow.bundle import Bundle
+from torchtpuemb.tensorflow.naming import Naming
 from torchtpuemb.tensorflow.objects import Node, ObjectGraph, several_scopes
 from torchtpuemb.transfer.catalog import WEIGHTS, TableState, dtype_name
 from torchtpuemb.transfer.shards import ids_of_mod_shards, strategy_of
@@ -23,6 +24,7 @@ class Source(NamedTuple):
     rows: int = 0
     width: int | None = None  # of its variables, if they are padded
     ids_at: Callable[[np.ndarray], np.ndarray] = np.asarray  # the id in each row of its variables, or -1
+    batches_key: str | None = None  # in place of `step_key`, if several batches made a step
 
 
 def find_sources(graph: ObjectGraph, states: list[TableState], scope: str | None) -> list[Source]:
@@ -40,12 +42,12 @@ def _sources(graph: ObjectGraph, states: list[TableState], scope: str | None) ->
         saved = bundle.read_message(layout_keys[scope], SparseCoreTableLayouts)
         layouts = {layout.table_name: layout for layout in saved.tables}
         return [_stacked_source(trained, state, layouts, scope) for state in states]
-    if scopes := v1_names.v1_prefixes(bundle.variables, names):
+    if scopes := v1_names.v1_prefixes(v1_keys := graph.v1_keys(), names):
         return [_v1_source(bundle, state, _choose_scope(bundle, scopes, scope)) for state in states]
-    tables = graph.find_tables(names, scope if graph.root.children else None)
+    tables = Naming(graph, scope).find(names)
     if len(tables) == len(set(names)):
         return [trained.source(state, tables[state.table.name]) for state in states]
-    absent = [n for n in names if n not in tables and not v1_names.v1_prefixes(bundle.variables, [n])]
+    absent = [n for n in names if n not in tables and not v1_names.v1_prefixes(v1_keys, [n])]
     problem = f"has no table {absent[0]!r}" if absent else f"has no one scope with all of {names}"
     raise ValueError(
         f"TensorFlow checkpoint {bundle.prefix} {problem}; list it with `torchtpuemb inspect`, then rename "
@@ -78,7 +80,11 @@ class _Trained:
         ]
         if len(fitting) == 1:
             optimizer, slots = fitting[0]
-            source = source._replace(step_key=optimizer.step.key, factors=self._factors(state, optimizer))
+            source = source._replace(factors=self._factors(state, optimizer))
+            if optimizer.accumulates:
+                source = source._replace(batches_key=optimizer.step.key)
+            else:
+                source = source._replace(step_key=optimizer.step.key)
         elif _are_enough(state, slots := self._own_slots.get(table, {})):
             source = source._replace(step_key=self._shared_step())
         elif fitting:

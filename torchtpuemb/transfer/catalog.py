@@ -176,6 +176,11 @@ class TableState:
         self.widths = {WEIGHTS: self.weight.shape[1]}
         self.widths |= {name: slot_shape(self.weight, slot)[1] for name, slot in slots.items()}
 
+    @property
+    def counts_steps(self) -> bool:
+        """Whether its updates depend on the step count."""
+        return bool(self.owner and self.owner.rule.counter and self.settings.get("bias_correction", True))
+
     def tensors(self) -> dict[str, Tensor]:
         """The weights and slots themselves. Slots that no step has needed yet are made now."""
         return {WEIGHTS: self.weight.detach(), **(self.owner.slots(self.weight) if self.owner else {})}
@@ -184,8 +189,12 @@ class TableState:
         """Raise if the step count is bad or lacking. Trained slots with a count of 0 spoil updates."""
         if step is not None and (type(step) is not int or step < 0):
             raise ValueError(f"{self.table}: step must be a whole number of at least 0, not {step!r}")
-        uses_count = self.owner and self.owner.rule.counter and self.settings.get("bias_correction", True)
-        if self.owner and uses_count and step is None and "step" not in self.owner.state.get(self.weight, {}):
+        if (
+            self.owner
+            and self.counts_steps
+            and step is None
+            and "step" not in self.owner.state.get(self.weight, {})
+        ):
             raise ValueError(
                 f"{self.table}: {self.algorithm} counts steps, and its slots do not say how many were taken; "
                 "give step="

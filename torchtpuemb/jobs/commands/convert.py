@@ -18,6 +18,7 @@ from torchtpuemb.nn.collection import EmbeddingCollection
 from torchtpuemb.proto.checks import table_names
 from torchtpuemb.rules.protos import rate_tag
 from torchtpuemb.tensorflow.bundle import Bundle, find_prefix
+from torchtpuemb.tensorflow.naming import Naming
 from torchtpuemb.tensorflow.objects import ObjectGraph
 
 _FLAGS = {"step=": "--step", "the weights alone": "with --weights-only"}
@@ -70,12 +71,12 @@ def _from_pickle(arguments: Namespace) -> tuple[list[str], list[str]]:
 def _as_saved(arguments: Namespace) -> EmbeddingCollection:
     """The tables that the checkpoint declares."""
     graph = ObjectGraph(Bundle(arguments.source))
-    names = [] if graph.sparse_core_layouts() else graph.declared_tables(arguments.scope)
-    if not (names and arguments.weights_only):
-        advice = " for its optimizer, or else --weights-only" * bool(names)
+    declared = {} if graph.sparse_core_layouts() else Naming(graph, arguments.scope).declared_tables()
+    if not (declared and arguments.weights_only):
+        advice = " for its optimizer, or else --weights-only" * bool(declared)
         raise JobError(f"a TensorFlow checkpoint needs --config{advice}")
     tables = []
-    for name, variable in graph.find_tables(names, arguments.scope).items():
+    for name, variable in declared.items():
         rows, dim = graph.bundle.variables[variable.key].shape
         tables.append(Table(name, rows, dim, initializer=init.Constant(0)))
     return EmbeddingCollection(tables)
