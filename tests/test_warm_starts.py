@@ -200,6 +200,18 @@ def test_new_keys_start_from_the_function_also_after_an_eviction(device):
             assert_same_bits(model({"t": torch.tensor(keys)})["t"], VALUES[keys])
 
 
+@pytest.mark.parametrize(
+    "start",
+    [lambda ids: VALUES.numpy()[ids % 13], lambda ids: np.hstack([VALUES.numpy()[ids % 13]] * 2)[:, 3:]],
+)
+def test_a_function_may_index_a_numpy_array_by_a_lone_id(start):
+    assert_same_bits(rows_of(build(start, rows=1)), VALUES[:1])
+    model = te.EmbeddingCollection([te.KeyedTable("t", 3, 3, initializer=start)])
+    for keys in ([18], [18, 2]):
+        assert_same_bits(model({"t": torch.tensor(keys)})["t"], VALUES[torch.tensor(keys) % 13])
+    assert model.tables["t"].keys().tolist() == [18, 2]
+
+
 def test_a_state_dict_is_saved_without_the_function():
     model = te.EmbeddingCollection([te.KeyedTable("t", 3, 3, initializer=lambda keys: VALUES[keys])])
     model({"t": torch.tensor([12, 5])})

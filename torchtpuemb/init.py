@@ -250,12 +250,16 @@ class FromArray(Initializer):
             weak._reference = weakref.ref(values)
         return weak
 
-    def filler(self, rows: int, dim: int, seed: int) -> Fill:
+    def required_values(self) -> Array:
         if (values := self.values) is None:
             raise RuntimeError(
                 "the array that the table started from is gone, since a module does not keep it alive; hold "
                 "on to it in order to call reset_parameters(), or set the rows with te.load"
             )
+        return values
+
+    def filler(self, rows: int, dim: int, seed: int) -> Fill:
+        values = self.required_values()
         on_host = values.detach().cpu() if isinstance(values, Tensor) else values
         return lambda ids, out: out.copy_(_as_tensor(on_host[ids]))
 
@@ -282,6 +286,7 @@ class FromFunction(Initializer):
     """The rows that `function` gives for a vector of ids or keys, which is an int64 tensor on the CPU.
 
     It is given the same vectors however the table is sharded, and torch's CPU generator is seeded for each.
+    A lone id is given twice, since NumPy takes an index tensor of one element for a number.
     """
 
     function: RowFunction
@@ -291,11 +296,12 @@ class FromFunction(Initializer):
 
     def rows_of(self, ids: np.ndarray, dim: int, seed: int) -> Tensor:
         """The checked result of one call, on the host."""
+        asked = ids.repeat(2) if len(ids) == 1 else ids
         with torch.no_grad(), torch.autocast("cpu", enabled=False), torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(seed)
-            values = self.function(torch.tensor(ids, device="cpu"))
-        check_rows(f"the initializer's result for {len(ids):,} ids", values, (len(ids), dim))
-        return _as_tensor(values)
+            values = self.function(torch.tensor(asked, device="cpu"))
+        check_rows(f"the initializer's result for {len(asked):,} ids", values, (len(asked), dim))
+        return _as_tensor(values)[: len(ids)]
 
     def filler(self, rows: int, dim: int, seed: int) -> Fill:
         size = max(_ELEMENTS_IN_A_CALL // dim, 1)
