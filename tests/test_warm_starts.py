@@ -137,6 +137,30 @@ def test_a_table_on_meta_keeps_its_array_until_it_has_rows():
     assert alive() is None
 
 
+@pytest.mark.parametrize("parents_first", [False, True])
+def test_a_table_from_meta_is_reset_by_each_module_and_lets_go_of_its_array_once_used(parents_first):
+    model = build(values := VALUES.numpy().copy(), device="meta")
+    alive = weakref.ref(values)
+    del values
+    model({"t": torch.tensor([1])})  # as shape inference does
+    modules = list(model.to_empty(device="cpu").modules())
+    for module in modules if parents_first else reversed(modules):
+        getattr(module, "reset_parameters", lambda: None)()
+    assert_same_bits(model({"t": torch.arange(13)})["t"], VALUES)
+    assert alive() is None
+
+
+def test_a_reset_that_lacks_an_array_changes_no_table():
+    model = te.EmbeddingCollection(
+        [te.Table("a", 3, 3), te.KeyedTable("k", 3, 3), te.Table("t", 13, 3, initializer=VALUES.clone())]
+    )
+    model({"k": torch.tensor([7])})
+    before = te.retrieve_all(model)
+    with pytest.raises(RuntimeError, match=r"(?s)is gone.*table 't'"):
+        model.reset_parameters()
+    torch.testing.assert_close(te.retrieve_all(model), before, rtol=0, atol=0)
+
+
 def test_a_declaration_compares_prints_copies_and_saves():
     table = te.Table("t", 13, 3, initializer=(values := VALUES.numpy()))
     assert table == te.Table("t", 13, 3, initializer=values) == copy.deepcopy(table)

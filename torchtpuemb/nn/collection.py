@@ -61,6 +61,8 @@ class EmbeddingCollection(TableModule):
 
     def reset_parameters(self) -> None:
         for table in self.tables.values():
+            table._check_reset()
+        for table in self.tables.values():
             table.reset_parameters()
 
     def forward(self, batch: Mapping[str, Any] | Prepared) -> Embeddings:

@@ -12,7 +12,7 @@ from torchtpuemb import _torch
 from torchtpuemb._threading import Lock, uninterrupted
 from torchtpuemb.config import KeyedTable, Table
 from torchtpuemb.distributed.exchange import Exchange
-from torchtpuemb.init import FromArray, Zeros
+from torchtpuemb.init import FromArray, Zeros, naming
 from torchtpuemb.keys.keys import Keys
 from torchtpuemb.keys.map import KeyMap, SavedMap
 from torchtpuemb.keys.tensors import MapTensor, keys_of, with_keys
@@ -25,7 +25,9 @@ from torchtpuemb.table import EmbeddingTable, Quantization
 class StoredTable(Holder):
     """One table of a collection: its `config` and its `weight`."""
 
-    _awaited: FromArray | None = None  # keeps the table's starting values alive until it has rows
+    # Keeps the starting values of a table from `meta` alive until it is used: `apply` resets it twice.
+    _awaited: FromArray | None = None
+    _was_reset = False
 
     def __init__(
         self,
@@ -37,10 +39,8 @@ class StoredTable(Holder):
     ) -> None:
         super().__init__()
         if isinstance(config.initializer, FromArray):
-            self._awaited, config = (
-                config.initializer,
-                replace(config, initializer=config.initializer.weakened()),
-            )
+            self._awaited = config.initializer if weight.is_meta else None
+            config = replace(config, initializer=config.initializer.weakened())
         self.config, self._exchange, self._half = config, exchange, half
         keys = Keys(config, lock) if isinstance(config, KeyedTable) else None
         self._table = EmbeddingTable(config, nn.Parameter(with_keys(weight, keys)), lock, keys)
@@ -52,12 +52,23 @@ class StoredTable(Holder):
                 f"table {self.config.name!r} has a weight that a forward hook computes, as under pruning, "
                 "but a collection's tables are never called; use torch.nn.utils.parametrize"
             )
+        if self._awaited and self._was_reset:
+            self._awaited = None
         return super().in_use(weight)
+
+    def _check_reset(self) -> None:
+        """Raise if the values that `reset_parameters` needs are gone."""
+        if (
+            isinstance(start := self._awaited or self.config.initializer, FromArray)
+            and not self.weight.is_meta
+        ):
+            with naming(self.config.name):
+                start.required_values()
 
     def reset_parameters(self) -> None:
         if not self.weight.is_meta:
             self._initialize(self._awaited or self.config.starting_values())
-            self._awaited = None
+            self._was_reset = True
 
     def _note_load(self, quantization: Quantization | None, rounding: Tensor | None) -> None:
         super()._note_load(quantization, rounding)
