@@ -26,7 +26,7 @@ SHAPES = [
 ]
 
 
-def fastest(calls, seconds=3.0):
+def fastest(calls, seconds=2.0):
     """Each call's least milliseconds. They take turns, at least twice."""
     best, stop, rounds = dict.fromkeys(calls, float("inf")), time.perf_counter() + seconds, 0
     while rounds < 2 or time.perf_counter() < stop:
@@ -76,7 +76,7 @@ def main():
         times[shape] = time_top_k(*shape)
         show(*shape, *(f"{time:,.2f}" for time in times[shape].values()))
     heading("Loss and gradients, ms", "Rows", "Width", "Queries", "Full", "1,024 negatives", "Dense")
-    for shape in [(500_000, 64, 256), (20_000, 64, 4_096), (2_000, 32, 128)]:
+    for shape in [(200_000, 64, 256), (10_000, 64, 4_096), (2_000, 32, 128)]:
         show(*shape, *(f"{time:,.2f}" for time in time_softmax(*shape).values()))
     print()
     verdict("top_k, times as fast as FAISS", times[TARGET]["faiss"] / times[TARGET]["ours"], at_least=1)

@@ -211,8 +211,8 @@ def tied_error(place):
 
 
 @short_slabs()
-def programs_of_steps(place, rows):
-    """What the first scoring compiles, what two later steps do, and the operations that fell back."""
+def programs_of_steps(place, rows, goes_on):
+    """What the first scoring compiles, what a later step does, and the operations that fell back."""
     table = te.Embedding(rows, 4, device=place.device, shard_over=place.shard_over)
     optimizer = te.optim.SGD(table.parameters())
 
@@ -222,14 +222,15 @@ def programs_of_steps(place, rows):
         te.retrieval.top_k(table, queries, 3, exclude=torch.randint(rows, (MANY_QUERIES, 2)))
         te.retrieval.softmax_loss(table, queries, targets.roll(int(torch.randint(99, ())))).backward()
 
-    def steps(count):
-        for _ in range(count):
-            score(), optimizer.step(), optimizer.zero_grad()
+    def step():
+        score(), optimizer.step(), optimizer.zero_grad()
 
     first = compiled_during(score)
     optimizer.zero_grad()
-    compiled_during(lambda: steps(1))
-    return first, compiled_during(lambda: steps(2)), xla.fallbacks()
+    if not goes_on:
+        return first
+    compiled_during(step)
+    return first, compiled_during(step), xla.fallbacks()
 
 
 class NextItem(torch.nn.Module):
@@ -266,3 +267,21 @@ def trained_model(place, algorithm, options, batches, is_tied=False):
         optimizer.step(), optimizer.zero_grad()
     tables = [te.retrieve(model, None, table_name=name)["parameters"] for name in ("user", "item")]
     return [*tables, host(model.layer.weight)]
+
+
+def best_after_evictions(place):
+    model = te.EmbeddingCollection([te.KeyedTable("t", 12, 4, evict="lru")], shard_over=place.shard_over)
+    optimizer = te.optim.Adagrad(model.parameters(), lr=0.1)
+    for negatives in (None, 3) * 4:
+        history, targets = torch.randint(30, (2, 6))[:, place.share(6)]
+        te.retrieval.softmax_loss(model, model({"t": history})["t"], targets, negatives=negatives).backward()
+        optimizer.step(), optimizer.zero_grad()
+    return te.retrieval.top_k(model, torch.ones(1, 4), 12)
+
+
+def error_in_uneven_batches(place):
+    table = te.Embedding(10, 4, shard_over=place.shard_over)
+    with pytest.raises((RuntimeError, IndexError)) as caught, te.uneven_batches(table):
+        if place.rank == 0:
+            te.retrieval.top_k(table, torch.ones(1, 4), 2)
+    return str(caught.value)

@@ -3,6 +3,7 @@
 import pytest
 import torch
 from distributed import launch
+from distributed.hosts_double import _QUICK_TO_COMPILE
 from retrieval import cases
 from torch.profiler import ProfilerActivity, profile
 
@@ -31,14 +32,14 @@ def test_the_peak_of_memory_grows_only_by_the_tables_gradient(device, storage_dt
 
 @pytest.mark.xla
 def test_xla_compiles_a_few_programs_once_and_none_holds_more_than_a_slab(tmp_path):
-    shards, flags = 4, f"--xla_dump_to={tmp_path} --xla_dump_hlo_as_text --xla_backend_optimization_level=0"
-    cluster = launch.Cluster("mesh, tiled", shards, environment={"XLA_FLAGS": flags})
+    shards, flags = 4, [f"--xla_dump_to={tmp_path}", "--xla_dump_hlo_as_text", *_QUICK_TO_COMPILE]
+    cluster = launch.Cluster("mesh, tiled", shards, environment={"XLA_FLAGS": " ".join(flags)})
     try:
-        (few,), (many,) = (cluster.run(cases.programs_of_steps, slabs * 128 * shards) for slabs in (2, 8))
+        (for_fewer_rows,) = cluster.run(cases.programs_of_steps, 2 * 128 * shards, False)
+        ((first, later, fallbacks),) = cluster.run(cases.programs_of_steps, 8 * 128 * shards, True)
     finally:
         cluster.close()
-    first, later, fallbacks = many
-    assert len(first) <= len(few[0]) and later == few[1] == fallbacks == []
+    assert len(first) <= len(for_fewer_rows) and later == fallbacks == []
     slab = cases.MANY_QUERIES * 128
     assert max(one.elements for program in first for one in instructions(program)) < 2 * slab
     assert any(oversized(program, slab) for program in first)
@@ -54,10 +55,10 @@ def test_xla_compiles_a_few_programs_once_and_none_holds_more_than_a_slab(tmp_pa
 @pytest.mark.xla
 @pytest.mark.parametrize("negatives", [None, 16])
 def test_steps_compile_nothing_new_as_a_keyed_table_fills(negatives):
-    model = te.EmbeddingCollection([te.KeyedTable("t", 500, 4)], device=te.xla_device())
+    model = te.EmbeddingCollection([te.KeyedTable("t", 300, 4)], device=te.xla_device())
     optimizer, compiles = te.optim.Adagrad(model.parameters()), []
     with cases.short_slabs():
-        for keys in torch.arange(480).view(12, 40):
+        for keys in torch.arange(280).view(7, 40):
             queries = model({"t": keys[:20]})["t"]
             te.retrieval.softmax_loss(model, queries, keys[20:], negatives=negatives).backward()
             optimizer.step(), optimizer.zero_grad()

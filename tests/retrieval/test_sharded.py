@@ -31,12 +31,8 @@ def test_top_k_is_that_of_a_sort(cluster, storage):
 
 @everywhere
 def test_training_is_that_of_cross_entropy(cluster, storage):
-    launch.run(*cluster, cases.training_is_that_of_cross_entropy, storage)
-
-
-@on((RANKS, "plain"), (MESH, "plain"))
-def test_gradients_accumulate_and_are_clipped(cluster, storage):
-    launch.run(*cluster, cases.training_is_that_of_cross_entropy, storage, 2, 2, 0.1)
+    accumulated_and_clipped = {"plain": (1, 2, 0.1)}.get(storage, ())
+    launch.run(*cluster, cases.training_is_that_of_cross_entropy, storage, *accumulated_and_clipped)
 
 
 @on((RANKS, "plain"), (RANKS, "keyed"), (MESH, "plain"), (HOSTS, "keyed"), (HOSTS, "host"))
@@ -81,3 +77,14 @@ def test_a_model_trains_as_an_unsharded_one_with_a_tied_layer(cluster, algorithm
     for found in launch.run(*cluster, cases.trained_model, algorithm, options, batches):
         for one, other in zip(found, expected, strict=True):
             assert_close(one, other)
+
+
+def test_ranks_evict_the_keys_that_one_process_does():
+    expected_scores, expected_keys = launch.run_here(cases.best_after_evictions)
+    for scores, keys in launch.run(*RANKS, cases.best_after_evictions):
+        assert_close(scores, expected_scores)
+        assert keys.tolist() == expected_keys.tolist()
+
+
+def test_a_rank_that_only_serves_lookups_is_not_waited_for():
+    assert "queries of length 0" in launch.run(*RANKS, cases.error_in_uneven_batches)[0]

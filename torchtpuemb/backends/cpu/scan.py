@@ -75,7 +75,7 @@ def _rank(score: Any) -> Any:
 @inline
 def _kth_largest(ranks: np.ndarray, count: int, k: int) -> Any:
     """That of the first `count`, which are reordered. Its passes have no branch to mispredict."""
-    low, high, state = 0, count, np.uint64(count)
+    low, high, state = np.int64(0), np.int64(count), np.uint64(count)
     while True:
         state = state * np.uint64(6364136223846793005) + np.uint64(1442695040888963407)
         pivot = ranks[low + np.int64(((state >> np.uint64(32)) * np.uint64(high - low)) >> np.uint64(32))]

@@ -71,7 +71,7 @@ def _scorer(panel_bytes: int | None) -> Any:
                 context.make_array(kind)(context, builder, arguments[place])
                 for kind, place in ((values, 0), (tile, 5), (marks, 6))
             )
-            first, final, dim = *arguments[1:3], builder.extract_value(table.shape, 1)
+            first, final, dim = arguments[1], arguments[2], builder.extract_value(table.shape, 1)
             queries, limits = (builder.inttoptr(one, number.as_pointer()) for one in arguments[3:5])
             rows = []
             for offset in range(TILE_ROWS):
