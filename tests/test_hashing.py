@@ -94,3 +94,13 @@ def test_forked_workers_can_hash_after_their_parent_did():
 
 def test_the_documented_examples_hold():
     assert doctest.testmod(hashing) == (0, 2)
+
+
+@pytest.mark.parametrize("kind", [pa.string(), pa.large_string(), pa.binary()])
+def test_a_null_is_empty_in_any_slice_whatever_bytes_it_spans(kind):
+    texts, is_null = [f"text {n}" for n in range(30)], np.arange(30) % 3 == 1
+    _, *buffers = pa.array(texts, kind).buffers()
+    values = pa.Array.from_buffers(kind, 30, [pa.array(~is_null).buffers()[1], *buffers])
+    expected = hash_ids(np.where(is_null, "", texts).tolist())
+    for start in range(20):
+        assert torch.equal(hash_ids(values[start : start + 10]), expected[start : start + 10])

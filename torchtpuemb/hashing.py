@@ -63,14 +63,28 @@ def hash_ids(*columns: Any, rows: int | None = None, seed: int = 0) -> torch.Ten
             values = values.cast("large_binary")  # repeated, they may pass 2 GiB
             values = values.take(np.broadcast_to(np.arange(len(values)).reshape(own_shape), shape).ravel())
         if len(values):
-            _, offsets, data = values.buffers()
-            size = 8 if "large" in str(values.type) else 4
-            bounds = np.frombuffer(offsets, f"u{size}", len(values) + 1, size * values.offset)
-            bounds = bounds.astype(np.uint64, copy=False)
-            _hash_each(_read_only(np.frombuffer(data or b"", np.uint8)), _read_only(bounds), hashes)
+            starts, stops = _bounds(values)
+            data = np.frombuffer(values.buffers()[2] or b"", np.uint8)
+            _hash_each(*map(_read_only, (data, starts.astype(np.uint64), stops.astype(np.uint64))), hashes)
     if rows is not None:
         hashes %= _u64(rows)
     return torch.from_numpy(hashes.view(np.int64).reshape(shape))
+
+
+def _bounds(values: pa.Array) -> tuple[np.ndarray, np.ndarray]:
+    """Where each of an Arrow array's texts starts and stops in its buffer. A missing one is empty."""
+    _, offsets, _ = values.buffers()
+    size = 8 if "large" in str(values.type) else 4
+    bounds = np.frombuffer(offsets, f"i{size}", len(values) + 1, size * values.offset)
+    starts, stops = bounds[:-1], bounds[1:]
+    return starts, np.where(is_present(values), stops, starts) if values.null_count else stops
+
+
+def is_present(values: pa.Array) -> np.ndarray:
+    """Which values are not null, in an array that has nulls. Arrow's own call costs more for a few."""
+    first, skipped = divmod(values.offset, 8)
+    bits = np.frombuffer(values.buffers()[0], np.uint8)[first:]
+    return np.unpackbits(bits, count=skipped + len(values), bitorder="little")[skipped:].view(bool)
 
 
 def _read_only(array: np.ndarray) -> np.ndarray:
@@ -108,7 +122,7 @@ def _flatten(column: Any) -> tuple[pa.Array, tuple[int, ...]]:
         )
     if values.type not in (pa.string(), pa.large_string()):
         values = values.cast(pa.large_binary())
-    return values.fill_null("") if values.null_count else values, shape
+    return values, shape
 
 
 @_jit.inline
@@ -147,10 +161,10 @@ def _hash_stripes(data: np.ndarray, start: Any, stop: Any, seed: Any) -> Any:
 
 # Never parallel: a forked DataLoader worker is killed when it enters OpenMP.
 @_jit.kernel
-def _hash_each(data: np.ndarray, bounds: np.ndarray, hashes: np.ndarray) -> None:
-    """Replace each seed in `hashes` by the XXH64 of `data[bounds[i]:bounds[i + 1]]`."""
+def _hash_each(data: np.ndarray, starts: np.ndarray, stops: np.ndarray, hashes: np.ndarray) -> None:
+    """Replace each seed in `hashes` by the XXH64 of `data[starts[i]:stops[i]]`."""
     for i in range(len(hashes)):
-        start, stop = bounds[i], bounds[i + 1]
+        start, stop = starts[i], stops[i]
         at = stop - (stop - start) % _u64(32)
         state = _hash_stripes(data, start, at, hashes[i]) if at > start else hashes[i] + _PRIME_5
         state += stop - start

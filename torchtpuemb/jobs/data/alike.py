@@ -64,6 +64,8 @@ class ChunkColumns:
         """By type and spelling. A column without values goes with those of any type."""
         types = [self._types.get(name, _NULL) for name in names]
         usual = next((kind for kind in types if kind != _NULL and kind in _PLAIN_TYPES), _NULL)
+        if not self._spellings and {usual, _NULL}.issuperset(types):
+            return [list(range(len(names)))]
         groups = defaultdict[object, list[int]](list)
         for position, (name, kind) in enumerate(zip(names, types, strict=True)):
             key = (usual if kind == _NULL else kind, self._spellings.get(name))
@@ -76,7 +78,11 @@ class ChunkColumns:
         return self._columns[names]
 
     def _join(self, names: tuple[str, ...]) -> Column:
-        typed = {name: self._chunk.arrays[name] for name in names if self._types.get(name, _NULL) != _NULL}
-        absent = pa.nulls(len(self._chunk), next((values.type for values in typed.values()), None))
-        values = pa.concat_arrays([typed.get(name, absent) for name in names])
+        arrays = [
+            self._chunk.arrays[name] if self._types.get(name, _NULL) != _NULL else None for name in names
+        ]
+        absent = pa.nulls(
+            len(self._chunk), next((values.type for values in arrays if values is not None), None)
+        )
+        values = pa.concat_arrays([absent if values is None else values for values in arrays])
         return Column(names[0], clean(values, self._layout), self._layout, str)

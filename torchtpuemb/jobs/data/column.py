@@ -8,6 +8,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from torchtpuemb.hashing import is_present
 from torchtpuemb.jobs.errors import JobError
 from torchtpuemb.proto.job_pb2 import Job
 
@@ -158,9 +159,14 @@ def clean_text(values: pa.Array, missing: Sequence[str]) -> pa.Array:
     """Strip the spaces around each text, and make the empty and the `missing` ones null."""
     if not is_printable_ascii(values):
         values = pc.utf8_trim_whitespace(values)
-    elif not missing and pc.min(pc.binary_length(values)).as_py() != 0:
+    elif not missing and not _has_empty(values):
         return values
     return pc.if_else(pc.is_in(values, pa.array(["", *missing], values.type)), _NO_TEXT, values)
+
+
+def _has_empty(texts: pa.Array) -> bool:
+    is_empty = (offsets := _offsets_of(texts))[1:] == offsets[:-1]
+    return bool((is_empty & is_present(texts) if texts.null_count else is_empty).any())
 
 
 def is_printable_ascii(texts: pa.Array) -> bool:
@@ -173,12 +179,17 @@ def may_contain(texts: pa.Array, character: str) -> bool:
     return bool((_bytes_of(texts) == ord(character)).any())
 
 
+def _offsets_of(texts: pa.Array) -> np.ndarray:
+    if not len(texts):
+        return np.zeros(1, np.int32)
+    return np.frombuffer(texts.buffers()[1], np.int32, len(texts) + 1, 4 * texts.offset)
+
+
 def _bytes_of(texts: pa.Array) -> np.ndarray:
     if not len(texts):
         return np.empty(0, np.int8)
-    _, offsets, content = texts.buffers()
-    bounds = np.frombuffer(offsets, np.int32, len(texts) + 1, 4 * texts.offset)
-    return np.frombuffer(content or b"", np.int8)[bounds[0] : bounds[-1]]
+    offsets = _offsets_of(texts)
+    return np.frombuffer(texts.buffers()[2] or b"", np.int8)[offsets[0] : offsets[-1]]
 
 
 def without_zero_fractions(texts: pa.Array) -> pa.Array:

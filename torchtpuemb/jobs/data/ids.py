@@ -89,8 +89,10 @@ def bag_items(column: Column) -> BagItems:
 
 
 def _present(items: Column, offsets: np.ndarray, weights: np.ndarray | None = None) -> BagItems:
-    found, is_missing = BagItems(items, offsets, weights), as_mask(items.values.is_null(nan_is_null=True))
-    return found.without(is_missing) if is_missing.any() else found
+    found, values = BagItems(items, offsets, weights), items.values
+    if values.null_count or pa.types.is_floating(values.type):
+        return found.without(as_mask(values.is_null(nan_is_null=True)))
+    return found
 
 
 def weights_of(items: BagItems, wanted: str) -> np.ndarray:

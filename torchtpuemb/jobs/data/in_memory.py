@@ -72,10 +72,10 @@ class RowReader:
             )
         return self._conversions[name](list(values))
 
-    def _with_inner_columns(self, names: Sequence[str], columns: Any) -> tuple[list[str], list[Any]]:
+    def _with_inner_columns(self, names: tuple[str, ...], columns: Any) -> tuple[tuple[str, ...], list[Any]]:
         """Also `outer.inner` for each wanted one that is a field of a struct, or a key of dicts."""
         found = [(name, columns[position]) for position, name in enumerate(names)]
-        absent = [folded(name) for name in self._wanted if name not in self._find(tuple(names))]
+        absent = [folded(name) for name in self._wanted if name not in self._find(names)]
         for outer, values in found:  # it grows by the fields, which may have their own
             if any(name.startswith(f"{folded(outer)}.") for name in absent):
                 inner = _fields(
@@ -84,7 +84,7 @@ class RowReader:
                 found += [
                     (f"{outer}.{key}", own) for key, own in inner.items() if f"{outer}.{key}" not in names
                 ]
-        return [name for name, _ in found], [values for _, values in found]
+        return tuple(name for name, _ in found), [values for _, values in found]
 
 
 def _names_and_columns(rows: Any) -> tuple[tuple[str, ...], Sequence[Any]]:

@@ -28,6 +28,7 @@ _USUAL_TYPES = {
     np.float64: pa.float64(),
     NoneType: pa.null(),
 }
+_FRACTIONS = (float, np.floating, Decimal)
 _LISTS = (list, tuple, set, frozenset, range, np.ndarray, Tensor, Mapping)
 # What Arrow raises about a value. Its own errors are of these kinds too.
 UNFIT = (TypeError, ValueError, OverflowError, NotImplementedError)
@@ -42,6 +43,9 @@ def usual_arrays(columns: Mapping[str, Sequence[Any]]) -> dict[str, pa.Array]:
     """
     groups, arrays = defaultdict[type, list[str]](list), {}
     for name, values in columns.items():
+        if len(values) == 1:
+            groups[type(values[0])].append(name)
+            continue
         if len(kinds := set(map(type, values))) > 1:
             kinds.discard(NoneType)
         if len(kinds) == 1:
@@ -49,7 +53,10 @@ def usual_arrays(columns: Mapping[str, Sequence[Any]]) -> dict[str, pa.Array]:
     for kind in groups.keys() & _USUAL_TYPES.keys():
         with contextlib.suppress(*UNFIT):
             joined = list(itertools.chain.from_iterable(map(columns.__getitem__, groups[kind])))
-            whole, start = pa.array(joined, _USUAL_TYPES[kind]), 0
+            whole, start = (
+                pa.nulls(len(joined)) if kind is NoneType else pa.array(joined, _USUAL_TYPES[kind]),
+                0,
+            )
             for name in groups[kind]:
                 arrays[name] = whole.slice(start, length := len(columns[name]))
                 start += length
@@ -175,7 +182,7 @@ def _plain(value: Any) -> Any:
 
 
 def is_missing(value: Any) -> bool:
-    if isinstance(value, float | np.floating | Decimal):
+    if isinstance(value, _FRACTIONS):
         return bool(value != value)
     return value is None or value is np.ma.masked or type(value).__name__ in ("NAType", "NaTType")  # pandas's
 

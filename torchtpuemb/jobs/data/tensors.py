@@ -27,6 +27,6 @@ def as_bags(column: pa.LargeListArray) -> Bags:
 
 def as_ids(features: Sequence[FeatureSpec], columns: Iterable[pa.Array | np.ndarray]) -> dict[str, Any]:
     return {
-        feature.name: as_bags(column) if isinstance(column, pa.LargeListArray) else as_tensor(column)
+        feature.name: as_bags(column) if type(column) is pa.LargeListArray else as_tensor(column)
         for feature, column in zip(features, columns, strict=True)
     }

@@ -4,6 +4,7 @@ import io
 import threading
 import warnings
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import numpy as np
@@ -64,7 +65,7 @@ class Predictor:
         parts = []
         for chunk in self._reader.chunks(rows, max(_ROWS_AT_ONCE, self.job.batch_size)):
             numeric, features = self._featurizer.inputs(chunk)
-            with torch.no_grad(), torch.autocast("cpu", enabled=False):
+            with torch.no_grad(), _in_float32():
                 found = self._program(
                     as_tensor(numeric, np.float32), as_ids(self._featurizer.features, features)
                 )
@@ -73,6 +74,11 @@ class Predictor:
             parts.append(outputs.predictions(self.job.label, torch.empty(0, len(self._names))).numpy())
         outputs.require_finite(predicted := np.concatenate(parts), describe_row)
         return dict(zip(self._names, np.ascontiguousarray(predicted.T), strict=True))
+
+
+def _in_float32() -> AbstractContextManager[Any]:
+    """A caller's autocast must not reach the model. Switching it off costs more than asking."""
+    return torch.autocast("cpu", enabled=False) if torch.is_autocast_enabled("cpu") else nullcontext()
 
 
 def _is_exported(path: AnyPath) -> bool:
