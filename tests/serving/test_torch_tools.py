@@ -15,6 +15,8 @@ import torchtpuemb as te
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
 
+needs_jit = pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this torch has no TorchScript")
+
 IDS = torch.tensor([[1, 2, 3], [4, 0, 1]])
 
 
@@ -38,7 +40,9 @@ TOOLS = {
 
 
 @pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning")
-@pytest.mark.parametrize("tool", TOOLS)
+@pytest.mark.parametrize(
+    "tool", [pytest.param(tool, marks=[needs_jit] * (tool == "trace")) for tool in TOOLS]
+)
 @pytest.mark.parametrize("quantize", [None, "int4", "float16"])
 def test_a_bag_goes_through_a_tool(tool, quantize):
     model = nn.Sequential(te.EmbeddingBag(9, 16, padding_idx=0), nn.Linear(16, 2))
@@ -47,16 +51,22 @@ def test_a_bag_goes_through_a_tool(tool, quantize):
     assert_close(TOOLS[tool](served)(IDS), served(IDS))
 
 
+@needs_jit
 @pytest.mark.parametrize("mode", ["sum", "mean", "max"])
-def test_a_converted_bag_is_scripted_and_still_takes_what_ours_does(mode):
+def test_a_converted_bag_is_scripted(mode):
+    stock = nn.Sequential(nn.EmbeddingBag(9, 4, mode=mode), nn.Linear(4, 2))
+    served, ragged = te.export(te.convert(copy.deepcopy(stock))), (IDS[0], torch.tensor([0, 1]))
+    assert_close(torch.jit.script(served)(IDS), stock(IDS))
+    assert_close(torch.jit.script(served[0])(*ragged), stock[0](*ragged))
+    assert_close(served(te.Bags(IDS)), stock(IDS))
+
+
+@pytest.mark.parametrize("mode", ["sum", "mean", "max"])
+def test_a_converted_bag_is_torchs_own_and_still_takes_what_ours_does(mode):
     stock = nn.Sequential(nn.EmbeddingBag(9, 4, mode=mode), nn.Linear(4, 2))
     served = te.export(ours := te.convert(copy.deepcopy(stock)))
     assert type(served[0]) is nn.EmbeddingBag
     assert list(served.state_dict()) == list(stock.state_dict())
-    assert_close(torch.jit.script(served)(IDS), stock(IDS))
-    assert_close(
-        torch.jit.script(served[0])(IDS[0], torch.tensor([0, 1])), stock[0](IDS[0], torch.tensor([0, 1]))
-    )
     bags = random_bags(9, 7, weighted=mode != "max")
     for module in (served, reloaded(served), copy.deepcopy(served)):
         assert_close(module(bags), ours(bags))
@@ -110,6 +120,16 @@ def test_a_program_with_open_sizes_serves_a_single_ragged_example(kind, quantize
     for lists in ([[3, 4]], [[5]], [[]], [[1], [], [2, 8, 8]]):
         bags = te.Bags.from_lists(lists)
         assert_close(program(bags.values, bags.offsets), served(bags.values, bags.offsets))
+
+
+@pytest.mark.parametrize("padding_idx", [None, 4])
+def test_a_quantized_maximum_leaves_its_sizes_open(padding_idx):
+    model, example = te.EmbeddingBag(9, 16, mode="max", padding_idx=padding_idx), random_bags(9, 6)
+    served, sizes = te.export(model, quantize="int8"), [{0: Dim.DYNAMIC}] * 2
+    program = program_of(served, example.values, example.offsets[:-1], dynamic_shapes=sizes).module()
+    for ids in [3, 4, 5], [4], []:
+        given = torch.tensor(ids, dtype=torch.int64), torch.tensor([0])
+        assert_close(program(*given), model(*given), atol=0.02)
 
 
 def test_a_collection_alone_serves_a_single_ragged_example():

@@ -93,9 +93,11 @@ class ByteRows(QuantizedRows):
         return self._operator()(self.stored, dense(ids), offsets, False, 0, False, weights, None, True)
 
     def maxima(self, ids: Tensor, offsets: Tensor, padding_id: int | None) -> Tensor:
-        is_real = True if padding_id is None else ids != padding_id
-        vectors = functional.pad(self.vectors(ids * is_real), (0, 0, 1, 0))  # a row for the padding to name
-        return Rows(vectors).maxima((positions(ids) + 1) * is_real, offsets, 0)
+        if padding_id is None:
+            return Rows(self.vectors(ids)).maxima(positions(ids), offsets, None)
+        is_real = ids != padding_id
+        vectors = torch.where(is_real[:, None], self.vectors(ids * is_real), -math.inf)
+        return Rows(vectors).maxima(positions(ids), offsets, None).nan_to_num(neginf=0)
 
 
 class NibbleRows(ByteRows):
