@@ -139,6 +139,8 @@ def test_a_program_refuses_bad_ids_and_offsets(quantize):
             program({"t": (torch.arange(3), torch.tensor(offsets))})
     for outside in 9, -1:
         with pytest.raises((RuntimeError, IndexError), match=r"(?i)index"):
+            served({"t": torch.tensor([outside])})
+        with pytest.raises((RuntimeError, IndexError), match=r"(?i)index"):
             program({"t": (torch.tensor([0, outside, 1]), example["t"][1])})
     with pytest.raises(TypeError, match="ids must be integers"):
         served({"t": torch.rand(3)})

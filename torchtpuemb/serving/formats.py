@@ -32,11 +32,12 @@ class FloatRows(Rows):
 
     Args:
         largest: The size of the largest value. It is infinite if any value is not finite.
+        like: For float16 rows, a float32 tensor. A program runs `type_as` faster than `to`, which it checks.
     """
 
-    def __init__(self, stored: Tensor, dim: int, largest: float) -> None:
+    def __init__(self, stored: Tensor, dim: int, largest: float, like: Any = None) -> None:
         super().__init__(stored)
-        self.dim, self.largest = dim, largest
+        self.dim, self.largest, self.like = dim, largest, like
 
     def sums(self, ids: Tensor, offsets: Tensor, size: int | None, weights: Tensor | None) -> Tensor:
         return _bag(self.stored, ids, offsets, weights)
@@ -51,8 +52,8 @@ class FloatRows(Rows):
 class QuantizedRows(FloatRows):
     """Rows in fewer bytes, which are read as float32."""
 
-    def __init__(self, stored: Tensor, dim: int, largest: float) -> None:
-        super().__init__(stored, dim, largest)
+    def __init__(self, stored: Tensor, dim: int, largest: float, like: Any = None) -> None:
+        super().__init__(stored, dim, largest, like)
         self.dtype = torch.float32
 
 
@@ -60,22 +61,22 @@ class HalfRows(QuantizedRows):
     """Rows in float16. Torch sums them in float32, and rounds the sums to float16."""
 
     def vectors(self, ids: Tensor) -> Tensor:
-        return super().vectors(ids).float()
+        return super().vectors(ids).type_as(self.like)
 
     def sums(self, ids: Tensor, offsets: Tensor, size: int | None, weights: Tensor | None) -> Tensor:
         if weights is None and type(size) is int and size == 1:
-            return self.vectors(ids)
+            return self.stored.index_select(0, ids).type_as(self.like)
         has_weights = weights is not None and weights.dtype is not torch.bool  # float16 may not hold them
         if has_weights or self.largest > _LARGEST_TO_SUM_IN_HALF:
             return _bag(self.vectors(ids), positions(ids), offsets, weights)
-        sums = super().sums(ids, offsets, size, weights).float()
+        sums = super().sums(ids, offsets, size, weights).type_as(self.like)
         if type(size) is not int or size * self.largest > _LARGEST_HALF:
             message = "a bag's sum is beyond the range of float16; export with quantize='int8'"
             _torch.assert_in_program(sums.sum().isfinite(), message)
         return sums
 
     def maxima(self, ids: Tensor, offsets: Tensor, padding_id: int | None) -> Tensor:
-        return super().maxima(ids, offsets, padding_id).float()
+        return super().maxima(ids, offsets, padding_id).type_as(self.like)
 
 
 class ByteRows(QuantizedRows):

@@ -33,6 +33,7 @@ class ServingTable(nn.Module):
         super().__init__()
         self.config, self.dtype = dataclasses.replace(config, initializer=None), dtype  # that of its outputs
         self.stored, self.quantize, self.largest, self.sorted_keys = packed
+        self.like = self.stored.new_zeros(1, dtype=torch.float32) if self.quantize == "float16" else None
 
     @property
     def weight(self) -> Any:
@@ -46,7 +47,7 @@ class ServingTable(nn.Module):
     def _rows(self) -> Rows:
         if self.quantize is None and _torch.is_transforming():
             return Rows(self.stored)
-        return FORMATS[self.quantize].rows(self.stored, self.config.dim, self.largest)
+        return FORMATS[self.quantize].rows(self.stored, self.config.dim, self.largest, self.like)
 
     def look_up(self, feature: Feature, combiner: str, given: Any) -> LookedUp:
         values, offsets, weights = unpack_bags(given)
