@@ -63,9 +63,8 @@ def hash_ids(*columns: Any, rows: int | None = None, seed: int = 0) -> torch.Ten
             values = values.cast("large_binary")  # repeated, they may pass 2 GiB
             values = values.take(np.broadcast_to(np.arange(len(values)).reshape(own_shape), shape).ravel())
         if len(values):
-            starts, stops = _bounds(values)
-            data = np.frombuffer(values.buffers()[2] or b"", np.uint8)
-            _hash_each(*map(_read_only, (data, starts.astype(np.uint64), stops.astype(np.uint64))), hashes)
+            starts, stops = (bounds.astype(np.uint64) for bounds in _bounds(values))
+            _hash_each(_read_only(np.frombuffer(values.buffers()[2] or b"", np.uint8)), starts, stops, hashes)
     if rows is not None:
         hashes %= _u64(rows)
     return torch.from_numpy(hashes.view(np.int64).reshape(shape))

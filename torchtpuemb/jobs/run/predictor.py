@@ -5,6 +5,7 @@ import threading
 import warnings
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -104,11 +105,12 @@ def _trained(folder: AnyPath) -> tuple[Job, _Program]:
 
 def _exported(path: AnyPath) -> tuple[Job, _Program]:
     files, (file, *_) = {JOB: ""}, data_files([path])
-    with formats.explained(file), streams.stored_file(file) as stored:
-        content = io.BytesIO(stored.read())
+    with formats.explained(file):
+        content = file.open("rb") if isinstance(file, Path) else io.BytesIO(streams.stored_file(file).read())
     problem = f"{file} is not a whole file from `torchtpuemb export`, nor the folder of a run"
     try:
-        module = torch.export.load(content, extra_files=files).module()
+        with content:
+            module = torch.export.load(content, extra_files=files).module()
     except MemoryError:
         raise
     except Exception as error:
