@@ -58,7 +58,8 @@ bench: .venv/ready .venv-bench/ready
 	# This earlier FBGEMM has the faster row-wise Adagrad and lookup.
 	.venv/bin/pip install --quiet fbgemm-gpu-cpu==1.4.2
 	.venv/bin/python benchmarks/cpu_step.py
-	for name in cpu_step shapes cpu_survey interfaces keyed checkpoint readers reading_ranks many_hosts train_command; do \
+	for name in cpu_step shapes cpu_survey interfaces keyed checkpoint readers reading_ranks many_hosts train_command \
+		retrieval serving predictor; do \
 		.venv-bench/bin/python benchmarks/$$name.py || exit; \
 	done
 

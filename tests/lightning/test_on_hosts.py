@@ -128,6 +128,33 @@ def test_a_host_without_batches_keeps_in_step_with_a_stream_of_prepared_ones():
     torch.testing.assert_close(second, by_hand(batches)[:8])
 
 
+class Echo(Regression):
+    def predict_step(self, batch):
+        return batch["row"], torch.arange(4, device=self.device)
+
+
+def cut_by_guessing(place):
+    """Tensors whose lengths are equal by chance."""
+    trainer, module = start(place, 1)
+    module = Echo(trainer.strategy.mesh)
+    batches = [{"row": torch.arange(size) + 10 * place.rank} for size in (2, 1)]
+    rows, constant = trainer.predict(module, iter(batches))[1]
+    with pytest.raises(ValueError, match=r"as \(4, 4\) to one part of the batch and as \(5, 3\)"):
+        trainer.predict(module, iter([{"row": torch.arange(4), "flat": torch.ones(5 - 2 * place.rank)}]))
+
+    bag = te.EmbeddingBag.from_pretrained(torch.arange(9.0)[:, None], mode="sum", shard_over=place.shard_over)
+    own = [([1, 2, 3, 4, 5], [0, 1, 2, 3]), ([6, 7, 8], [0, 1, 2, 2])][place.rank]
+    values, offsets = te.global_batch([torch.tensor(one) for one in own], place.shard_over)
+    with pytest.raises(ValueError, match="computed on the mesh"):
+        bag(values % 9, offsets)
+    return rows.tolist(), constant.tolist(), bag(values, offsets).cpu().flatten().tolist()
+
+
+def test_no_hosts_rows_are_told_from_a_length_that_two_tensors_share():
+    for rank, found in enumerate(launch.run("hosts", 2, cut_by_guessing)):
+        assert found == ([10 * rank], [0, 1, 2, 3], [1, 2, 3, 9, 6, 7, 0, 8])
+
+
 class Boxed:
     def to(self, device):
         return self

@@ -281,7 +281,7 @@ def best_after_evictions(place):
 
 def error_in_uneven_batches(place):
     table = te.Embedding(10, 4, shard_over=place.shard_over)
-    with pytest.raises((RuntimeError, IndexError)) as caught, te.uneven_batches(table):
+    with pytest.raises(RuntimeError) as caught, te.uneven_batches(table):
         if place.rank == 0:
             te.retrieval.top_k(table, torch.ones(1, 4), 2)
     return str(caught.value)

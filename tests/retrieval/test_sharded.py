@@ -87,4 +87,4 @@ def test_ranks_evict_the_keys_that_one_process_does():
 
 
 def test_a_rank_that_only_serves_lookups_is_not_waited_for():
-    assert "queries of length 0" in launch.run(*RANKS, cases.error_in_uneven_batches)[0]
+    assert all("queries of length 0" in error for error in launch.run(*RANKS, cases.error_in_uneven_batches))

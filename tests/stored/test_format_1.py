@@ -6,6 +6,7 @@ import pytest
 import torch
 from distributed.launch import run
 from safetensors.torch import load_file
+from stored.format_1 import write_export
 from stored.format_1.model import (
     STEPS_AFTER,
     STEPS_BEFORE,
@@ -52,6 +53,12 @@ def test_a_checkpoint_opens(name):
     assert_saved(values(model, optimizer), name)
     train(model, optimizer, schedule, AFTER)
     assert_continued(values(model, optimizer), name)
+
+
+def test_the_state_dict_of_an_exported_model_opens():
+    state, wanted = torch.load(STORED / "export_state_dict.pt")
+    (served := write_export.exported(seed=1)).load_state_dict(state)
+    torch.testing.assert_close(write_export.vectors(served), wanted)
 
 
 def continue_on_ranks(place, name):

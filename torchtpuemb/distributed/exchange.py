@@ -74,6 +74,11 @@ class Exchange:
         """`own_copy`, of any tensor of the global batch, and a checksum if it had to be read whole."""
         return given, 0
 
+    def own_bags(self, values: Any, offsets: Any) -> tuple[Any, Any, int]:
+        """`own_part` of some ids and of their offsets, which count within this process's ids."""
+        (values, of_values), (offsets, of_offsets) = map(self.own_part, (values, offsets))
+        return values, offsets, of_values + of_offsets
+
     def for_host_tables(self) -> "Exchange":
         """How a module that is sharded this way shards the tables that it keeps on the host."""
         return self

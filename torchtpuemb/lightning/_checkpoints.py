@@ -21,7 +21,7 @@ from upath import UPath
 
 import torchtpuemb as te
 from torchtpuemb import _torch
-from torchtpuemb._paths import AnyPath, PathOrUrl, as_path, check_writable, is_url, remove_file
+from torchtpuemb._paths import AnyPath, as_path, check_writable, is_url, remove_file
 from torchtpuemb.backends.xla import xla
 from torchtpuemb.checkpoint import contents, directory, tree
 from torchtpuemb.checkpoint.fit import Loaded
@@ -39,7 +39,7 @@ _UNAVERAGED = "current_model_state"  # where that callback moves the model's own
 
 @dataclass
 class Note:
-    """Text or bytes to save as an `extra`. They can be read back before there is a model to load."""
+    """Text or bytes to save as an `extra`."""
 
     content: str | bytes
 
@@ -48,10 +48,6 @@ class Note:
 
     def load_state_dict(self, content: str | bytes) -> None:
         self.content = content
-
-    @staticmethod
-    def read(folder: PathOrUrl, name: str) -> Any:
-        return _note(path := as_path(folder), directory.read_manifest(path), name)
 
 
 def _note(folder: AnyPath, manifest: directory.Manifest, name: str) -> Any:

@@ -19,7 +19,6 @@ from torchtpuemb import _torch
 from torchtpuemb.backends import exchange_over
 from torchtpuemb.backends.xla import xla
 from torchtpuemb.backends.xla.batches import global_batch, map_leaves, own_rows, tensors_in
-from torchtpuemb.backends.xla.mesh import MeshExchange
 from torchtpuemb.bags import Bags
 from torchtpuemb.lightning._checkpoints import _on_host, has_sharded_tables
 from torchtpuemb.lightning._in_step import InStep, stop_repeating
@@ -57,6 +56,7 @@ class XLAMeshStrategy(XLADeviceStrategy):
             dist.init_process_group("gloo", "xla://", timeout)
         self._exchange = exchange_over(self.mesh)
         self._team = self._exchange.team
+        self._cuts: set[tuple[int, ...]] = set()  # of the current batch
         self.global_rank = self.node_rank = self._team.rank
         self.world_size = self._team.size
         if self.is_distributed:
@@ -158,6 +158,7 @@ class XLAMeshStrategy(XLADeviceStrategy):
     def batch_to_device(self, batch: Any, *args: Any, **kwargs: Any) -> Any:
         if self.is_distributed:
             map_leaves(batch, _MovesItself, _refuse)
+            self._exchange.heard_cuts = self._cuts = set()  # type: ignore[attr-defined]
             return super().batch_to_device(global_batch(batch, self.mesh), *args, **kwargs)
         batch = super().batch_to_device(batch, *args, **kwargs)
         for tensor in tensors_in(batch):
@@ -167,9 +168,19 @@ class XLAMeshStrategy(XLADeviceStrategy):
         return batch
 
     def _handed_back(self, predictions: Any) -> Any:
-        if self.is_distributed and isinstance(self._exchange, MeshExchange):  # its own, as under DDP
-            return own_rows(predictions, self._exchange, self._exchange.cut_of)
+        if self.is_distributed:  # its own, as under DDP
+            return own_rows(predictions, self._exchange, self._cut_of)
         return super()._handed_back(predictions)
+
+    def _cut_of(self, total: int) -> tuple[int, ...] | None:
+        """How many of `total` rows each host gave, if a tensor or a lookup of this batch had so many."""
+        cuts = sorted(cut for cut in self._cuts if sum(cut) == total)
+        if len(cuts) > 1:
+            raise ValueError(
+                f"a prediction has {total} rows, which the hosts gave as {cuts[0]} to one part of the batch "
+                f"and as {cuts[1]} to another; return te.local_batch of it from predict_step"
+            )
+        return cuts[0] if cuts else None
 
 
 def _state_of(module: nn.Module) -> Any:

@@ -42,10 +42,8 @@ def plans_of(cohorts: Cohorts, batch: Any) -> tuple[list[CohortPlan], int]:
     own_batch, on_mesh, checksum = {}, {}, 0
     for name, given in preparing.read_batch(batch, cohorts.preparer.names).items():
         bags = as_bags(given)
-        (values, of_values), (offsets, of_offsets) = map(
-            cohorts.exchange.own_part, (bags.values, bags.offsets)
-        )
-        checksum += of_values + of_offsets
+        values, offsets, of_ids = cohorts.exchange.own_bags(bags.values, bags.offsets)
+        checksum += of_ids
         weights = cohorts.exchange.own_copy(bags.weights)
         if isinstance(weights, Tensor) and not runtime_of(weights.device).is_host:
             # They stay on the mesh, as learned ones do. Planning needs only the shape of this host's.

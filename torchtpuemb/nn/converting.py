@@ -67,7 +67,8 @@ def _check_ties(model: nn.Module, chosen: dict[str, Any], on_host: bool) -> None
             if on_host and parameter in tables:
                 raise ValueError(
                     f"{tables[parameter]!r} is tied to {path!r}, which needs all of its rows on the "
-                    "device, so it cannot be on_host; convert the other embeddings one by one"
+                    "device, so it cannot be on_host; convert the other embeddings one by one, or score "
+                    "the rows with te.retrieval"
                 )
             if parameter in halves:
                 raise TypeError(

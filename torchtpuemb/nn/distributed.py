@@ -13,6 +13,12 @@ from torchtpuemb.lookup import pipeline
 from torchtpuemb.nn.module import TableModule
 from torchtpuemb.storage.view import exchange_of
 
+RETRIEVAL = 2**31  # stands for the cohort in the tag of the messages of `te.retrieval`
+RETRIEVAL_IS_NOT_SERVED = (
+    "a rank has left its loop in te.uneven_batches, which serves only lookups; call te.retrieval equally "
+    "often on every rank, with queries of length 0 on one that has run out"
+)
+
 
 def _sharded_modules(model: nn.Module) -> tuple[list[TableModule], GroupExchange | None]:
     modules = [
@@ -56,4 +62,6 @@ def uneven_batches(model: nn.Module) -> Iterator[None]:
     yield
     while exchange and (heard := exchange.team.listen()):
         tag, messages = heard
+        if tag.cohort == RETRIEVAL:
+            raise RuntimeError(RETRIEVAL_IS_NOT_SERVED)
         pipeline.serve(modules[-1 - tag.module]._cohorts(), tag, messages)

@@ -171,10 +171,9 @@ class EmbeddingBag(_OneTable, nn.EmbeddingBag):
                 raise ValueError(
                     "feature 'input': offsets must be [B], and only plain ids of shape [N] take them"
                 )
-            offsets, _ = self._exchange.own_part(offsets)  # they count within one host's ids
+            own, offsets, _ = self._exchange.own_bags(bags.values, offsets)
             offsets = offsets if offsets.device == HOST.device or offsets.is_meta else fetch(offsets)
             if not self.include_last_offset:
-                own, _ = self._exchange.own_part(bags.values)
                 count = own.numel() if isinstance(own, Tensor) else len(own)
                 offsets = torch.constant_pad_nd(offsets, (0, 1), count)
         if weights is not None and bags.weights is not None:

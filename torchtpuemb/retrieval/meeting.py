@@ -9,9 +9,8 @@ import numpy as np
 from torch import Tensor
 
 from torchtpuemb.distributed.team import Message, Tag
+from torchtpuemb.nn.distributed import RETRIEVAL, RETRIEVAL_IS_NOT_SERVED
 from torchtpuemb.retrieval.scored import ScoredTable
-
-_RETRIEVAL = 2**31  # stands for the cohort in the tag of these messages
 
 
 class Meeting:
@@ -31,13 +30,10 @@ class Meeting:
         self._messages = [[np.array([count]), *message]]
         if exchange.spans_processes:
             described = repr((call, tuple(table.weight.shape), table.space.dtype, table.used))
-            self._tag = Tag(table.module._number, _RETRIEVAL, zlib.crc32(described.encode()))
+            self._tag = Tag(table.module._number, RETRIEVAL, zlib.crc32(described.encode()))
             self._messages = exchange.by_host(exchange.team.share(self._messages[0], self._tag))
         if not all(self._messages):
-            raise RuntimeError(
-                "a rank has left its loop in te.uneven_batches, which serves only lookups; call te.retrieval "
-                "equally often on every rank, with queries of length 0 on one that has run out"
-            )
+            raise RuntimeError(RETRIEVAL_IS_NOT_SERVED)
         self._counts = [int(heard[0][0]) for heard in self._messages] if self.is_split else [count]
         self._count, self.total = count, sum(self._counts)
         ends = itertools.accumulate(self._counts)

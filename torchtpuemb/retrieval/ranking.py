@@ -71,9 +71,7 @@ def _read_bags(table: ScoredTable, exclude: Any, count: int) -> list[np.ndarray]
     if not table.keys and (padding_id is None or 0 <= padding_id < length):
         padding_id = NO_ID
     feature = Feature("exclude", table.name, padding_id=padding_id)
-    given = inputs.read(
-        feature, Bags(*(exchange.own_part(one)[0] for one in (bags.values, bags.offsets))), fetch
-    )
+    given = inputs.read(feature, Bags(*exchange.own_bags(bags.values, bags.offsets)[:2]), fetch)
     if len(given.shape) != 1 or (is_whole and given.shape[0] != count):
         raise ValueError(f"exclude must have a bag for each of the {count} queries, not {list(given.shape)}")
     plan = make_plan([BoundFeature(feature, 0, ANY_KEY if table.keys else length, "sum")], [given])

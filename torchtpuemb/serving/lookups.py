@@ -107,6 +107,10 @@ class ServingCollection(ServingModule):
             batch = {name: _as_tuple(given) for name, given in batch.items()}
         return _look_up_features(self.tables, batch)
 
+    def _load_from_state_dict(self, state_dict: Any, prefix: str, *args: Any) -> None:
+        self.tables.rename_format_1(state_dict, prefix)
+        super()._load_from_state_dict(state_dict, prefix, *args)
+
 
 class ServingLoneTable(ServingModule):
     _serving_table: ServingTable
@@ -114,6 +118,11 @@ class ServingLoneTable(ServingModule):
     @property
     def weight(self) -> Any:
         return self._serving_table.weight
+
+    def _load_from_state_dict(self, state_dict: Any, prefix: str, *args: Any) -> None:
+        if f"{prefix}weight" in state_dict:  # as commit ca46169 named it
+            state_dict[f"{prefix}_serving_table.stored"] = state_dict.pop(f"{prefix}weight")
+        super()._load_from_state_dict(state_dict, prefix, *args)
 
 
 class ServingBag(ServingLoneTable):

@@ -129,6 +129,7 @@ class ServingTables(StoredTables):
     features: dict[str, Feature] = {}  # noqa: RUF012  (a table of that name must not take the attribute)
 
     def __init__(self, tables: Mapping[str, Any], features: Mapping[str, Feature]) -> None:
+        self._names = list(tables)
         self._left_out = [name for name, table in tables.items() if table is None]
         super().__init__([table for table in tables.values() if table is not None])
         self.features = dict(features)
@@ -137,6 +138,14 @@ class ServingTables(StoredTables):
         if name in self._left_out:
             raise KeyError(f"table {name!r} was left out of the export, as no feature reads it; give it one")
         return super().__getitem__(name)
+
+    def rename_format_1(self, state_dict: dict[str, Any], prefix: str) -> None:
+        """Give today's names to a collection's entries from commit ca46169, which numbered its tables."""
+        children = {child: name for name, child in self.named_children()}
+        for number, name in enumerate(self._names):
+            for old, new in ((f"weights.{number}", "stored"), (f"maps.{number}.keys", "sorted_keys")):
+                if (value := state_dict.pop(prefix + old, None)) is not None and name not in self._left_out:
+                    state_dict[f"{prefix}tables.{children[self[name]]}.{new}"] = value
 
     def look_up(self, batch: Mapping[str, Any]) -> Iterator[tuple[str, LookedUp]]:
         for name, feature in self.features.items():

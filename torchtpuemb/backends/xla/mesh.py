@@ -35,6 +35,7 @@ class MeshExchange(Exchange):
             )
         self._own_copies = WeakIdKeyDictionary()  # of the global batch's tensors, each with its version
         self._cuts: dict[int, Sequence[int]] = {}  # the latest lengths of the hosts' parts, by their sum
+        self.heard_cuts: set[tuple[int, ...]] | None = None  # all since a caller put a set here
 
     @functools.cached_property
     def team(self) -> Team:
@@ -62,14 +63,12 @@ class MeshExchange(Exchange):
         self._own_copies[whole] = _torch.version(whole), part
 
     def note_cut(self, lengths: Sequence[int]) -> None:
+        if self.heard_cuts is not None:
+            self.heard_cuts.add(tuple(lengths))
         self._cuts.pop(sum(lengths), None)
         self._cuts[sum(lengths)] = lengths
         if len(self._cuts) > _MOST_CUTS:
             del self._cuts[next(iter(self._cuts))]
-
-    def cut_of(self, total: int) -> Sequence[int] | None:
-        """The lengths of the hosts' parts in the latest batch or lookup that had `total` examples."""
-        return self._cuts.get(total)
 
     def own_copy(self, given: Any) -> Any:
         if not isinstance(given, Tensor) or given.requires_grad or given not in self._own_copies:
@@ -83,12 +82,21 @@ class MeshExchange(Exchange):
             return given, 0
         # Any cut gives the same global outputs. That of the batch also fits the ids that stayed on the host.
         total, hosts = len(given), self.hosts_in_whole
-        lengths = self.cut_of(total) or [(total + host) // hosts for host in range(hosts)]
+        lengths = self._cuts.get(total) or [(total + host) // hosts for host in range(hosts)]
         xla.wait()
         if xla.is_split(given):
             return self.own_rows(given, lengths), 0
         whole = given.cpu().contiguous()  # which `to(device)` may have made of another value on each host
         return whole.split(list(lengths))[self.host], zlib.crc32(whole.numpy().tobytes())
+
+    def own_bags(self, values: Any, offsets: Any) -> tuple[Any, Any, int]:
+        parts = map(self.own_copy, (values, offsets)) if self.spans_processes and offsets is not None else ()
+        if any(isinstance(part, Tensor) and xla.holds(part) for part in parts):
+            raise ValueError(
+                "ids with offsets were computed on the mesh, where nothing says which are each host's; "
+                "compute them on the CPU, and give them as te.Bags"
+            )
+        return super().own_bags(values, offsets)
 
     def own_rows(self, whole: Tensor, lengths: Sequence[int]) -> Tensor:
         """This host's part of a tensor, on the CPU, where the hosts' parts have `lengths`."""
