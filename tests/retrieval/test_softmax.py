@@ -129,6 +129,25 @@ def test_a_backward_pass_that_would_be_wrong_raises(device):
         loss.backward()
 
 
+def test_new_keys_may_come_before_the_backward_pass_but_hide_no_step(device):
+    model = te.EmbeddingCollection([te.KeyedTable("a", 50, 4)], device=device)
+    model({"a": torch.arange(10)})
+    loss = softmax_loss(model, torch.ones(2, 4).to(device), [1, 2])
+    model({"a": torch.arange(20)})
+    loss.backward(retain_graph=True)
+    te.optim.SGD(model.parameters()).step()
+    model({"a": torch.arange(30)})
+    with pytest.raises(RuntimeError, match="has changed between"):
+        loss.backward()
+
+
+def test_frequencies_take_a_reversed_array():
+    assert (
+        te.retrieval.Frequencies(torch.arange(3.0).numpy()[::-1]).checksum
+        == te.retrieval.Frequencies([2, 1, 0]).checksum
+    )
+
+
 def test_a_table_is_freed_with_its_model():
     table = te.Embedding(20, 4)
     softmax_loss(table, torch.randn(2, 4), [1, 2]).backward()

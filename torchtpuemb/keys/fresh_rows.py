@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from torchtpuemb import _torch
 from torchtpuemb.backends import backend_of
 from torchtpuemb.gradient.space import RowSpace
 from torchtpuemb.gradient.sparse import RowValues
@@ -74,11 +75,14 @@ def start_rows(space: RowSpace, tables: Sequence[Admitted]) -> None:
         tensors = [table.weight, *(start.slot for start in slots)]
         stacks = tuple(map(stack_id, tensors)) if backend.stacks_tables else None
         alike[tuple(start[1:] for start in slots), stacks].append((table, tensors))
+    versions = [_torch.version(table.weight) for table in tables]
     for (starts, _), members in alike.items():
         states = {table.number: tensors for table, tensors in members}
         for values in _chunks(space, [table for table, _ in members]):
             backend.update(values, states, _restart(starts))
             backend.launch()  # a program that both writes a table and looks it up may copy it
+    for table, version in zip(tables, versions, strict=True):
+        table.state.admitting_writes += _torch.version(table.weight) - version
 
 
 def _chunks(space: RowSpace, tables: Sequence[Admitted]) -> Iterator[RowValues]:

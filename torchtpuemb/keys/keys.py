@@ -38,6 +38,8 @@ class Keys:
         saved: The map to start from. By default it is empty.
     """
 
+    admitting_writes = 0  # how much of the weight's version is due to new keys' rows
+
     def __init__(self, config: KeyedTable, lock: Lock, saved: SavedMap | None = None) -> None:
         self.config, self.lock, self.holds, self._saved = config, lock, Holds(config.name, lock), saved
         self.latest_misses = 0  # in this process's latest lookup, which may have been an evaluation

@@ -4,7 +4,7 @@ import zlib
 from typing import Any, NamedTuple
 
 import numpy as np
-import torch
+from torch import Tensor
 
 from torchtpuemb.config import Feature
 from torchtpuemb.plan import inputs
@@ -28,7 +28,9 @@ class Frequencies:
     """
 
     def __init__(self, counts: Any, ids: Any = None) -> None:
-        counts = fetch(torch.as_tensor(counts).detach()).double().numpy()
+        counts = np.array(
+            fetch(counts.detach()).double().numpy() if isinstance(counts, Tensor) else counts, np.float64
+        )
         if counts.ndim != 1 or not (np.isfinite(counts) & (counts >= 0)).all() or not counts.any():
             raise ValueError(
                 "Frequencies: counts must be a vector of finite numbers from 0 up, and not all 0"

@@ -142,8 +142,9 @@ def _log_sums(table: ScoredTable, meeting: Meeting, queries: Tensor, targets: np
     return log_sums
 
 
-def _clock(table: ScoredTable) -> int:
-    return table.keys.map.totals.clock if table.keys else 0
+def _version(table: ScoredTable) -> int:
+    """A number that changes with the rows in use. New keys take other rows, so they do not count."""
+    return _torch.version(table.weight) - (table.keys.admitting_writes if table.keys else 0)
 
 
 class _LogSums(torch.autograd.Function):
@@ -155,15 +156,15 @@ class _LogSums(torch.autograd.Function):
     ) -> Tensor:
         scan = table.scan(meeting.to_shards(queries).clone(), left_out)
         log_sums = meeting.from_shards(scan.log_sums(), lambda by_shard: by_shard.logsumexp(0))
-        context.work = table, meeting, scan, log_sums, _torch.version(weight), _clock(table)
+        context.work = table, meeting, scan, log_sums, _version(table)
         return log_sums[:, 0].clone()
 
     @staticmethod
     def backward(context: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        table, meeting, scan, log_sums, version, clock = context.work
+        table, meeting, scan, log_sums, version = context.work
         if torch.is_grad_enabled() and gradient.requires_grad:
             raise NotImplementedError("softmax_loss cannot be differentiated twice (create_graph=True)")
-        if _torch.version(table.weight) != version and _clock(table) == clock:  # or keys were admitted
+        if _version(table) != version:
             raise RuntimeError(
                 f"table {table.name!r} has changed between softmax_loss and its backward(), which reads the "
                 "rows again; step, and make lookups that have a max_norm, before the one or after the other"
