@@ -96,3 +96,17 @@ def check_writable(folder: AnyPath) -> None:
         probe = folder / f".torchtpuemb-{secrets.token_hex(8)}.probe"
         probe.write_bytes(b"")
     remove_file(probe)
+
+
+def upload(written: Path, out: UPath) -> None:
+    """Copy a local file to a URL, where it appears whole or not at all."""
+    with reaching(out):
+        if isinstance(out, CloudPath):  # an object appears only when all of it is there
+            out.fs.put_file(str(written), out.path)
+            return
+        partial = out.with_name(f".torchtpuemb-{secrets.token_hex(8)}")
+        try:
+            out.fs.put_file(str(written), partial.path)
+            out.fs.mv(partial.path, out.path)
+        finally:
+            remove_file(partial)

@@ -12,9 +12,9 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.optim.optimizer import register_optimizer_step_pre_hook
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._pytree import register_pytree_node, tree_leaves, tree_map_only
 
-__all__ = ["tree_leaves", "tree_map_only"]
+__all__ = ["register_pytree_node", "tree_leaves", "tree_map_only"]
 
 
 without_subclasses: Any = torch._C.DisableTorchFunctionSubclass

@@ -1,8 +1,12 @@
 """Subclasses with a `forward` of their own are exported and planned ahead."""
 
 import copy
+import operator
 import pickle
+import random
+import threading
 
+import numpy as np
 import pytest
 import torch
 from support import assert_close, assert_same_bits, random_bags
@@ -134,7 +138,7 @@ def test_a_subclass_trains_the_same_from_plans_that_were_made_ahead(kind, device
     model, batch = kind(device), batch_for(kind)
     torch.manual_seed(1)
     twin = kind(device)
-    prepared = pickle.loads(pickle.dumps(pickle.loads(pickle.dumps(model.preparer()))(batch)))
+    prepared = pickle.loads(pickle.dumps(pickle.loads(pickle.dumps(model.preparer(rehearse=True)))(batch)))
     plannings.clear()
     found = vectors(model(prepared))
     assert all(list(planned) == ["padding"] for planned in plannings)
@@ -152,7 +156,7 @@ def test_a_preparer_holds_no_rows():
 
 def test_a_plan_for_other_ids_is_not_used():
     model, batch = Hashed(), batch_for(Hashed)
-    prepared = model.preparer()(batch)
+    prepared = model.preparer(rehearse=True)(batch)
     model.factor += 2
     expected = model(batch).concat()
     batch["a"].zero_()  # as a loader fills its buffer again
@@ -171,7 +175,7 @@ def test_a_rehearsal_leaves_no_trace():
     model.seen = []
     model.register_forward_hook(lambda *_: hooked.append(1))
     torch.manual_seed(3)
-    found = model(model.preparer()(ids))
+    found = model(model.preparer(rehearse=True)(ids))
     assert (model.seen, hooked) == ([5], [1])
     torch.manual_seed(3)
     assert_same_bits(found, model(ids))
@@ -186,7 +190,10 @@ def test_any_arguments_are_planned_ahead(plannings):
     bags, numbers = random_bags(9, 5, weighted=True), torch.rand(5, 1)
     expected = bag(bags), model(numbers, {"t": bags})
     first = bag.preparer()(bags.values, bags.offsets[:-1], per_sample_weights=bags.weights)
-    second, third = model.preparer()({"t": bags}), model.preparer()(numbers, {"t": bags})
+    second, third = (
+        model.preparer(rehearse=True)({"t": bags}),
+        model.preparer(rehearse=True)(numbers, {"t": bags}),
+    )
     plannings.clear()
     assert_same_bits(bag(first), expected[0])
     assert_same_bits(model(numbers, second), expected[1])
@@ -202,7 +209,7 @@ def test_weights_that_are_learned_get_their_gradient():
 
 def test_a_bad_id_is_raised_by_the_lookup():
     model = QuotientAndRemainder()
-    prepared = model.preparer()(torch.tensor([5000]))
+    prepared = model.preparer(rehearse=True)(torch.tensor([5000]))
     with pytest.raises(IndexError, match="id 250 is outside table 'quotient'"):
         model(prepared)
 
@@ -225,10 +232,121 @@ def test_threads_and_workers_plan_a_subclass(plannings):
     model, batches = QuotientAndRemainder(), [batch_for(QuotientAndRemainder, 4 + n) for n in range(8)]
     expected, options = list(map(model, batches)), {"batch_size": None, "num_workers": 1}
     workers = torch.utils.data.DataLoader(
-        batches, collate_fn=model.preparer(), multiprocessing_context="fork", **options
+        batches, collate_fn=model.preparer(rehearse=True), multiprocessing_context="fork", **options
     )
-    for loader in plan_ahead(batches, model.preparer(), threads=3), workers:
+    for loader in plan_ahead(batches, model.preparer(rehearse=True), threads=3), workers:
         prepared = list(loader)
         plannings.clear()
         assert_close(torch.cat(list(map(model, prepared))), torch.cat(expected))
         assert not plannings
+
+
+def test_a_subclass_that_tells_a_prepared_batch_from_ids_shifts_them_once():
+    class Shifted(te.EmbeddingCollection):
+        def forward(self, batch):
+            return super().forward({"t": batch["t"] + 1} if isinstance(batch, dict) else batch)
+
+    model = Shifted([te.Table("t", 9, 4)])
+    prepared = model.preparer()(batch={"t": torch.tensor([4])})
+    assert_same_bits(model(prepared)["t"], model.tables["t"].weight[4:5])
+
+
+class PassesOn(te.EmbeddingCollection):
+    def __init__(self):
+        super().__init__([te.Table("t", 9, 16)])
+
+    def forward(self, batch):
+        return super().forward(batch).concat()
+
+
+BATCH = {"t": torch.tensor([1, 2, 3])}
+AWKWARD = {
+    "computed tensor": lambda model: model(BATCH).square().sum(),
+    "lock": lambda model: threading.Lock(),
+    "nested": lambda model: {"locks": [threading.Lock()], "losses": [model(BATCH).sum()]},
+    "python module": lambda model: np,
+    "lambda": lambda model: lambda x: x,
+    "lazy layer": lambda model: nn.Sequential(nn.LazyLinear(3), nn.LazyBatchNorm1d()),
+    "weight norm": lambda model: nn.utils.parametrizations.weight_norm(nn.Linear(2, 2)),
+}
+
+
+@pytest.mark.parametrize("attribute", AWKWARD)
+def test_a_subclass_is_planned_ahead_whatever_it_holds(attribute, plannings):
+    model = PassesOn()
+    model.extra = AWKWARD[attribute](model)
+    for prepare in pickle.loads(pickle.dumps(model.preparer())), model.preparer(rehearse=True):
+        prepared = prepare(BATCH)
+        plannings.clear()
+        assert_same_bits(model(prepared), model.tables["t"].weight[1:4])
+        assert not plannings
+
+
+@pytest.mark.parametrize("attribute", [name for name in AWKWARD if name != "lazy layer"])
+def test_a_model_is_exported_whatever_it_holds(attribute):
+    model = nn.Sequential(inner := PassesOn())
+    model.extra, inner.extra = AWKWARD[attribute](inner), AWKWARD[attribute](inner)
+    assert_same_bits(te.export(model)[0](BATCH), inner.tables["t"].weight[1:4])
+
+
+def test_an_export_shares_only_what_cannot_be_copied():
+    model = PassesOn()
+    model.extra = {"lock": threading.Lock(), "seen": [], "loss": model(BATCH).sum()}
+    copied = te.export(model).extra
+    assert copied["lock"] is model.extra["lock"]
+    assert copied["seen"] is not model.extra["seen"]
+    assert (copied["loss"].requires_grad, copied["loss"].item()) == (False, model.extra["loss"].item())
+
+
+@pytest.mark.parametrize("attribute", ["lock", "lambda"])
+def test_a_rehearsal_names_what_cannot_be_pickled(attribute):
+    model = PassesOn()
+    model.extra = AWKWARD[attribute](model)
+    with pytest.raises(pickle.PicklingError, match=r"PassesOn\.extra, which cannot be pickled"):
+        pickle.dumps(model.preparer(rehearse=True))
+
+
+def test_planning_ahead_draws_no_random_numbers():
+    class Noisy(PassesOn):
+        def forward(self, batch):
+            return super().forward(batch) * np.random.rand() * random.random()
+
+    model, found = Noisy(), []
+    for prepare in dict, model.preparer():
+        np.random.seed(0)
+        random.seed(0)
+        found.append(model(prepare(BATCH)))
+    assert_same_bits(*found)
+
+
+@pytest.mark.parametrize(
+    "compute", [dict, len, torch.abs, lambda b: b["t"], lambda b: b.items(), lambda b: b % 9]
+)
+def test_computing_on_a_prepared_batch_says_to_rehearse(compute):
+    class Computes(PassesOn):
+        def forward(self, batch):
+            return super().forward(compute(batch))
+
+    model = Computes()
+    with pytest.raises((TypeError, AttributeError), match=r"Computes\.forward .*preparer\(rehearse=True\)"):
+        model(model.preparer()(BATCH))
+
+
+@pytest.mark.parametrize("kind", [QuotientAndRemainder, TwoHashes, Words])
+def test_a_forward_that_takes_other_arguments_says_to_rehearse(kind):
+    with pytest.raises(TypeError, match=r"preparer\(rehearse=True\)"):
+        kind().preparer()(batch_for(kind))
+
+
+@pytest.mark.parametrize("quantize", ["int8", "int4", "float16"])
+def test_a_quantized_weight_takes_the_operators_of_a_tensor(quantize):
+    weight = te.export(te.Embedding(9, 16, padding_idx=0), quantize=quantize).weight
+    values = weight[torch.arange(9)]
+    for binary in (operator.eq, operator.ne, operator.lt, operator.le, operator.gt, operator.ge):
+        assert torch.equal(binary(weight, 0), binary(values, 0))
+        assert torch.equal(binary(values.flip(0), weight), binary(values.flip(0), values))
+        assert torch.equal(binary(weight, weight), binary(values, values))
+    for unary in (operator.neg, operator.pos, abs, lambda w: w % 2, lambda w: w // 2, np.asarray):
+        torch.testing.assert_close(unary(weight), unary(values), atol=0, rtol=0)
+    with pytest.raises(RuntimeError, match="ambiguous"):
+        bool(weight)

@@ -3,6 +3,7 @@
 import copy
 import io
 import pickle
+from collections import OrderedDict
 
 import pytest
 import torch
@@ -12,6 +13,7 @@ from torch import nn
 from torch.export import Dim
 
 import torchtpuemb as te
+from torchtpuemb._paths import as_path, names_in
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
 
@@ -223,3 +225,75 @@ def test_a_full_disk_is_an_error_that_leaves_the_earlier_file(tmp_path, room):
     with room_for(room), pytest.raises(OSError, match=r"model\.pt2"):
         te.serving.save(program, path)
     assert (list(tmp_path.iterdir()), path.read_text()) == ([path], "earlier")
+
+
+def test_a_program_is_saved_to_a_url(tmp_path):
+    folder, model = as_path(f"memory://{tmp_path.name}"), te.Embedding(9, 4)
+    te.serving.save(program_of(te.export(model), IDS), f"{folder}/model.pt2")
+    assert names_in(folder) == ["model.pt2"]
+    assert_close(torch.export.load(io.BytesIO((folder / "model.pt2").read_bytes())).module()(IDS), model(IDS))
+
+
+class Around(nn.Module):
+    def __init__(self, inner, finish=None):
+        super().__init__()
+        self.inner, self.finish = inner, finish
+
+    def forward(self, batch):
+        return self.finish(self.inner(batch)) if self.finish else self.inner(batch)
+
+
+def collection():
+    return te.EmbeddingCollection([te.Table("t", 9, 16)])
+
+
+def masked(out):
+    return out.concat() * out.mask("t")[:, None]
+
+
+@pytest.mark.parametrize("wrap", [lambda model: model, Around], ids=["alone", "returned"])
+def test_the_output_of_a_collection_keeps_its_methods_outside_the_export(wrap):
+    model, batch = wrap(collection()), {"t": IDS}
+    served, expected = te.export(model), masked(model(batch))
+    assert_close(masked(served(batch)), expected)
+    assert_close(program_of(Around(served, masked), batch).module()(batch), expected)
+    assert_close(torch.vmap(served)({"t": IDS[None]})["t"][0], expected)
+    torch.save(served(batch), file := io.BytesIO())
+    assert_close(torch.load(io.BytesIO(file.getvalue()))["t"], expected)
+    torch.export.save(program_of(served, batch), file := io.BytesIO())
+    found = torch.export.load(file).module()(batch)
+    assert type(found) is OrderedDict
+    assert_close(found["t"], expected)
+
+    model.register_forward_hook(lambda _module, _args, out: masked(out))
+    assert_close(te.export(model)(batch), expected)
+    assert_close(program_of(te.export(model), batch).module()(batch), expected)
+
+
+def test_a_strict_export_takes_the_output_of_a_collection():
+    model, batch = collection(), {"t": IDS}
+    found = program_of(te.export(model), batch, strict=True).module()(batch)
+    assert type(found) is dict
+    assert_close(found["t"], model(batch)["t"])
+    tower = Around(te.export(Around(model)), masked)
+    assert_close(program_of(tower, batch, strict=True).module()(batch), found["t"])
+
+
+@pytest.mark.parametrize("quantize", [None, "int8"])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.bfloat16])
+def test_the_first_parameter_has_the_device_and_type_of_the_vectors(quantize, dtype):
+    served = te.export(collection().to(dtype), quantize=quantize)
+    first = next(served.parameters())
+    assert (first.device.type, first.dtype, served({"t": IDS})["t"].dtype) == ("cpu", dtype, dtype)
+    assert next(served.to("meta").parameters()).is_meta
+
+
+@pytest.mark.parametrize("quantize", [None, "int8", "float16"])
+@pytest.mark.parametrize("ids", [(IDS,), (IDS[0],), (IDS[0], torch.tensor([0, 1, 3]))], ids=len)
+def test_a_program_refuses_ids_with_one_more_axis(quantize, ids):
+    served, wrong = te.export(collection(), quantize=quantize), (torch.stack([ids[0]] * 2, -1), *ids[1:])
+    for sizes in None, [{"t": tuple([Dim.DYNAMIC] * part.dim() for part in ids)}]:
+        program = program_of(served, {"t": ids}, dynamic_shapes=sizes).module()
+        assert_close(program({"t": ids})["t"], served({"t": ids})["t"])
+        with pytest.raises(RuntimeError, match="is invalid for input of size"):
+            program({"t": wrong})

@@ -162,12 +162,15 @@ def is_real_id(ids: Tensor, padding_id: int | None) -> Tensor:
 
 def _ragged(values: Tensor, offsets: Tensor | None) -> tuple[Tensor, Tensor, Sequence[int], int | None]:
     """Flat ids, their offsets, the shape of the bags, and their size if they have one."""
+    # Each reshape states its size: a program checks no ranks, and would pass over the ids of another axis.
     if offsets is not None:
-        return values, offsets, [offsets.shape[0] - 1], None
+        return values.reshape(values.shape[0]), offsets, [offsets.shape[0] - 1], None
     if values.dim() == 1:
-        return values, torch.arange(values.shape[0] + 1, device=values.device), values.shape, 1
+        bags = values.shape[0]
+        return values.reshape(bags), torch.arange(bags + 1, device=values.device), values.shape, 1
     shape, size = values.shape[:-1], values.shape[-1]
-    return values.reshape(-1), torch.arange(math.prod(shape) + 1, device=values.device) * size, shape, size
+    bags = math.prod(shape)
+    return values.reshape(bags * size), torch.arange(bags + 1, device=values.device) * size, shape, size
 
 
 def _vectors(rows: Rows, ids: Tensor, is_real: Tensor) -> Tensor:

@@ -82,7 +82,12 @@ class Preparer:
         self.description = repr(list(cohorts))
 
     def __call__(self, batch: Mapping[str, Any]) -> "Prepared":
-        plans = self.plans(batch := inputs.by_feature(batch), learn_weights=True)
+        if not isinstance(batch := inputs.by_feature(batch), Mapping):
+            raise TypeError(
+                f"expected a dict from feature names to ids, not {type(batch).__name__}; "
+                "preparer(rehearse=True) takes the arguments of a subclass's own forward"
+            )
+        plans = self.plans(batch, learn_weights=True)
         if any(planned.learned for planned in plans):  # it has to be planned inside the autograd graph
             return Prepared(_own_copy(batch, []), [], description="")
         return Prepared(_own_copy(batch, plans), list(map(self._work_ahead, plans)), self.description)

@@ -5,6 +5,7 @@ so the result is right whatever `forward` does.
 """
 
 import functools
+import re
 import threading
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -43,15 +44,32 @@ _call = _Call()
 
 def takes_rehearsed[Forward: Callable[..., Any]](forward: Forward) -> Forward:
     """Let a `forward` be given a `Rehearsed`, and see the arguments that it stands for."""
+    is_ours = forward.__module__.startswith("torchtpuemb.")
 
     @functools.wraps(forward)
     def unpacking(module: Any, *args: Any, **kwargs: Any) -> Any:
+        run = None
         for given in (*args, *kwargs.values()):
             if type(given) is Rehearsed or type(given) is Arguments:  # a finished rank's batch is the latter
                 return _replay(forward, module, args, kwargs)
-        return forward(module, *args, **kwargs)
+            if type(given) is Prepared and not is_ours:
+                run = _pass_on
+        return run(forward, module, args, kwargs) if run else forward(module, *args, **kwargs)
 
     return unpacking  # type: ignore[return-value]
+
+
+def _pass_on(forward: Callable[..., Any], module: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    """Run a subclass's `forward` on a `Prepared`, and say what to do if it takes that for ids."""
+    try:
+        return forward(module, *args, **kwargs)
+    except (TypeError, AttributeError) as error:
+        if not re.search(r"\bPrepared\b", str(error)) or "rehearse=" in str(error):
+            raise
+        raise (AttributeError if isinstance(error, AttributeError) else TypeError)(
+            f"{type(module).__name__}.forward computes on a prepared batch, which it can only pass on "
+            f"({error}); plan it with preparer(rehearse=True)"
+        ) from error
 
 
 def _replay(forward: Callable[..., Any], module: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:

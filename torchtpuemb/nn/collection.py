@@ -69,16 +69,8 @@ class EmbeddingCollection(TableModule):
         """Look up any of the features. Each is given as `[B]` ids, `[B, K]` ids, or `Bags`."""
         return self._look_up(lambda: batch)
 
-    def preparer(self) -> Callable[..., Prepared]:
-        """A function that does the host's share of a lookup ahead of time, in a thread or a worker.
-
-        It takes what `forward` does, and the module takes its result in place of that. A subclass's own
-        `forward` is rehearsed to find its ids, unless the subclass has its own `preparer` too.
-        """
-        kind = type(self)
-        if kind.forward is EmbeddingCollection.forward or kind.preparer is not EmbeddingCollection.preparer:
-            return self._cohorts().preparer
-        return super().preparer()
+    def _plain_preparer(self) -> Callable[..., Prepared]:
+        return self._cohorts().preparer
 
     @classmethod
     def from_proto(

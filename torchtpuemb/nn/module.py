@@ -110,11 +110,27 @@ class TableModule(nn.Module, ABC):
         tables = [holder.in_use(holder.weight) for holder in self._holders()]
         return look_up_plainly(tables, self._features(), self._options(), read_batch())
 
-    def preparer(self) -> Callable[..., Prepared]:
+    def preparer(self, *, rehearse: bool = False) -> Callable[..., Prepared]:
         """A function that does the host's share of a lookup ahead of time, in a thread or a worker.
 
-        It takes what `forward` does, and the module takes its result in place of that.
+        It takes the ids of a lookup, and the module takes its result in place of them.
+
+        Args:
+            rehearse: For a subclass whose `forward` computes its ids. The function then takes the arguments
+                of that `forward`, and runs it on a copy without weights. So what `forward` does outside
+                the module happens twice.
         """
+        return self._rehearsal() if rehearse else self._plain_preparer()
+
+    def _plain_preparer(self) -> Callable[..., Prepared]:
+        """One that runs none of a subclass's code."""
+        if not type(self).forward.__module__.startswith("torchtpuemb."):
+            raise TypeError(
+                f"{type(self).__name__} has a forward of its own; plan it with preparer(rehearse=True)"
+            )
+        return self._rehearsal()
+
+    def _rehearsal(self) -> Rehearsal:
         ours = [module for module in self.modules() if isinstance(module, TableModule)]
         return Rehearsal(self, {module: module._cohorts() for module in ours})
 

@@ -3,14 +3,17 @@
 import contextlib
 import copy
 import dataclasses
+import itertools
+import pickle
 import re
 from collections import OrderedDict
 from collections.abc import Callable, Mapping, Sequence
 from contextvars import ContextVar
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
+from torch.nn.parameter import UninitializedBuffer, is_lazy
 from torch.overrides import TorchFunctionMode
 
 from torchtpuemb import _torch
@@ -20,6 +23,7 @@ from torchtpuemb.lookup.cohort import Cohorts
 from torchtpuemb.lookup.output import Column, Embeddings
 from torchtpuemb.lookup.preparing import Prepared, Preparer
 from torchtpuemb.lookup.rehearsed import Rehearsed
+from torchtpuemb.nn.copying import stand_ins
 from torchtpuemb.nn.holder import Holder
 from torchtpuemb.plan import inputs
 
@@ -37,9 +41,25 @@ class Rehearsal:
 
     def __init__(self, module: nn.Module, cohorts: Mapping[nn.Module, Cohorts]) -> None:
         memo = _without_weights(module)
+        memo |= stand_ins(module, memo)
         self._copy, self._own_lookup = copy.deepcopy(module, memo), _PlanOnly(cohorts[module])
         for inner, own in cohorts.items():
             memo[id(inner)]._look_up = _PlanOnly(own)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        return self
+
+    def __getstate__(self) -> dict[str, Any]:
+        for path, module in self._copy.named_modules(prefix=type(self._copy).__name__):
+            for name in sorted(vars(module).keys() - {"_modules"}):
+                try:
+                    pickle.dumps(vars(module)[name])
+                except Exception as error:
+                    raise pickle.PicklingError(
+                        f"this preparer holds a copy of {path}.{name}, which cannot be pickled ({error}); "
+                        "use it in a thread or a forked worker, or set that attribute after making it"
+                    ) from error
+        return vars(self)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Rehearsed:
         # A loader may fill its buffers again, and `forward` may change its arguments.
@@ -114,8 +134,8 @@ def _without_weights(module: nn.Module) -> dict[int, Any]:
     """A memo by which `deepcopy` leaves out what is trained, the hooks, and all that is tied to a device."""
     memo: dict[int, Any] = {}
     for tensor in module.buffers():
-        memo[id(tensor)] = tensor.detach().to("cpu", copy=True)
-    for tensor in module.parameters():
+        memo[id(tensor)] = UninitializedBuffer() if is_lazy(tensor) else tensor.detach().to("cpu", copy=True)
+    for tensor in itertools.filterfalse(is_lazy, module.parameters()):
         if tensor.is_floating_point():
             values = torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
         else:

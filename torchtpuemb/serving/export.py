@@ -10,6 +10,7 @@ from torch.nn.utils import parametrize
 from torchtpuemb import _torch
 from torchtpuemb.config import check_choice
 from torchtpuemb.nn.collection import EmbeddingCollection
+from torchtpuemb.nn.copying import stand_ins
 from torchtpuemb.nn.embedding import Embedding, EmbeddingBag
 from torchtpuemb.nn.holder import Holder
 from torchtpuemb.nn.module import TableModule
@@ -35,7 +36,7 @@ def export(model: nn.Module, *, quantize: Quantize | None = None) -> nn.Module:
 
     Args:
         quantize: Store the tables as "float16", or as "int8" or "int4" with a scale and a bias for each row.
-            Lookups still give float32. No float32 copy of a table is made on the way.
+            Lookups keep their type. No float32 copy of a table is made on the way.
     """
     check_choice("te.export", "quantize", quantize, list(FORMATS))
     packer, tables = Packer(model := _unwrapped(model), quantize), catalog.tables_of(model)
@@ -61,6 +62,7 @@ def export(model: nn.Module, *, quantize: Quantize | None = None) -> nn.Module:
 
     # `deepcopy` takes what its memo holds in place of a copy.
     memo: dict[int, Any] = dict(packer.parameters)
+    memo |= stand_ins(model, memo, left_out=_FOR_TRAINING)
     for module in modules:
         memo[id(module)] = _empty_twin(module, served_tables)
         if isinstance(module, EmbeddingCollection):
@@ -136,9 +138,9 @@ def _give_rows(twin: nn.Module, table: ServingTable, memo: dict[int, Any]) -> No
 def _set_forwards(served: nn.Module, twins: list[nn.Module]) -> None:
     """Give an `OwnForward` to each module that may look up ragged bags, itself or through its children."""
     with_bags = {twin for twin in twins if not isinstance(twin, nn.Embedding | lookups.ServingEmbedding)}
-    has_collection = any(isinstance(twin, lookups.ServingCollection) for twin in twins)
     for module in served.modules():
         has_forward = type(module).forward is not nn.Module.forward and "forward" not in vars(module)
         if has_forward and not with_bags.isdisjoint(module.modules()):
             function = lookups.forward_of_stock_bag if type(module) is nn.EmbeddingBag else None
-            OwnForward(module, function, is_root=has_collection and module is served)
+            is_root = module is served and isinstance(module, lookups.ServingCollection)
+            OwnForward(module, function, is_root)

@@ -1,12 +1,14 @@
 """The modules of an exported model, which `torch.export` traces with sizes left open."""
 
 import functools
+from collections import OrderedDict
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from torchtpuemb import _torch
 from torchtpuemb.bags import Bags
 from torchtpuemb.config import Feature
 from torchtpuemb.lookup.plain import LookedUp, Rows, look_up_feature, unpack_bags
@@ -29,6 +31,23 @@ class ServingOutput(dict[str, Tensor]):
     def mask(self, name: str) -> Tensor:
         return self._results[name][1]()
 
+    def __reduce__(self) -> Any:
+        return OrderedDict, (), None, None, iter(self.items())  # which the default `torch.load` opens
+
+    def in_torchs_type(self) -> Any:
+        """The same, as what a program can return: an `OrderedDict`, which unlike a dict takes attributes."""
+        output = OrderedDict(self)
+        vars(output).update(concat=self.concat, mask=self.mask)
+        return output
+
+
+# `vmap` and its like take it apart, and make a dict of the parts.
+_torch.register_pytree_node(
+    ServingOutput,
+    lambda output: (list(output.values()), list(output)),
+    lambda vectors, names: dict(zip(names, vectors, strict=True)),
+)
+
 
 # For torch.fx each of these is one step, as the lookup of a stock bag is.
 
@@ -37,7 +56,10 @@ class ServingOutput(dict[str, Tensor]):
 def _look_up_features(tables: ServingTables, batch: Any) -> ServingOutput:
     features = tables.features
     results = dict(tables.look_up(read_batch(batch, features)))
-    return ServingOutput(results, [name for name, feature in features.items() if feature.is_combined])
+    output = ServingOutput(results, [name for name, feature in features.items() if feature.is_combined])
+    # Any module of the export, or one around it, may be the one whose output the program returns.
+    is_traced = torch.compiler.is_exporting() and not torch.compiler.is_dynamo_compiling()
+    return output.in_torchs_type() if is_traced else output
 
 
 @torch.fx.wrap

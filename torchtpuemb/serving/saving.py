@@ -3,6 +3,7 @@
 import io
 import os
 import secrets
+import tempfile
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -11,18 +12,25 @@ import torch
 from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind
 
-from torchtpuemb._paths import remove_file
+from torchtpuemb._paths import PathOrUrl, as_path, remove_file, upload
 
 
-def save(
-    program: ExportedProgram, path: str | os.PathLike[str], *, extra_files: Mapping[str, str] | None = None
-) -> None:
+def save(program: ExportedProgram, path: PathOrUrl, *, extra_files: Mapping[str, str] | None = None) -> None:
     """`torch.export.save`, but the file appears whole or not at all, and a full disk is an `OSError`.
 
-    The parameters that `program` never reads are first removed from it.
+    The parameters that `program` never reads are first removed from it. `path` may be an fsspec URL.
     """
-    path = Path(path)
+    path = as_path(path)
     _drop_unread_parameters(program)
+    if isinstance(path, Path):
+        _write(program, path, extra_files)
+        return
+    with tempfile.TemporaryDirectory(prefix="torchtpuemb-") as folder:
+        _write(program, written := Path(folder, "program.pt2"), extra_files)
+        upload(written, path)
+
+
+def _write(program: ExportedProgram, path: Path, extra_files: Mapping[str, str] | None) -> None:
     partial = path.with_name(f".torchtpuemb-{secrets.token_hex(8)}.pt2")
     try:
         with _DeferringFile(partial, "xb") as file:

@@ -34,6 +34,8 @@ class ServingTable(nn.Module):
         self.config, self.dtype = dataclasses.replace(config, initializer=None), dtype  # that of its outputs
         self.stored, self.quantize, self.largest, self.sorted_keys = packed
         self.like = self.stored.new_zeros(1, dtype=torch.float32) if self.quantize == "float16" else None
+        # Models ask their first parameter for their device and type.
+        self.marker = nn.Parameter(self.stored.new_zeros(1, dtype=dtype), requires_grad=False)
 
     @property
     def weight(self) -> Any:
@@ -83,6 +85,7 @@ class ServingTable(nn.Module):
 
     def _load_from_state_dict(self, state_dict: Any, prefix: str, *args: Any) -> None:
         *_, missing, _, errors = args
+        state_dict.setdefault(f"{prefix}marker", self.marker)  # commit ca46169 had none
         for name, own in self._tensors().items():
             if (given := state_dict.pop(prefix + name, None)) is None:
                 missing.append(prefix + name)
@@ -192,6 +195,8 @@ def _once_unpacked(special: str) -> Callable[..., Any]:
     return lambda weight, *others: getattr(weight._unpacked(), special)(*others)
 
 
-for _name in ("add", "sub", "mul", "truediv", "pow", "matmul"):
-    for _special in (f"__{_name}__", f"__r{_name}__"):
-        setattr(QuantizedWeight, _special, _once_unpacked(_special))
+# Python looks these up on the class, past `__getattr__`.
+_ARITHMETIC = ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "matmul")
+_OTHERS = ("eq", "ne", "lt", "le", "gt", "ge", "neg", "pos", "abs", "bool", "iter", "contains", "array")
+for _name in (*_ARITHMETIC, *(f"r{name}" for name in _ARITHMETIC), *_OTHERS):
+    setattr(QuantizedWeight, f"__{_name}__", _once_unpacked(f"__{_name}__"))

@@ -11,7 +11,6 @@ import torch
 from torch import nn
 
 from torchtpuemb import _torch
-from torchtpuemb.serving.lookups import ServingOutput
 
 
 class OwnForward:
@@ -21,7 +20,8 @@ class OwnForward:
     that `len(offsets) - 1` is above 1, and the program would refuse a single example.
 
     Args:
-        is_root: Whether to return a dict for a collection's output, since a program has only torch's types.
+        is_root: Whether it is a collection and the whole model. In a strict export it then returns a dict,
+            since a program has only torch's types and `ServingOutput.in_torchs_type` cannot be traced.
     """
 
     def __init__(self, module: nn.Module, function: Callable[..., Any] | None, is_root: bool) -> None:
@@ -32,13 +32,12 @@ class OwnForward:
         def forward(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
             if torch.compiler.is_dynamo_compiling():
                 list(module.met_parameters.parameters())  # type: ignore[union-attr]
-                output = run(module, *args, **kwargs)
+                if is_root and torch.compiler.is_exporting() and not module._forward_hooks:
+                    return _torch.tree_map_only(torch.Tensor, lambda same: same, run(module, *args, **kwargs))
             elif torch.compiler.is_exporting():
                 with _torch.tracing_any_size():
-                    output = run(module, *args, **kwargs)
-            else:
-                output = run(module, *args, **kwargs)
-            return _torch.tree_map_only(ServingOutput, dict, output) if is_root else output
+                    return run(module, *args, **kwargs)
+            return run(module, *args, **kwargs)
 
         # A strict export of torch 2.9 takes such a module's parameters for inputs, unless it has met them.
         vars(module)["met_parameters"] = nn.ParameterList(

@@ -8,10 +8,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from upath import UPath
-from upath.implementations.cloud import CloudPath
-
-from torchtpuemb._paths import AnyPath, as_path, check_writable, reaching, remove_file
+from torchtpuemb._paths import AnyPath, as_path, check_writable, reaching, upload
 from torchtpuemb.jobs.errors import JobError, blame
 from torchtpuemb.jobs.job import checks
 from torchtpuemb.proto.job_pb2 import Job
@@ -133,17 +130,4 @@ def output_file(arguments: Namespace, *suffixes: str) -> Iterator[Path]:
         if isinstance(out, Path):
             os.replace(written, out)
         else:
-            _upload(written, out)
-
-
-def _upload(written: Path, out: UPath) -> None:
-    with reaching(out):
-        if isinstance(out, CloudPath):  # an object appears only when all of it is there
-            out.fs.put_file(str(written), out.path)
-            return
-        partial = out.with_name(written.parent.name)
-        try:
-            out.fs.put_file(str(written), partial.path)
-            out.fs.mv(partial.path, out.path)
-        finally:
-            remove_file(partial)
+            upload(written, out)
