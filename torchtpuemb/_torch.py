@@ -118,6 +118,10 @@ def parameter_hidden(module: torch.nn.Module, name: str) -> Iterator[None]:
         module._parameters.update(hidden)
 
 
+def has_forward_hooks(module: torch.nn.Module) -> bool:
+    return bool(module._forward_hooks)
+
+
 def tracing_any_size() -> contextlib.AbstractContextManager[None]:
     """Inside, `torch.export` does not assume that an open size is above 1."""
     from torch.fx.experimental import _config

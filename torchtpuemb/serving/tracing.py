@@ -32,7 +32,7 @@ class OwnForward:
         def forward(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
             if torch.compiler.is_dynamo_compiling():
                 list(module.met_parameters.parameters())  # type: ignore[union-attr]
-                if is_root and torch.compiler.is_exporting() and not module._forward_hooks:
+                if is_root and torch.compiler.is_exporting() and not _torch.has_forward_hooks(module):
                     return _torch.tree_map_only(torch.Tensor, lambda same: same, run(module, *args, **kwargs))
             elif torch.compiler.is_exporting():
                 with _torch.tracing_any_size():
