@@ -129,6 +129,20 @@ def tracing_any_size() -> contextlib.AbstractContextManager[None]:
     return _config.patch(backed_size_oblivious=True)  # type: ignore[attr-defined]
 
 
+def allow_one_example(inputs: Any) -> None:
+    """Let a traced program take a single example, where one input's size follows from another's.
+
+    `torch.export` records an open size as at least 2, and checks only bounds above that. But once it knows
+    that `len(offsets)` is `len(ids) + 1`, it checks for at least 3. So record `len(ids)` as at least 1.
+    """
+    tensors = [leaf for leaf in tree_leaves(inputs) if isinstance(leaf, torch.Tensor)]
+    for size in (size for tensor in tensors for size in tensor.shape if isinstance(size, torch.SymInt)):
+        formula, bounds = size.node.expr, size.node.shape_env.var_to_range
+        for source in formula.free_symbols if not formula.is_Symbol else ():
+            if bounds[source].lower == 2:
+                bounds[source] = type(bounds[source])(1, bounds[source].upper)
+
+
 def is_accumulating(trainer: Any) -> bool:
     """Whether a Lightning `Trainer` takes no optimizer step for the current batch."""
     return trainer.fit_loop._should_accumulate()

@@ -124,6 +124,45 @@ def test_a_program_with_open_sizes_serves_a_single_ragged_example(kind, quantize
         assert_close(program(bags.values, bags.offsets), served(bags.values, bags.offsets))
 
 
+class Mixed(nn.Module):
+    """Joins ragged bags to inputs of other kinds, so that the length of the offsets follows from theirs."""
+
+    def __init__(self):
+        super().__init__()
+        self.tables = te.EmbeddingCollection(
+            [te.Table("t", 9, 4)], [te.Feature("one", "t"), te.Feature("many", "t")]
+        )
+        self.head = nn.Linear(2 + 4 + 4, 1)
+
+    def forward(self, numbers, ids, values, offsets):
+        vectors = self.tables({"one": ids, "many": te.Bags(values, offsets)})
+        return self.head(torch.cat([numbers, vectors.concat()], 1))
+
+
+@pytest.mark.parametrize("sizes", ["dynamic", "automatic", "named"])
+@pytest.mark.parametrize("quantize", [None, "int8"])
+def test_a_saved_program_serves_a_single_example_of_ragged_and_other_inputs(sizes, quantize, tmp_path):
+    def batch(lists):
+        bags = te.Bags.from_lists(lists)
+        return torch.rand(len(lists), 2), torch.arange(len(lists)), bags.values, bags.offsets
+
+    size = Dim("size", min=1)
+    dims = {
+        "dynamic": [Dim.DYNAMIC] * 4,
+        "automatic": [Dim.AUTO] * 4,
+        "named": [size, size, Dim("ids"), size + 1],
+    }
+    served = te.export(Mixed(), quantize=quantize)
+    example = batch([[1, 2], [], [3, 4, 5, 6, 7]])
+    program = torch.export.export(served, example, dynamic_shapes=[{0: dim} for dim in dims[sizes]])
+    te.serving.save(program, tmp_path / "mixed.pt2")
+    loaded = torch.export.load(tmp_path / "mixed.pt2").module()
+    for given in batch([[3, 4]]), batch([[]]), batch([[1], [], [2, 8], [0]]):
+        assert_close(loaded(*given), served(*given))
+    with pytest.raises((AssertionError, RuntimeError), match=r"size|shape"):
+        loaded(*batch([[1]])[:2], *batch([[1], [2]])[2:])
+
+
 @pytest.mark.parametrize("padding_idx", [None, 4])
 def test_a_quantized_maximum_leaves_its_sizes_open(padding_idx):
     model, example = te.EmbeddingBag(9, 16, mode="max", padding_idx=padding_idx), random_bags(9, 6)

@@ -36,7 +36,9 @@ class OwnForward:
                     return _torch.tree_map_only(torch.Tensor, lambda same: same, run(module, *args, **kwargs))
             elif torch.compiler.is_exporting():
                 with _torch.tracing_any_size():
-                    return run(module, *args, **kwargs)
+                    output = run(module, *args, **kwargs)
+                _torch.allow_one_example((args, kwargs))
+                return output
             return run(module, *args, **kwargs)
 
         # A strict export of torch 2.9 takes such a module's parameters for inputs, unless it has met them.
