@@ -20,7 +20,7 @@ ON_ONE_DEVICE := $(addprefix tests/,lookup nn gradient rules optim keys test_ini
 # The tests of buckets start MinIO. They skip if it is not on the PATH and there is no micromamba to install it.
 S3_SERVER := $(if $(shell command -v micromamba),.venv-minio/bin/minio)
 
-.PHONY: demo test test-latest test-device lint generate bench
+.PHONY: demo test test-latest test-device lint docs generate bench
 
 demo: .venv/ready
 	.venv/bin/torchtpuemb demo --device xla $(if $(HAS_TPU),,--shards 4)
@@ -41,6 +41,10 @@ lint: .venv/ready
 	.venv/bin/ruff format --check
 	.venv/bin/mypy
 	$(MAKE) generate CHECK=--check
+
+# The manual as a site, with the API reference: open build/site/index.html.
+docs: .venv/ready
+	.venv/bin/sphinx-build --quiet --fail-on-warning docs build/site
 
 generate: .venv/ready
 	.venv/bin/python tools/generate_protos.py $(CHECK)
@@ -66,7 +70,7 @@ bench: .venv/ready .venv-bench/ready
 .venv/ready: pyproject.toml
 	$(if $(LIBPYTHON),,$(error torch_xla needs Python 3.13: see docs/tpu.md, or give XLA_PYTHON=/path/to/python))
 	$(XLA_PYTHON) -m venv --clear .venv
-	.venv/bin/pip install --editable '.[$(XLA),test,dev]'
+	.venv/bin/pip install --editable '.[$(XLA),test,docs,dev]'
 	touch $@
 
 .venv-latest/ready: pyproject.toml

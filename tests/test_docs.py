@@ -11,18 +11,32 @@ import pytest
 from torchtpuemb.backends.xla import xla
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 
 
 def examples(page, *kinds):
-    """A fence may say `xla` (needs torch_xla), `torchrun` (a script of its own) or `notest`."""
-    blocks = re.findall(r"^```python ?(\w*)\n(.*?)^```", page.read_text(), re.MULTILINE | re.DOTALL)
-    return [code for kind, code in blocks if kind in kinds]
+    """A Python fence may say `xla` (needs torch_xla), `torchrun` (a script of its own) or `notest`.
+
+    A shell fence that says `tested` runs in its turn among the plain Python ones.
+    """
+    found = []
+    for fence, code in re.findall(
+        r"^```(python.*?|sh tested)\n(.*?)^```", page.read_text(), re.MULTILINE | re.DOTALL
+    ):
+        if fence == "sh tested":
+            fence, code = (
+                "python",
+                f"import subprocess\nsubprocess.run(['sh', '-ec', {code!r}], check=True)\n",
+            )
+        if fence.removeprefix("python").strip() in kinds:
+            found.append(code)
+    return found
 
 
 def run(folder, code, *launcher):
     (folder / "example.py").write_text(code)
-    environment = {**os.environ, "GLOO_SOCKET_IFNAME": "lo"}
+    commands = os.pathsep.join([os.path.dirname(sys.executable), os.environ["PATH"]])
+    environment = {**os.environ, "GLOO_SOCKET_IFNAME": "lo", "PATH": commands}
     result = subprocess.run(
         [sys.executable, *launcher, "example.py"],
         cwd=folder,

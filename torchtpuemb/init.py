@@ -77,6 +77,7 @@ Start = Initializer | Array | RowFunction  # what a table takes as `initializer=
 
 
 def from_proto(message: proto.Initializer) -> Initializer:
+    """The initializer that an `Initializer` message describes."""
     kind = message.WhichOneof("kind")
     if kind is None:
         raise ValueError(f"the initializer is empty; set one of {', '.join(_KINDS.values())}")
