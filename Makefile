@@ -75,7 +75,7 @@ bench: .venv/ready .venv-bench/ready
 
 .venv-latest/ready: pyproject.toml
 	$(LATEST_PYTHON) -m venv --clear .venv-latest
-	.venv-latest/bin/pip install torch==2.16.0 --editable '.[test]'
+	.venv-latest/bin/pip install --editable '.[test]'
 	touch $@
 
 .venv-minio/bin/minio:
