@@ -306,6 +306,23 @@ def test_the_callers_state_of_torch_neither_changes_nor_matters(run, predictor):
     assert torch.equal(before, torch.get_rng_state())
 
 
+def test_a_default_type_of_float64_changes_no_prediction(run, exported, predictor):
+    rows = draw(3)[1]
+    expected = predictor.predict(rows)
+    torch.set_default_dtype(torch.float64)
+    try:
+        for path in run, exported:
+            check_same(Predictor(path).predict(rows), expected)
+    finally:
+        torch.set_default_dtype(torch.float32)
+
+
+def test_a_column_may_be_a_bfloat16_tensor(predictor):
+    rows, prices = draw(2)[1], [3.5, -0.25]
+    found = predictor.predict({**rows, "price": torch.tensor(prices, dtype=torch.bfloat16)})
+    check_same(found, predictor.predict({**rows, "price": prices}))
+
+
 SERVER = """
 import json, sys
 from torchtpuemb.jobs import Predictor

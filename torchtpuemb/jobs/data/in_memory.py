@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import torch
 from torch import Tensor
 
 from torchtpuemb.jobs.data.chunk import Chunk, Source, find_columns, folded, require_columns
@@ -60,7 +61,7 @@ class RowReader:
         if isinstance(values, pa.Array):
             return values
         if isinstance(values, Tensor):
-            values = values.numpy(force=True)
+            values = (values.float() if values.dtype is torch.bfloat16 else values).numpy(force=True)
         if getattr(values, "ndim", 0) == 1 and values.dtype != object:
             with contextlib.suppress(*UNFIT):  # such as categories of several types
                 return self._array(name, pa.array(values, from_pandas=True))

@@ -36,7 +36,7 @@ def build_to_load(job: Job) -> nn.Module:
     """The job's model on the CPU, for a checkpoint to fill. The caller's random numbers stay as they were."""
     with torch.random.fork_rng([]), torch.device("cpu") as host:
         _check_dense_layers_fit(job)
-        return _model(job, _embeddings(job, host, None))
+        return _model(job, _embeddings(job, host, None)).float()  # whatever the caller's default type
 
 
 def build_dense_layers(job: Job) -> nn.Module:
@@ -136,7 +136,9 @@ def _embeddings(job: Job, device: torch.device, shard_over: Any) -> te.Embedding
         )
         for feature in features
     ]
-    return te.EmbeddingCollection(list(tables.values()), lookups, device=device, shard_over=shard_over)
+    return te.EmbeddingCollection(
+        list(tables.values()), lookups, device=device, dtype=torch.float32, shard_over=shard_over
+    )
 
 
 def _table(job: Job, feature: spec.FeatureSpec) -> te.Table | te.KeyedTable:
