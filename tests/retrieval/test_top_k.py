@@ -1,5 +1,6 @@
 import random
 
+import numpy as np
 import pytest
 import torch
 from distributed.launch import Place
@@ -76,6 +77,8 @@ def test_exclude_takes_every_form_of_bags_and_an_earlier_result():
     nested = torch.nested.nested_tensor(list(ids), layout=torch.jagged)
     for form in (ids, ids[:, 0], ids.numpy(), [3, 2], te.Bags.from_lists([[3], [2]], [[0.0], [1.0]]), nested):
         assert top_k(table, queries, 2, exclude=form)[1].tolist() == [[2, 1], [3, 1]]
+    for ragged in ([torch.tensor([3, 0]), np.array([2])], (torch.tensor([3]), [2, 0]), list(ids[:, 0])):
+        assert top_k(table, queries, 2, exclude=ragged)[1].tolist() == [[2, 1], [3, 1]]
     rest = top_k(table, queries, 2, exclude=top_k(table, queries, 4, exclude=ids)[1])
     assert rest[1].tolist() == [[3, -1], [2, -1]]
 

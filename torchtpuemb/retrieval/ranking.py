@@ -65,8 +65,9 @@ def _read_bags(table: ScoredTable, exclude: Any, count: int) -> list[np.ndarray]
     is_whole = exchange.hosts_in_whole == 1  # or the bags are for some of the queries
     if exclude is None:
         return [np.zeros(count * is_whole, np.int64), NOTHING]
-    if isinstance(exclude, list | tuple) and all(isinstance(bag, list | tuple) for bag in exclude):
-        exclude = Bags.from_lists(exclude)
+    if isinstance(exclude, list | tuple):
+        lists = [bag.tolist() if isinstance(bag, Tensor | np.ndarray) else bag for bag in exclude]
+        exclude = Bags.from_lists(lists) if all(isinstance(bag, list | tuple) for bag in lists) else lists
     bags, padding_id, length = inputs.as_bags(exclude), table.padding_id, len(table.weight)
     if not table.keys and (padding_id is None or 0 <= padding_id < length):
         padding_id = NO_ID
