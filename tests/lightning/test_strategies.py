@@ -152,3 +152,19 @@ def test_the_guard_leaves_the_strategy_alone_where_no_table_can_be_sharded():
     trainer, module = make_trainer(1, accelerator="cpu", callbacks=[ShardGuard()]), Late()
     trainer.fit(module, module.loader(), module.loader())
     assert module.patched == set()
+
+
+@pytest.mark.xla
+def test_tables_can_be_built_in_configure_model_where_xla_is_the_default_device():
+    rows = 1237  # no other test has this shape, so the program that fills it is not cached
+
+    class Late(Regression):
+        def configure_model(self):
+            torch.manual_seed(1)
+            self.late = te.EmbeddingBag(rows, 7)
+
+    trainer = make_trainer(1, strategy=XLADeviceStrategy())
+    trainer.predict(module := Late(trainer.strategy.root_device), module.loader())
+    torch.manual_seed(1)
+    assert module.late.weight.device.type == "xla"
+    assert torch.equal(module.late.weight.detach().cpu(), te.EmbeddingBag(rows, 7).weight)

@@ -157,7 +157,8 @@ def operation(build: Callable[..., Any]) -> Callable[..., Tensor]:
             builder().mkshape(builder().Op.from_torch_type(dtype), tuple(shape))
             for dtype, shape in signatures
         ]
-        return builder().create_computation(build.__name__, build, shapes, **constants)
+        with torch.device("cpu"):  # the builder reads its constants from tensors of the default device
+            return builder().create_computation(build.__name__, build, shapes, **constants)
 
     @functools.wraps(build)
     def run(*tensors: Tensor, **constants: Any) -> Tensor:
