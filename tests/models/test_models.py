@@ -52,6 +52,13 @@ def test_dcn_multiplies_each_cross_layer_by_the_first_input():
     torch.testing.assert_close(model(numbers, ids), model.mlp(x0 * (x1 @ second.weight.T + second.bias) + x1))
 
 
+def test_dcn_crosses_what_its_bottom_layers_make_of_the_numbers():
+    model = models.DCNv2(collection({"a": 2}), 3, [8], cross_layers=1, bottom=[5])
+    numbers, ids, rows = inputs(model)
+    x0 = torch.cat([model.bottom[0](numbers).relu(), rows["a"]], 1)
+    torch.testing.assert_close(model(numbers, ids), model.mlp(x0 * model.crosses[0](x0) + x0))
+
+
 def test_wide_and_deep_adds_the_wide_rows_wherever_they_are_declared():
     embeddings = collection({"w": 2, "a": 3, "v": 2, "u": 2, "b": 5})
     model = models.WideAndDeep(embeddings, 3, [8], wide=["u", "v", "w"], outputs=2)
@@ -92,6 +99,7 @@ def test_the_retrieval_loss_corrects_for_sampling_and_forgives_repeats():
     [
         (lambda: models.DLRM(collection({"a": 2, "b": 3}), 1, [2], []), r"one dim, got \[2, 3\]"),
         (lambda: models.DLRM(collection({"a": 2}), 1, [8], []), "tables' dim, 2"),
+        (lambda: models.DCNv2(collection({"a": 2}), 0, [], bottom=[2]), "has no bottom layers"),
         (lambda: models.WideAndDeep(collection({"a": 2}), 1, [], ["a"]), "need tables of dim 1"),
         (lambda: models.WideAndDeep(collection({"a": 2}), 1, [], ["b"]), "'b' is not one of"),
         (lambda: models.MatrixFactorization(collection({"a": 2})), "two features of one dim"),

@@ -99,7 +99,8 @@ class DLRM(nn.Module):
 class DCNv2(nn.Module):
     """Cross layers, `x = x0 * (W x + b) + x`, with a perceptron stacked on them (Wang et al., 2021).
 
-    With a `rank`, each W is the product of two thin matrices.
+    With a `rank`, each W is the product of two thin matrices. With `bottom`, the numbers first go through
+    those layers, as in MLPerf's DLRM-DCNv2.
     """
 
     def __init__(
@@ -110,10 +111,14 @@ class DCNv2(nn.Module):
         cross_layers: int = 2,
         rank: int | None = None,
         outputs: int = 1,
+        bottom: Layers = (),
     ) -> None:
         super().__init__()
+        if bottom and not numeric:
+            raise ValueError("without numeric inputs, DCN-V2 has no bottom layers")
         self.embeddings = embeddings
-        width = numeric + sum(feature_dims(embeddings).values())
+        self.bottom = Mlp(numeric, bottom)
+        width = self.bottom.outputs + sum(feature_dims(embeddings).values())
         self.crosses = nn.ModuleList(
             nn.Sequential(nn.Linear(width, rank, bias=False), nn.Linear(rank, width))
             if rank
@@ -123,7 +128,7 @@ class DCNv2(nn.Module):
         self.mlp = Mlp(width, layers, outputs)
 
     def forward(self, numeric: Tensor, ids: Any) -> Tensor:
-        inputs = crossed = _beside(numeric, self.embeddings(ids).concat())
+        inputs = crossed = _beside(self.bottom(numeric), self.embeddings(ids).concat())
         for cross in self.crosses:
             crossed = inputs * cross(crossed) + crossed
         return self.mlp(crossed)
