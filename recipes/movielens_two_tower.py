@@ -2,6 +2,8 @@
 
     python recipes/movielens_two_tower.py u1.base u1.test
 
+To try it with no download, use the movielens/u1.base and movielens/u1.test that generate_data.py writes.
+
 A user is the bag of films that they have rated. The other films of a batch serve as negatives, and a
 FrequencyEstimator table corrects for how often each film turns up as one.
 """
