@@ -135,7 +135,7 @@ def allow_one_example(inputs: Any) -> None:
     `torch.export` records an open size as at least 2, and checks only bounds above that. But once it knows
     that `len(offsets)` is `len(ids) + 1`, it checks for at least 3. So record `len(ids)` as at least 1.
     """
-    tensors = [leaf for leaf in tree_leaves(inputs) if isinstance(leaf, torch.Tensor)]
+    tensors: list[Any] = [leaf for leaf in tree_leaves(inputs) if isinstance(leaf, Tensor)]
     for size in (size for tensor in tensors for size in tensor.shape if isinstance(size, torch.SymInt)):
         formula, bounds = size.node.expr, size.node.shape_env.var_to_range
         for source in formula.free_symbols if not formula.is_Symbol else ():
