@@ -76,10 +76,17 @@ def one_thread():
     torch.set_num_threads(threads)
 
 
-def memory_in_use():
+def live_tensors():
+    return {id(found): found for found in gc.get_objects() if type(found) is torch.Tensor}
+
+
+def memory_in_use(of_other_tests):
+    """It leaves out the tensors of other tests, of which some have no type and so no size."""
     sys._clear_type_cache()  # it holds on to a few thousand attribute names
     gc.collect()
-    tensors = sum(t.numel() * t.element_size() for t in gc.get_objects() if type(t) is torch.Tensor)
+    tensors = sum(
+        t.numel() * t.element_size() for key, t in live_tensors().items() if key not in of_other_tests
+    )
     return tracemalloc.get_traced_memory()[0] + tensors
 
 
@@ -88,6 +95,7 @@ def memory_in_use():
 @pytest.mark.parametrize("device", ["cpu", "eager"], indirect=True)
 @pytest.mark.parametrize("accumulate", [False, True], ids=["stepping", "accumulating"])
 def test_memory_is_flat_over_five_thousand_batches(accumulate, device):
+    of_other_tests = live_tensors()
     embeddings = te.EmbeddingCollection([te.Table("a", 100, 16), te.Table("b", 100, 16)])
     optimizer, before = te.optim.Adagrad(embeddings.parameters()), host(embeddings.tables["a"].weight)
     batches = [{name: random_bags(100, 8) for name in "ab"} for _ in range(50)]
@@ -101,9 +109,9 @@ def test_memory_is_flat_over_five_thousand_batches(accumulate, device):
     run(2)
     tracemalloc.start()
     try:
-        start = memory_in_use()
+        start = memory_in_use(of_other_tests)
         run(100)
-        assert memory_in_use() - start < 150_000  # 30 bytes a batch
+        assert memory_in_use(of_other_tests) - start < 150_000  # 30 bytes a batch
     finally:
         tracemalloc.stop()
     if accumulate:
