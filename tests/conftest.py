@@ -8,6 +8,13 @@ os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")  # hides XLA's deprecation no
 os.environ.setdefault("XLA_COMPILATION_CACHE_SIZE", "512")  # more programs exceed Linux's vm.max_map_count
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")  # tests start more processes than there are cores
 os.environ["AWS_EC2_METADATA_DISABLED"] = "true"  # no client may look for a cloud's credentials
+if os.environ.get("PJRT_DEVICE") == "CPU":
+    # Compiling is most of a tiny program's time. The tests that read compiled programs set other flags.
+    os.environ.setdefault(
+        "XLA_FLAGS",
+        "--xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes=true "
+        "--xla_cpu_parallel_codegen_split_count=1 --xla_cpu_use_fusion_emitters=false",
+    )
 
 import pytest
 import torch

@@ -22,12 +22,6 @@ import torch.distributed as dist
 
 SHARDS_PER_HOST = 2
 _COLLECTIVES = ("all_gather", "all_gather_object", "all_reduce", "all_to_all_single", "barrier", "broadcast")
-_QUICK_TO_COMPILE = (  # they change the machine code alone
-    "--xla_backend_optimization_level=0",
-    "--xla_llvm_disable_expensive_passes=true",
-    "--xla_cpu_parallel_codegen_split_count=1",
-    "--xla_cpu_use_fusion_emitters=false",
-)
 
 calls = []  # the name of each collective call that the library has made
 _chips = None
@@ -80,7 +74,6 @@ def become_host(rank, hosts, folder):
     log = folder / f"graphs of host {rank}:"
     os.environ.update(PJRT_DEVICE="CPU", CPU_NUM_DEVICES=str(devices), GLOO_SOCKET_IFNAME="lo")
     os.environ.update(XLA_SAVE_TENSORS_FILE=str(log), XLA_SAVE_TENSORS_FMT="text", MASTER_ADDR="127.0.0.1")
-    os.environ["XLA_FLAGS"] = " ".join([os.environ.get("XLA_FLAGS", ""), *_QUICK_TO_COMPILE]).strip()
     import torch_xla
     from torch_xla._internal import rendezvous
 
