@@ -73,3 +73,10 @@ class Bags:
 
     def __repr__(self) -> str:
         return f"Bags(values={self.values!r}, offsets={self.offsets!r}, weights={self.weights!r})"
+
+
+def as_traceable(given: Any) -> Any:
+    """`Bags` as `(values, offsets)` or `(values, offsets, weights)`, which a program takes. Others stay."""
+    if not isinstance(given, Bags):
+        return given
+    return (given.values, given.offsets, *([] if given.weights is None else [given.weights]))

@@ -303,6 +303,7 @@ def test_any_name_can_name_a_table():
         (lambda: te.EmbeddingBag(4, 4, dtype=torch.int64), "floating-point"),
         (lambda: te.EmbeddingBag(4, 4, shard_over=2), "Mesh, a ProcessGroup or None"),
         (lambda: te.EmbeddingBag(10, 4)(IDS), "need offsets"),
+        (lambda: te.EmbeddingBag(10, 4)(IDS, OFFSETS[None]), r"offsets must be \[B\], not \[1, "),
         (lambda: te.EmbeddingBag(10, 4)(torch.nested.nested_tensor([IDS])), "layout=torch.jagged"),
         (lambda: te.EmbeddingBag(10, 4, mode="max")(IDS, OFFSETS, torch.ones(9)), "takes no weights"),
     ],
@@ -310,6 +311,15 @@ def test_any_name_can_name_a_table():
 def test_mistakes_are_named(make, message):
     with pytest.raises((TypeError, ValueError), match=message):
         make()
+
+
+@pytest.mark.parametrize("form", [lambda bag: bag, te.export, lambda bag: te.export(bag, quantize="int8")])
+def test_offsets_and_weights_are_given_once_in_training_and_in_serving(form):
+    bag, bags = form(te.EmbeddingBag(10, 4)), te.Bags(IDS, torch.tensor([0, 9]), torch.ones(9))
+    with pytest.raises(ValueError, match="offsets were given twice"):
+        bag(bags, OFFSETS)
+    with pytest.raises(ValueError, match="weights were given twice"):
+        bag(bags, per_sample_weights=torch.ones(9))
 
 
 def test_describe_sizes_a_terabyte_without_making_it():

@@ -8,7 +8,6 @@ from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from torchtpuemb._recycling import FOR_PLANS
@@ -21,7 +20,7 @@ from torchtpuemb.plan import inputs
 from torchtpuemb.plan.packing import ANY_KEY
 from torchtpuemb.plan.plan import Plan
 from torchtpuemb.plan.planner import BoundFeature, NumberTypes, make_plan, plan_tensors
-from torchtpuemb.storage.runtime import fetch
+from torchtpuemb.storage.runtime import fetch, fetch_array
 
 
 class CohortSpec(NamedTuple):
@@ -192,17 +191,17 @@ def _own_copy(batch: Mapping[str, Any], plans: Sequence[CohortPlan]) -> dict[str
     for name, given in batch.items():
         bags, ids = inputs.as_bags(given), in_plans.get(name)
         is_whole = ids is not None and isinstance(bags.values, Tensor) and len(ids) == bags.values.numel()
-        values = ids.reshape(bags.values.shape) if ids is not None and is_whole else _copied(bags.values)
-        copied[name] = Bags(values, _copied(bags.offsets), _copied(bags.weights))
+        values = ids.reshape(bags.values.shape) if ids is not None and is_whole else _own_values(bags.values)
+        copied[name] = Bags(values, _own_values(bags.offsets), _own_values(bags.weights))
     return copied
 
 
-def _copied(given: Any) -> Any:
+def _own_values(given: Any) -> Any:
     if not isinstance(given, Tensor):
         return copy.deepcopy(given)
     if given.requires_grad:
         return given.clone()
     # An array, because a `DataLoader` would give each tensor a shared-memory file of its own.
-    array = (given.float() if given.dtype is torch.bfloat16 else fetch(given)).numpy(force=True)
+    array = fetch_array(given)
     np.copyto(own := FOR_PLANS.empty(array.shape, array.dtype), array)
     return own

@@ -16,7 +16,7 @@ from torchtpuemb.lookup.cohort import BagOptions
 from torchtpuemb.nn.holder import Holder, restack
 from torchtpuemb.nn.homes import Home, empty_weights
 from torchtpuemb.nn.module import TableModule
-from torchtpuemb.plan.inputs import as_bags
+from torchtpuemb.plan.inputs import as_bags, given_once
 from torchtpuemb.plan.planner import BoundFeature
 from torchtpuemb.storage.runtime import fetch
 from torchtpuemb.storage.view import span_of
@@ -167,23 +167,17 @@ class EmbeddingBag(_OneTable, nn.EmbeddingBag):
             raise ValueError("feature 'input': ids of shape [N] need offsets; B bags of one id are [B, 1]")
         if offsets is not None:
             offsets = offsets if isinstance(offsets, Tensor) else torch.as_tensor(offsets)
-            if bags.offsets is not None or offsets.dim() != 1:
-                raise ValueError(
-                    "feature 'input': offsets must be [B], and only plain ids of shape [N] take them"
-                )
+            if offsets.dim() != 1:
+                raise ValueError(f"feature 'input': offsets must be [B], not {list(offsets.shape)}")
             own, offsets, _ = self._exchange.own_bags(bags.values, offsets)
             offsets = offsets if offsets.device == HOST.device or offsets.is_meta else fetch(offsets)
             if not self.include_last_offset:
                 count = own.numel() if isinstance(own, Tensor) else len(own)
                 offsets = torch.constant_pad_nd(offsets, (0, 1), count)
-        if weights is not None and bags.weights is not None:
-            raise ValueError(
-                "feature 'input': weights were given twice, in the bags and as per_sample_weights"
-            )
-        weights = bags.weights if weights is None else as_bags(weights).values  # type: ignore[assignment]
+        weights = given_once("weights", bags.weights, None if weights is None else as_bags(weights).values)
         if weights is not None and self.mode == "max":
             raise ValueError("feature 'input': mode='max' takes no weights")
-        return Bags(bags.values, bags.offsets if offsets is None else offsets, weights)
+        return Bags(bags.values, given_once("offsets", bags.offsets, offsets), weights)
 
     def _declaration(self) -> Any:
         return self.mode, super()._declaration()

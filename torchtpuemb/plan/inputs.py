@@ -44,6 +44,13 @@ def as_bags(given: Any) -> Bags:
     return Bags(given)
 
 
+def given_once(role: str, in_bags: Any, as_argument: Any) -> Any:
+    """A lone table's offsets or weights, which come with the ids or as an argument of `forward`."""
+    if in_bags is not None and as_argument is not None:
+        raise ValueError(f"feature 'input': {role} were given twice, in the bags and as an argument")
+    return in_bags if as_argument is None else as_argument
+
+
 def read(feature: Feature, given: Any, fetch: Fetch = Tensor.cpu) -> Input:
     """A feature's input, with its ids on the host. `fetch` brings a tensor there."""
     bags = as_bags(given)

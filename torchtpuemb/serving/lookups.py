@@ -9,12 +9,13 @@ import torch
 from torch import Tensor, nn
 
 from torchtpuemb import _torch
-from torchtpuemb.bags import Bags
+from torchtpuemb.bags import as_traceable
 from torchtpuemb.config import Feature
 from torchtpuemb.lookup.plain import LookedUp, Rows, look_up_feature, unpack_bags
 from torchtpuemb.lookup.preparing import read_batch
 from torchtpuemb.nn.collection import EmbeddingCollection
 from torchtpuemb.nn.embedding import Embedding, EmbeddingBag
+from torchtpuemb.plan.inputs import given_once
 from torchtpuemb.serving.tables import ServingTable, ServingTables
 
 
@@ -79,13 +80,8 @@ def _bags(has_end: bool, input: Any, offsets: Tensor | None, weights: Tensor | N
     values, own_offsets, own_weights = unpack_bags(input)
     if offsets is not None and not has_end:
         offsets = torch.cat([offsets, offsets.new_full((1,), values.shape[0])])
-    weights = own_weights if weights is None else unpack_bags(weights)[0]
-    return values, own_offsets if offsets is None else offsets, weights
-
-
-def _as_tuple(given: Any) -> Any:
-    """What torch.fx can record in place of `Bags`."""
-    return unpack_bags(given) if isinstance(given, Bags) else given
+    weights = None if weights is None else unpack_bags(weights)[0]
+    return values, given_once("offsets", own_offsets, offsets), given_once("weights", own_weights, weights)
 
 
 def forward_of_stock_bag(
@@ -126,7 +122,7 @@ class ServingCollection(ServingModule):
 
     def _look_up(self, read: Callable[[], Any]) -> ServingOutput:
         if type(batch := read()) is dict:
-            batch = {name: _as_tuple(given) for name, given in batch.items()}
+            batch = {name: as_traceable(given) for name, given in batch.items()}
         return _look_up_features(self.tables, batch)
 
     def _load_from_state_dict(self, state_dict: Any, prefix: str, *args: Any) -> None:
@@ -161,7 +157,7 @@ class ServingBag(ServingLoneTable):
 
     def _combine(self, input: Any, offsets: Tensor | None, weights: Tensor | None) -> Tensor:
         options = self.mode, self.padding_idx, self.include_last_offset
-        return _look_up_bags(self._serving_table, *options, _as_tuple(input), offsets, weights)
+        return _look_up_bags(self._serving_table, *options, as_traceable(input), offsets, weights)
 
 
 class ServingEmbedding(ServingLoneTable):

@@ -4,6 +4,7 @@ import functools
 from collections.abc import Iterable
 from typing import Any, ClassVar
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -175,3 +176,8 @@ def runtime_of(device: torch.device) -> Runtime:
 def fetch(tensor: Tensor) -> Tensor:
     """Any tensor on the host, by the way that is quickest for its device."""
     return runtime_of(tensor.device).fetch(tensor)
+
+
+def fetch_array(tensor: Tensor) -> np.ndarray:
+    """Any tensor's values as an array, which may share its memory. NumPy has no bfloat16, so that widens."""
+    return fetch(tensor.float() if tensor.dtype is torch.bfloat16 else tensor).numpy(force=True)

@@ -9,7 +9,6 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
-import torch
 from torch import Tensor
 
 from torchtpuemb.jobs.data.chunk import Chunk, Source, find_columns, folded, require_columns
@@ -17,6 +16,7 @@ from torchtpuemb.jobs.data.python_values import UNFIT, Conversion, is_missing, u
 from torchtpuemb.jobs.errors import JobError
 from torchtpuemb.jobs.job import spec
 from torchtpuemb.proto.job_pb2 import Job
+from torchtpuemb.storage.runtime import fetch_array
 
 _NAME = Path("the input")
 
@@ -61,7 +61,7 @@ class RowReader:
         if isinstance(values, pa.Array):
             return values
         if isinstance(values, Tensor):
-            values = (values.float() if values.dtype is torch.bfloat16 else values).numpy(force=True)
+            values = fetch_array(values)
         if getattr(values, "ndim", 0) == 1 and values.dtype != object:
             with contextlib.suppress(*UNFIT):  # such as categories of several types
                 return self._array(name, pa.array(values, from_pandas=True))

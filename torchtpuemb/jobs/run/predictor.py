@@ -14,7 +14,7 @@ from google.protobuf import text_format
 from torch import Tensor
 
 from torchtpuemb._paths import AnyPath, PathOrUrl, as_path, reaching
-from torchtpuemb.bags import Bags
+from torchtpuemb.bags import as_traceable
 from torchtpuemb.jobs.data import formats, remote
 from torchtpuemb.jobs.data.featurizer import Featurizer
 from torchtpuemb.jobs.data.formats import streams
@@ -119,10 +119,6 @@ def _exported(path: AnyPath) -> tuple[Job, _Program]:
         raise JobError(f"{problem}: it has no {JOB}, which says how to read the values")
 
     def program(numeric: Tensor, ids: dict[str, Any]) -> Tensor:
-        return module(numeric, {name: _as_tuple(v) if isinstance(v, Bags) else v for name, v in ids.items()})
+        return module(numeric, {name: as_traceable(given) for name, given in ids.items()})
 
     return text_format.Parse(files[JOB], Job()), program
-
-
-def _as_tuple(bags: Bags) -> tuple[Any, ...]:
-    return (bags.values, bags.offsets) if bags.weights is None else (bags.values, bags.offsets, bags.weights)
