@@ -1,4 +1,5 @@
 import datetime
+import json
 import math
 import random
 
@@ -118,6 +119,27 @@ def test_a_text_for_no_value_is_left_out_of_a_bag_of_row_numbers(tmp_path):
 def test_separated_text_is_split_also_beside_lists_in_json(tmp_path):
     path = write(tmp_path / "a.jsonl", '{"y": 1, "tags": "a|b"}\n{"y": 1, "tags": ["a", "b"]}\n')
     assert read(bags_job(""), path) == [(1, [row_of("a"), row_of("b")])] * 2
+
+
+@pytest.mark.parametrize("other", ["2", '"x"'], ids=["read by Arrow", "read by Python"])
+@pytest.mark.parametrize("name", ["a", 7, 2**64 - 1])
+def test_a_json_value_means_the_same_whatever_another_key_holds(tmp_path, other, name):
+    job = make_job(
+        'embedding { columns: "tags" bags: true weights: AS_GIVEN rows: 1000 dim: 2 }',
+        'label { column: "y" } numeric { columns: "x" } perceptron {}',
+    )
+    path = write(
+        tmp_path / "a.jsonl",
+        f'{{"y": true, "x": true, "tags": [{{"weight": 2, "id": {json.dumps(name)}}}, null], "unused": 1}}\n'
+        f'{{"y": false, "x": false, "tags": [], "unused": {other}}}\n',
+    )
+    assert read(job, path) == [(1, 1, [{"id": row_of(str(name)), "weight": 2}]), (0, 0, [])]
+
+
+def test_a_json_id_beside_weighted_ones_has_the_weight_one(tmp_path):
+    path = write(tmp_path / "a.jsonl", '{"y": 1, "tags": ["a", {"id": "b", "weight": 2}]}\n')
+    expected = [{"id": row_of("a"), "weight": 1}, {"id": row_of("b"), "weight": 2}]
+    assert read(bags_job("weights: AS_GIVEN"), path) == [(1, expected)]
 
 
 def test_weighted_ids_are_cleaned_as_others_are(tmp_path):

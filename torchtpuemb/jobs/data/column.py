@@ -140,14 +140,15 @@ def _number_texts(numbers: pa.Array) -> pa.Array:
     if not may_contain(texts, "+"):
         return texts
     floats = numbers.to_numpy(zero_copy_only=False)
-    is_whole = (floats == np.round(floats)) & (np.abs(floats) <= largest_exact_integer(floats))
+    is_whole = is_exact_integer(floats)
     return pc.if_else(
         is_whole, pa.array(np.where(is_whole, floats, 0).astype(np.int64)).cast(pa.string()), texts
     )
 
 
-def largest_exact_integer(floats: np.ndarray) -> float:
-    return 2.0 ** (np.finfo(floats.dtype).nmant + 1)
+def is_exact_integer(floats: np.ndarray) -> np.ndarray:
+    """Which are whole, and too small to have been rounded from another integer."""
+    return (floats == np.round(floats)) & (np.abs(floats) <= 2.0 ** (np.finfo(floats.dtype).nmant + 1))
 
 
 def _lists(like: pa.Array, items: pa.Array) -> pa.Array:

@@ -12,9 +12,9 @@ from torchtpuemb.jobs.data.column import (
     as_mask,
     clean,
     clean_text,
+    is_exact_integer,
     is_list,
     is_text,
-    largest_exact_integer,
     try_cast,
     without_zero_fractions,
 )
@@ -52,9 +52,8 @@ def hashable(column: Column) -> pa.Array:
     values = column.scalars()
     if pa.types.is_floating(values.type):
         floats = values.to_numpy(zero_copy_only=False)
-        exact = (floats == np.round(floats)) & (np.abs(floats) <= largest_exact_integer(floats))
         problem = "is a float that holds no exact id; store ids as integers or text, or use ids: BUCKETS"
-        column.refuse(~exact & ~np.isnan(floats), problem)
+        column.refuse(~is_exact_integer(floats) & ~np.isnan(floats), problem)
         return pa.array(floats, from_pandas=True).cast(pa.int64())
     if pa.types.is_integer(values.type) or "binary" in str(values.type):
         return values
@@ -64,7 +63,7 @@ def hashable(column: Column) -> pa.Array:
 def is_weighted(values: pa.Array) -> bool:
     """Whether the values are lists of ids with a weight each."""
     pair = values.type.value_type if is_list(values) else pa.null()
-    return pa.types.is_struct(pair) and [field.name for field in pair] == ["id", "weight"]
+    return pa.types.is_struct(pair) and sorted(field.name for field in pair) == ["id", "weight"]
 
 
 def bag_items(column: Column) -> BagItems:
@@ -72,7 +71,10 @@ def bag_items(column: Column) -> BagItems:
     own_separator = column.spelling.bag_separator
     if is_weighted(column.values):
         pairs, offsets = column.items()
-        ids, weights = (pairs.holding(clean(values, column.layout)) for values in pairs.values.flatten())
+        ids, weights = (
+            pairs.holding(clean(pc.struct_field(pairs.values, name), column.layout))
+            for name in ("id", "weight")
+        )
         found = numbers(weights)
         return _present(ids, offsets, np.where(np.isnan(found), 0, found))
     if is_list(column.values):

@@ -19,6 +19,7 @@ from torchtpuemb.jobs.data import ids, numbers, times
 from torchtpuemb.jobs.data.column import Column, clean, is_text, try_cast
 from torchtpuemb.jobs.errors import JobError
 from torchtpuemb.proto.job_pb2 import Job
+from torchtpuemb.storage.runtime import fetch_array
 
 _USUAL_TYPES = {
     str: pa.string(),
@@ -168,7 +169,7 @@ def _through(where: Callable[[int], str], positions: Any) -> Callable[[int], str
 def _plain(value: Any) -> Any:
     """The value in a form that Arrow takes by itself. A time keeps the clock that it was written by."""
     if isinstance(value, Tensor):
-        value = value.numpy(force=True)
+        value = fetch_array(value)
     if isinstance(value, np.ndarray) and not value.ndim:
         value = value[()]
     if isinstance(value, pa.Scalar):
@@ -189,7 +190,7 @@ def is_missing(value: Any) -> bool:
 
 def _items(value: Any) -> list[Any]:
     if isinstance(value, Tensor):
-        value = value.numpy(force=True)
+        value = fetch_array(value)
     if isinstance(value, np.ndarray) and value.dtype.kind in "iuU":
         return value.tolist()
     return list(value.items() if isinstance(value, Mapping) else value)

@@ -68,7 +68,10 @@ def _with_texts(kind: pa.DataType) -> pa.DataType:
 
 def _may_be_rounded(values: pa.Array) -> bool:
     """Arrow makes a float of an integer above 2**63, as many ids are."""
-    values = values.flatten() if is_list(values) else values
+    if is_list(values):
+        return _may_be_rounded(values.flatten())
+    if pa.types.is_struct(values.type):
+        return any(map(_may_be_rounded, values.flatten()))
     return pa.types.is_floating(values.type) and (pc.max(pc.abs(values)).as_py() or 0) >= 2**53
 
 
@@ -121,17 +124,25 @@ def _flattened(row: dict[str, Any], keeps_objects: bool, prefix: str = "") -> It
 
 
 def _array(values: list[Any], separator: str) -> pa.Array:
-    """A text beside lists is split here, since the texts of a list are single ids."""
-    if not any(isinstance(value, list) for value in values):
-        return _scalars(values)
-    values = [value.split(separator) if isinstance(value, str) else value for value in values]
-    lists = [value if isinstance(value, list) else [value] * (value is not None) for value in values]
-    offsets = np.cumsum([0, *map(len, lists)], dtype=np.int32)
-    return pa.ListArray.from_arrays(offsets, _scalars([item for items in lists for item in items]))
+    """One key's values. A text beside lists is split here, since the texts of a list are single ids."""
+    if any(isinstance(value, list) for value in values):
+        values = [value.split(separator) if isinstance(value, str) else value for value in values]
+    return _nested(values)
 
 
-def _scalars(values: list[Any]) -> pa.Array:
-    if {type(value) for value in values} - {type(None)} in ({int}, {float}, {int, float}):
+def _nested(values: list[Any]) -> pa.Array:
+    """Values in the shape that Arrow gives them. A lone one beside lists or weighted ids becomes one too."""
+    kinds = {type(value) for value in values} - {type(None)}
+    if list in kinds:
+        lists = [value if isinstance(value, list) else [value] * (value is not None) for value in values]
+        offsets = np.cumsum([0, *map(len, lists)], dtype=np.int32)
+        return pa.ListArray.from_arrays(offsets, _nested([item for items in lists for item in items]))
+    if dict in kinds:
+        objects = [value if isinstance(value, dict) else {"id": value, "weight": 1} for value in values]
+        keys = list(dict.fromkeys(key for one in objects for key in one))
+        fields = [_nested([one.get(key) for one in objects]) for key in keys]
+        return pa.StructArray.from_arrays(fields, keys, mask=pa.array([value is None for value in values]))
+    if kinds in ({bool}, {int}, {float}, {int, float}):
         with contextlib.suppress(pa.ArrowInvalid, OverflowError):
             return pa.array(values)
     texts = (value if value is None or isinstance(value, str) else json.dumps(value) for value in values)
