@@ -4,6 +4,7 @@ import contextlib
 import os
 import re
 import secrets
+import tempfile
 import warnings
 from collections.abc import Iterator
 from pathlib import Path
@@ -98,7 +99,21 @@ def check_writable(folder: AnyPath) -> None:
     remove_file(probe)
 
 
-def upload(written: Path, out: UPath) -> None:
+@contextlib.contextmanager
+def replacing(out: AnyPath) -> Iterator[Path]:
+    """A local path to write to. If the block ends well that file becomes `out`, whole or not at all."""
+    beside = out.parent if isinstance(out, Path) else None
+    with tempfile.TemporaryDirectory(prefix=".torchtpuemb-", dir=beside) as folder:
+        yield (written := Path(folder, out.name))
+        if isinstance(out, Path):
+            with written.open("r+b") as file:
+                os.fsync(file.fileno())
+            os.replace(written, out)
+        else:
+            _upload(written, out)
+
+
+def _upload(written: Path, out: UPath) -> None:
     """Copy a local file to a URL, where it appears whole or not at all."""
     with reaching(out):
         if isinstance(out, CloudPath):  # an object appears only when all of it is there

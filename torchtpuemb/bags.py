@@ -79,4 +79,6 @@ def as_traceable(given: Any) -> Any:
     """`Bags` as `(values, offsets)` or `(values, offsets, weights)`, which a program takes. Others stay."""
     if not isinstance(given, Bags):
         return given
-    return (given.values, given.offsets, *([] if given.weights is None else [given.weights]))
+    values = tensor_of_ids(given.values) if isinstance(given.values, list | tuple) else given.values
+    parts = values, given.offsets, *([] if given.weights is None else [given.weights])
+    return tuple(torch.as_tensor(p) if isinstance(p, list | tuple | np.ndarray) else p for p in parts)

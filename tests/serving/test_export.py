@@ -3,6 +3,7 @@
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 import torch
 from support import assert_close, host, random_bags
@@ -109,3 +110,19 @@ def test_a_lightning_module_is_exported():
     program = torch.export.export(te.export(module), ({"item": torch.arange(3)},), dynamic_shapes=sizes)
     for ids in torch.tensor([7]), torch.arange(20):
         assert_close(program.module()({"item": ids}), module({"item": ids}))
+
+
+@pytest.mark.parametrize(
+    "given",
+    [
+        [[5, 7], [0, 2]],
+        ((5, 7), (0, 2)),
+        [3, 1, 2],
+        np.array([[5, 7], [0, 2]], np.int32),
+        te.Bags(np.array([1, 4]), np.array([0, 0, 2]), np.array([0.5, 2])),
+        te.Bags([1, 4], [0, 0, 2], [0.5, 2]),
+    ],
+)
+def test_an_export_takes_lists_and_arrays_as_its_model_does(given):
+    model = te.EmbeddingCollection([te.Table("t", 9, 4)])
+    torch.testing.assert_close(te.export(model)({"t": given})["t"], model({"t": given})["t"])

@@ -130,7 +130,7 @@ class Scan:
 
         stop = self._longest if space.runtime.fixed_shapes else self.lengths[0]
         launch()
-        with without_autocast(space.device):
+        with without_autocast(space.device.type):
             for start in range(0, stop, self._slab_length):
                 state = advance(start)
                 launch()
@@ -199,8 +199,8 @@ def _taken(values: Tensor, columns: Tensor) -> Tensor:
     return values.flatten(0, 1).index_select(0, places.view(-1)).view(*columns.shape, *rest)
 
 
-def without_autocast(device: torch.device) -> contextlib.AbstractContextManager[Any]:
+def without_autocast(device_type: str) -> contextlib.AbstractContextManager[Any]:
     """A block in which products keep the precision of their operands."""
-    if torch.amp.is_autocast_available(device.type):
-        return torch.autocast(device.type, enabled=False)
+    if torch.amp.is_autocast_available(device_type) and torch.is_autocast_enabled(device_type):
+        return torch.autocast(device_type, enabled=False)
     return contextlib.nullcontext()

@@ -4,6 +4,7 @@ A manifest is itself a *save*: "files" by rank, and what they hold of the "tenso
 save it also lists the "earlier" saves that some tensors build on, oldest first.
 """
 
+import contextlib
 import json
 import re
 import secrets
@@ -11,7 +12,7 @@ from typing import Any
 
 import google_crc32c
 
-from torchtpuemb._paths import AnyPath, reaching
+from torchtpuemb._paths import AnyPath, names_in, reaching, remove_file
 from torchtpuemb.checkpoint.tensor_file import TensorFile, open_all
 
 VERSION = 2
@@ -76,6 +77,17 @@ def read_manifest(directory: AnyPath) -> Manifest:
     if not all(map(OWN_FILE.fullmatch, files_of(content))):  # so it cannot name a file elsewhere
         raise damaged
     return {**content, "version": version}
+
+
+def remove_checkpoint(directory: AnyPath) -> None:
+    """Remove its files and no others. The manifest goes first, so that a kill leaves no half checkpoint."""
+    names = set(filter(OWN_FILE.fullmatch, names_in(directory)))
+    if has_checkpoint(directory):
+        with contextlib.suppress(ValueError):  # MinIO lists nothing in a folder whose name a file has too
+            names |= files_of(read_manifest(directory)).keys()
+        remove_file(directory / MANIFEST)
+    for name in names:
+        remove_file(directory / name)
 
 
 def open_files(directory: AnyPath, manifest: Manifest) -> dict[str, TensorFile]:

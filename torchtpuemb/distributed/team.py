@@ -103,13 +103,19 @@ class Team:
         self._announce(_FAILED, Tag(), [0] * self.size, error)
 
     @contextlib.contextmanager
-    def together(self) -> Iterator[None]:
-        """Wait for all at the end of the block. An error in one process is raised in each."""
+    def failing_together(self) -> Iterator[None]:
+        """A block whose errors `fail` in the other processes too. It waits for none of them."""
         try:
             yield
         except Exception as error:
             self.fail(error)
             raise
+
+    @contextlib.contextmanager
+    def together(self) -> Iterator[None]:
+        """Wait for all at the end of the block. An error in one process is raised in each."""
+        with self.failing_together():
+            yield
         self._announce(_IDLE, Tag(), [0] * self.size)
 
     def read_alike[Read](

@@ -308,8 +308,7 @@ def _hold_without_counting(use: _Use, watch: Watch) -> None:
     """Hold the rows of a lookup that admits nothing, such as one in `eval()`. It can have a gradient too."""
     keys = use.member.keys
     if keys.config.evict and torch.is_grad_enabled():
-        keys.holds.add(call := Call(None, NOTHING, NOTHING, _join(use.rows)))
-        watch.add(keys.holds, call)
+        watch.hold(keys.holds, _join(use.rows))
 
 
 def _replay(use: _Use, watch: Watch) -> None:

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from torchtpuemb._threading import Lock
+from torchtpuemb.keys.index import NOTHING
 from torchtpuemb.plan.distinct import distinct
 
 _MOST_LISTS = 8  # more are merged, so that a long accumulation holds each row once
@@ -118,6 +119,11 @@ class Watch:
         self._calls.append((holds, call))
         if call.graph() is None:  # a recomputation's graph may be dropped while the first one lives on
             call.graph = weakref.ref(self)
+
+    def hold(self, holds: Holds, rows: np.ndarray) -> None:
+        """Keep `rows` from eviction while they may get a gradient, and count no hit for them."""
+        holds.add(call := Call(None, NOTHING, NOTHING, rows))
+        self.add(holds, call)
 
     def follow(self, node: Any) -> None:
         if self._calls:

@@ -132,7 +132,7 @@ class ShardedCheckpoints(Strategy):
         """Another plugin may know schemes that fsspec does not, so its URLs are left alone."""
         may_be_ours = self._has_usual_plugin or has_sharded_tables(self.lightning_module)
         if may_be_ours and self.is_global_zero and isinstance(path := as_path(filepath), UPath):
-            _in_buckets.remove_folder(path)
+            directory.remove_checkpoint(path)
 
     def lightning_module_state_dict(self) -> dict[str, Any]:
         state = super().lightning_module_state_dict()

@@ -4,24 +4,11 @@ A folder counts once it has its manifest. A bucket lets a file and a folder have
 folder counts, so a checkpoint changes its kind without a moment in which there is none.
 """
 
-import contextlib
-
 from lightning.pytorch.callbacks import ModelCheckpoint
 from upath import UPath
 
-from torchtpuemb._paths import names_in, remove_file
-from torchtpuemb.checkpoint.directory import MANIFEST, OWN_FILE, files_of, has_checkpoint, read_manifest
-
-
-def remove_folder(path: UPath) -> None:
-    """The manifest goes first, so that what a kill leaves is no checkpoint."""
-    names = set(filter(OWN_FILE.fullmatch, names_in(path)))
-    if has_checkpoint(path):
-        with contextlib.suppress(ValueError):  # MinIO lists nothing in a folder whose name a file has too
-            names |= files_of(read_manifest(path)).keys()
-        remove_file(path / MANIFEST)
-    for name in names:
-        remove_file(path / name)
+from torchtpuemb._paths import names_in
+from torchtpuemb.checkpoint.directory import MANIFEST, has_checkpoint
 
 
 def last_checkpoints(saver: ModelCheckpoint, folder: UPath) -> set[str]:

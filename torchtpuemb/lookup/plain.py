@@ -6,13 +6,15 @@ That is what exported programs run, and what `torch.func`, forward-mode AD and t
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, cast
+from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
 
 from torchtpuemb import _torch
+from torchtpuemb.bags import Bags, as_traceable
 from torchtpuemb.config import Feature
 from torchtpuemb.plan import combiners
 from torchtpuemb.plan.inputs import as_bags
@@ -146,14 +148,12 @@ def quantized(values: Tensor, quantization: Quantization) -> Tensor:
 
 
 def unpack_bags(given: Any) -> tuple[Tensor, Tensor | None, Tensor | None]:
-    """Values, offsets and weights, of a tensor, a tuple or `Bags`."""
+    """Values, offsets and weights, of anything that a lookup takes, or of a tuple of those tensors."""
     if isinstance(given, Tensor) and not given.is_nested:
         return given, None, None
-    if isinstance(given, Sequence):
-        values, offsets, weights = (*given, None, None)[:3]
-        return cast(Tensor, values), offsets, weights
-    bags: Any = as_bags(given)
-    return bags.values, bags.offsets, bags.weights
+    is_unpacked = isinstance(given, list | tuple) and given and isinstance(given[0], Tensor | np.ndarray)
+    values, offsets, *weights = as_traceable(Bags(*given) if is_unpacked else as_bags(given))
+    return values, offsets, weights[0] if weights else None
 
 
 def is_real_id(ids: Tensor, padding_id: int | None) -> Tensor:

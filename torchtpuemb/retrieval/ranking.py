@@ -41,7 +41,7 @@ def top_k(
     """
     table = ScoredTable(model, table_name)
     with table.lock, torch.no_grad():
-        with table.checking():
+        with table.module_exchange.team.failing_together():
             table.check_queries(queries)
             if queries.dim() != 2:
                 raise ValueError(f"queries must be [B, {table.space.dim}], not {list(queries.shape)}")

@@ -1,7 +1,5 @@
 """The table that queries are scored against."""
 
-import contextlib
-from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -100,15 +98,6 @@ class ScoredTable:
         with _torch.without_subclasses():
             span = span_of(self.weight if isinstance(self.weight, TableView) else self.weight.detach())
         return self.cohort.backend.scan_class(self.space, span, self.used, queries, left_out)
-
-    @contextlib.contextmanager
-    def checking(self) -> Iterator[None]:
-        """A block whose errors are raised in the other processes too, when they next meet."""
-        try:
-            yield
-        except Exception as error:
-            self.module_exchange.team.fail(error)
-            raise
 
     def check_queries(self, queries: Any) -> None:
         if not isinstance(queries, Tensor) or not queries.is_floating_point():

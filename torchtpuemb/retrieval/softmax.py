@@ -17,8 +17,8 @@ from torchtpuemb.config import MAX_KEYS, Feature, check_choice, check_size
 from torchtpuemb.gradient.row_gradient import RowGradient
 from torchtpuemb.gradient.sparse import RowValues
 from torchtpuemb.gradient.table_gradient import TableGradient
-from torchtpuemb.keys.holds import Call, Watch
-from torchtpuemb.keys.index import ABSENT, NOTHING
+from torchtpuemb.keys.holds import Watch
+from torchtpuemb.keys.index import ABSENT
 from torchtpuemb.plan import inputs
 from torchtpuemb.retrieval.meeting import Meeting
 from torchtpuemb.retrieval.sampling import Draws, Frequencies, draw
@@ -55,7 +55,7 @@ def softmax_loss(
         table_name: Needed if the model has several tables.
     """
     table = ScoredTable(model, table_name, ignore_index)
-    with table.checking():
+    with table.module_exchange.team.failing_together():
         table.check_queries(queries)
         check_choice("softmax_loss", "reduction", reduction, ("mean", "sum", "none"))
         _check_sampling(table, negatives, frequencies)
@@ -124,7 +124,7 @@ def _sampled_log_sums(table: ScoredTable, queries: Tensor, targets: np.ndarray, 
     _, labels = np.unique(np.concatenate([rows, targets]), return_inverse=True)  # which fit in 32 bits
     labels[: len(rows)][rows == ABSENT] = ABSENT
     drawn, wanted = (_sent(table, part, torch.int32) for part in np.split(labels, [len(rows)]))
-    with without_autocast(queries.device):
+    with without_autocast(queries.device.type):
         scores = queries @ vectors.T - expected
     is_left_out = (drawn == wanted[:, None]) | (drawn == ABSENT)
     return scores.masked_fill(is_left_out, torch.finfo(scores.dtype).min).logsumexp(1)
@@ -136,8 +136,7 @@ def _log_sums(table: ScoredTable, meeting: Meeting, queries: Tensor, targets: np
     with table.lock, _torch.without_subclasses():
         log_sums = _LogSums.apply(table, meeting, left_out, queries, table.weight)
         if table.keys and table.keys.config.evict and log_sums.requires_grad:  # each row gets a gradient
-            table.keys.holds.add(call := Call(None, NOTHING, NOTHING, np.arange(table.used)))
-            (watch := Watch()).add(table.keys.holds, call)
+            (watch := Watch()).hold(table.keys.holds, np.arange(table.used))
             watch.follow(log_sums.grad_fn)
     return log_sums
 

@@ -1,18 +1,14 @@
 """Writing an exported program to a file."""
 
 import io
-import os
-import secrets
-import tempfile
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 import torch
 from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind
 
-from torchtpuemb._paths import PathOrUrl, as_path, remove_file, upload
+from torchtpuemb._paths import PathOrUrl, as_path, replacing
 
 
 def save(program: ExportedProgram, path: PathOrUrl, *, extra_files: Mapping[str, str] | None = None) -> None:
@@ -22,27 +18,15 @@ def save(program: ExportedProgram, path: PathOrUrl, *, extra_files: Mapping[str,
     """
     path = as_path(path)
     _drop_unread_parameters(program)
-    if isinstance(path, Path):
-        _write(program, path, extra_files)
-        return
-    with tempfile.TemporaryDirectory(prefix="torchtpuemb-") as folder:
-        _write(program, written := Path(folder, "program.pt2"), extra_files)
-        upload(written, path)
-
-
-def _write(program: ExportedProgram, path: Path, extra_files: Mapping[str, str] | None) -> None:
-    partial = path.with_name(f".torchtpuemb-{secrets.token_hex(8)}.pt2")
     try:
-        with _DeferringFile(partial, "xb") as file:
+        with replacing(path) as written, _DeferringFile(written, "xb") as file:
             torch.export.save(program, file, extra_files=dict(extra_files or {}))
             if file.error:
                 raise file.error
-            os.fsync(file.fileno())
-        os.replace(partial, path)
     except OSError as error:
+        if error.errno is None:  # a store's error, which names the URL
+            raise
         raise OSError(error.errno, error.strerror, str(path)) from None
-    finally:
-        remove_file(partial)
 
 
 class _DeferringFile(io.FileIO):

@@ -73,6 +73,15 @@ def test_every_command_uses_the_best_epoch(train, job, files, tmp_path, capsys):
     assert not (run / "best").exists()
 
 
+def test_a_users_file_beside_an_outdated_best_model_stays(train, job, files, tmp_path):
+    job.write_text(STOPPING)
+    train(job, *files, out=(run := tmp_path / "run"))
+    (notes := run / "best" / "torchtpuemb-notes.txt").write_text("mine")
+    job.write_text(JOB)
+    train(job, *files, "--overwrite", out=run)
+    assert list(notes.parent.iterdir()) == [notes]
+
+
 def test_a_run_that_is_cut_off_anywhere_ends_as_an_unbroken_one(train, job, files, tmp_path, monkeypatch):
     job.write_text(STOPPING)
     whole = train(job, *files, out=tmp_path / "whole")

@@ -3,6 +3,7 @@
 import datetime
 import decimal
 import json
+import math
 import re
 import subprocess
 import sys
@@ -16,10 +17,13 @@ import pyarrow.parquet as pq
 import pytest
 import torch
 from every_column import CHOICES, command, draw, trained, write_csv, written
+from torch import nn
 
 from torchtpuemb._paths import as_path
 from torchtpuemb.jobs import Predictor
+from torchtpuemb.jobs.run import exporting
 from torchtpuemb.jobs.run import predictor as predictor_module
+from torchtpuemb.jobs.run.stored import StoredRun
 
 ROOT = Path(__file__).parents[3]
 STORED = ROOT / "tests" / "stored"
@@ -222,6 +226,19 @@ def test_an_output_that_is_not_finite_is_an_error(tmp_path):
     inputs = 'numeric { columns: "kind" } embedding { columns: "city" rows: 9 dim: 2 } dcn_v2 {}'
     with pytest.raises(ValueError, match=r"output for row 2 \(index 1\) is not finite"):
         Predictor(trained(tmp_path, inputs=inputs)).predict({"kind": [1, 3e38], "city": ["a", "b"]})
+
+
+@pytest.mark.parametrize("logit", [-math.inf, math.inf])
+def test_an_infinite_logit_is_no_certainty_in_a_run_or_in_its_export(tmp_path, logit):
+    run = trained(
+        tmp_path, inputs='numeric { columns: "kind" } embedding { columns: "city" rows: 9 dim: 2 } dcn_v2 {}'
+    )
+    job, model = StoredRun(run).on_cpu()
+    nn.init.constant_([*model.parameters()][-1], logit)  # the last bias
+    assert model(torch.ones(1, 1), {"city": torch.tensor([1])}).item() == logit
+    exporting.export(job, model, tmp_path / "model.pt2")
+    with pytest.raises(ValueError, match=r"output for row 1 \(index 0\) is not finite"):
+        Predictor(tmp_path / "model.pt2").predict({"kind": [1], "city": ["a"]})
 
 
 def test_an_exported_file_gives_what_its_run_does_also_from_a_url(run, exported, tmp_path):

@@ -1,14 +1,12 @@
 """The arguments that several commands take."""
 
-import os
-import tempfile
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from torchtpuemb._paths import AnyPath, as_path, check_writable, reaching, upload
+from torchtpuemb._paths import AnyPath, as_path, check_writable, reaching, replacing
 from torchtpuemb.jobs.errors import JobError, blame
 from torchtpuemb.jobs.job import checks
 from torchtpuemb.proto.job_pb2 import Job
@@ -124,10 +122,5 @@ def output_file(arguments: Namespace, *suffixes: str) -> Iterator[Path]:
         raise JobError(f"{out} is a folder; choose another --out")
     if exists and not arguments.overwrite:
         raise JobError(f"{out} exists already; choose another --out, or pass --overwrite")
-    beside = out.parent if isinstance(out, Path) else None
-    with tempfile.TemporaryDirectory(prefix=".torchtpuemb-", dir=beside) as folder:
-        yield (written := Path(folder, out.name))
-        if isinstance(out, Path):
-            os.replace(written, out)
-        else:
-            upload(written, out)
+    with replacing(out) as written:
+        yield written

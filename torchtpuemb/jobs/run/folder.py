@@ -15,7 +15,7 @@ from google.protobuf import text_format
 
 import torchtpuemb as te
 from torchtpuemb._paths import AnyPath, make_folder, names_in, reaching, remove_file
-from torchtpuemb.checkpoint.directory import MANIFEST
+from torchtpuemb.checkpoint.directory import MANIFEST, has_checkpoint, remove_checkpoint
 from torchtpuemb.jobs.data.dataset import Dataset
 from torchtpuemb.jobs.errors import JobError, blame
 from torchtpuemb.jobs.peers import ALONE, Peers
@@ -182,7 +182,7 @@ class Run(StoredRun):
                 remove_file(self.folder / name)
 
     def finish(self, curves: bytes, metrics: dict[str, Any]) -> None:
-        is_best_outdated = not self._note("best") and self._has(f"{BEST}/{MANIFEST}")
+        is_best_outdated = not self._note("best") and has_checkpoint(self.folder / BEST)
         with self._writing():
             if is_best_outdated:
                 self._remove_best()
@@ -191,10 +191,7 @@ class Run(StoredRun):
             (self.folder / METRICS).write_text(json.dumps(metrics, indent=2, allow_nan=False) + "\n")
 
     def _remove_best(self) -> None:
-        """The files of that checkpoint, and none that a user has put beside them."""
-        for name in names_in(self.folder / BEST):
-            if name.startswith("torchtpuemb-"):
-                remove_file(self.folder / BEST / name)
+        remove_checkpoint(self.folder / BEST)
         if isinstance(self.folder, Path) and not names_in(self.folder / BEST):
             (self.folder / BEST).rmdir()
 

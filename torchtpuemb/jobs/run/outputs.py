@@ -22,6 +22,7 @@ def predictions(label: Job.Label, outputs: Tensor) -> Tensor:
     if label.regression:
         center, scale = spec.label_scale(label)
         return center + scale * outputs.double() if spec.has_label_scale(label) else outputs
+    outputs = outputs.nan_to_num(np.nan, np.nan, np.nan)  # or an infinity would pass for 0 or 1
     return torch.sigmoid(outputs) if outputs.shape[1] == 1 else torch.softmax(outputs, 1)
 
 

@@ -4,7 +4,6 @@ import io
 import threading
 import warnings
 from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +13,7 @@ from google.protobuf import text_format
 from torch import Tensor
 
 from torchtpuemb._paths import AnyPath, PathOrUrl, as_path, reaching
+from torchtpuemb.backends.scan import without_autocast
 from torchtpuemb.bags import as_traceable
 from torchtpuemb.jobs.data import formats, remote
 from torchtpuemb.jobs.data.featurizer import Featurizer
@@ -66,7 +66,7 @@ class Predictor:
         parts = []
         for chunk in self._reader.chunks(rows, max(_ROWS_AT_ONCE, self.job.batch_size)):
             numeric, features = self._featurizer.inputs(chunk)
-            with torch.no_grad(), _in_float32():
+            with torch.no_grad(), without_autocast("cpu"):
                 found = self._program(
                     as_tensor(numeric, np.float32), as_ids(self._featurizer.features, features)
                 )
@@ -75,11 +75,6 @@ class Predictor:
             parts.append(outputs.predictions(self.job.label, torch.empty(0, len(self._names))).numpy())
         outputs.require_finite(predicted := np.concatenate(parts), describe_row)
         return dict(zip(self._names, np.ascontiguousarray(predicted.T), strict=True))
-
-
-def _in_float32() -> AbstractContextManager[Any]:
-    """A caller's autocast must not reach the model. Switching it off costs more than asking."""
-    return torch.autocast("cpu", enabled=False) if torch.is_autocast_enabled("cpu") else nullcontext()
 
 
 def _is_exported(path: AnyPath) -> bool:
@@ -94,13 +89,7 @@ def _trained(folder: AnyPath) -> tuple[Job, _Program]:
     job, model = run.on_cpu()
     if notice := run.unfinished_notice():
         warnings.warn(notice, stacklevel=3)
-
-    def program(numeric: Tensor, ids: dict[str, Any]) -> Tensor:
-        found = model(numeric, ids)
-        # A sigmoid would turn an infinity into 0 or 1.
-        return outputs.predictions(job.label, found.nan_to_num(np.nan, np.nan, np.nan))
-
-    return job, program
+    return job, lambda numeric, ids: outputs.predictions(job.label, model(numeric, ids))
 
 
 def _exported(path: AnyPath) -> tuple[Job, _Program]:

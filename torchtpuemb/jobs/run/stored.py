@@ -9,7 +9,7 @@ from torch import nn
 import torchtpuemb as te
 from torchtpuemb._paths import AnyPath, reaching
 from torchtpuemb.checkpoint import tree
-from torchtpuemb.checkpoint.directory import MANIFEST, read_manifest
+from torchtpuemb.checkpoint.directory import has_checkpoint, read_manifest
 from torchtpuemb.jobs.errors import JobError, blame
 from torchtpuemb.jobs.job import building
 from torchtpuemb.jobs.run.names import BEST, CHECKPOINT, METRICS
@@ -50,7 +50,7 @@ class StoredRun:
         return job, model.eval()
 
     def has_checkpoint(self) -> bool:
-        return self._has(f"{CHECKPOINT}/{MANIFEST}")
+        return has_checkpoint(self.folder / CHECKPOINT)
 
     def has_metrics(self) -> bool:
         return self._has(METRICS)
