@@ -2,20 +2,25 @@
 
 import os
 import re
+import shutil
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
+from support import GOLDEN
 
 from torchtpuemb.backends.xla import xla
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
+READERS_FILES = {  # what a page takes its reader to have, by the name that it uses
+    "tensorflow.md": {"tf_run": GOLDEN / "tfrs/after_fit", "saved_model": GOLDEN / "tfrs/saved_model"}
+}
 
 
 def examples(page, *kinds):
-    """A Python fence may say `xla` (needs torch_xla), `torchrun` (a script of its own) or `notest`.
+    """A Python fence may say `xla` (needs torch_xla) or `torchrun` (a script of its own).
 
     A shell fence that says `tested` runs in its turn among the plain Python ones.
     """
@@ -57,11 +62,13 @@ def run(folder, code, *launcher):
     ],
 )
 def test_a_pages_examples_run_in_order(page, tmp_path):
+    for name, folder in READERS_FILES.get(page.name, {}).items():
+        shutil.copytree(folder, tmp_path / name)
     run(tmp_path, "\n".join(examples(page, "", *["xla"] * xla.is_installed())))
 
 
 @pytest.mark.parametrize(
-    "code", [code for page in PAGES for code in examples(page, "torchrun")], ids=lambda _: "script"
+    "code", [pytest.param(code, id=page.name) for page in PAGES for code in examples(page, "torchrun")]
 )
 def test_scripts_run_under_torchrun(code, tmp_path):
     endpoint = [
@@ -74,6 +81,23 @@ def test_scripts_run_under_torchrun(code, tmp_path):
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_links_lead_to_files(page):
-    links = re.findall(r"\]\((?!https?:|#)([^)#]+)", page.read_text())
-    assert [link for link in links if not (page.parent / link).exists()] == []
+def test_no_example_is_left_out(page):
+    kinds = set(re.findall(r"^```python *(.*)", page.read_text(), re.MULTILINE))
+    assert kinds <= {"", "xla", "torchrun", "server"}  # jobs/run/test_server_rules.py runs the last
+
+
+def sections(page):
+    headings = re.findall(r"^#+ (.*)", page.read_text(), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings}
+
+
+@pytest.mark.parametrize(
+    "page",
+    [*PAGES, ROOT / "CHANGELOG.md", ROOT / "recipes" / "README.md"],
+    ids=lambda page: str(page.relative_to(ROOT)),
+)
+def test_links_lead_to_files_and_sections(page):
+    for path, section in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
+        target = page.parent / path if path else page
+        assert target.exists(), path
+        assert not section or section in sections(target), f"{path}#{section}"
