@@ -42,6 +42,15 @@ def test_make_wrapper_subclass_needs_no_memory_and_disabling_subclasses_leaves_o
             assert hollow.neg() == "function"
 
 
+def test_make_subclass_shares_memory_and_version_but_is_no_view():
+    class Kind(torch.Tensor):
+        pass
+
+    plain = torch.zeros(2)
+    other = _torch.detached_as(Kind, plain).add_(1)
+    assert (type(other), other._base, plain.tolist(), _torch.version(plain)) == (Kind, None, [1, 1], 1)
+
+
 def test_pytree_finds_and_maps_tensors_in_nested_arguments():
     arguments = ([torch.ones(2), 3], {"out": (torch.ones(5),)})
     assert _torch.tree_map_only(torch.Tensor, len, arguments) == ([2, 3], {"out": (5,)})

@@ -21,6 +21,7 @@ without_subclasses: Any = torch._C.DisableTorchFunctionSubclass
 with_subclasses: Any = torch._C._EnableTorchFunction
 unscale_: Any = torch._amp_foreach_non_finite_check_and_unscale_
 wrapper: Any = Tensor._make_wrapper_subclass
+detached_as: Any = Tensor._make_subclass  # (subclass, tensor): unlike `as_subclass`, it keeps no base alive
 assert_in_program: Any = torch._assert_async
 own_parameters: Callable[[torch.nn.Module], dict[str, Any]] = operator.attrgetter("_parameters")
 

@@ -28,6 +28,7 @@ def run(tmp_path_factory):
     @functools.cache
     def cluster(shards, tiled):
         flags = f"--xla_dump_to={tmp_path_factory.mktemp('hlo')} --xla_dump_hlo_as_text"
+        flags += " --xla_backend_optimization_level=0"  # which changes only the machine code
         kind = ("mesh" if shards > 1 else "device") + ", tiled" * tiled
         clusters.append(Cluster(kind, shards, environment={"XLA_FLAGS": flags}))
         return clusters[-1]
@@ -76,6 +77,14 @@ def test_no_table_is_copied(run, shards, layout, algorithm, clip, tiled):
     compiled = run(shards, programs.step_programs, layout, algorithm, 64, clip, tiled=tiled)
     assert any("scatter" in program for program in compiled)
     assert table_sized(compiled, shards) == []
+
+
+@in_both_layouts
+@pytest.mark.parametrize("is_moved", [False, True])
+def test_no_keyed_table_is_copied(run, is_moved, tiled):
+    compiled = run(1, programs.programs_of_admission, is_moved, tiled=tiled)
+    assert any("scatter" in program for program in compiled)
+    assert table_sized(compiled, 1) == []
 
 
 @on_one_and_four
@@ -152,6 +161,7 @@ def test_the_bytes_that_one_device_touches_hardly_grow_with_the_devices(run):
     assert 0 < touched[1] <= 1.3 * touched[0]
 
 
+@pytest.mark.slow
 def test_accumulating_batches_of_varied_sizes_stops_compiling(run):
     counts = run(1, programs.compiles_in_accumulation)
     assert counts[-1] - counts[-16] <= 2 < counts[10] - counts[0]
@@ -164,6 +174,7 @@ def test_lightning_on_a_mesh_stops_compiling_and_describe_counts_it_all(run):
     assert in_predict[-1] == in_predict[3] > in_fit[-1][0]
 
 
+@pytest.mark.slow
 def test_a_restart_on_other_batches_finds_every_program_in_the_persistent_cache(tmp_path):
     def compiles(seed):
         with contextlib.closing(Cluster("device, tiled", 1, environment=cache)) as process:
@@ -176,6 +187,7 @@ def test_a_restart_on_other_batches_finds_every_program_in_the_persistent_cache(
 
 @in_both_layouts
 @on_one_and_four
+@pytest.mark.slow
 def test_ragged_batches_and_changing_rates_compile_nothing_new(run, shards, tiled):
     (after_warm_up, short_batch, next_epoch), fallbacks = run(
         shards, programs.counters_in_training, tiled=tiled

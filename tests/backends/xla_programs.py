@@ -71,6 +71,22 @@ def programs_of_storage(place, storage):
     return compiled_during(steps)
 
 
+def programs_of_admission(place, is_moved):
+    """Steps on a keyed table that is the only one of its width, each with new keys."""
+    placed = {} if is_moved else {"device": place.device}
+    table = te.KeyedTable("t", ROWS + 8192 * (1 + is_moved), DIM, evict="lru")  # so that it is compiled anew
+    model = te.EmbeddingCollection([table], **placed).to(place.device)
+    optimizer = te.optim.Adagrad(model.parameters())
+    optimizer.slots(model.tables["t"].weight)
+
+    def steps():
+        for _ in range(2):
+            model({"t": torch.randint(2**62, (40, 8))})["t"].square().sum().backward()
+            optimizer.step(), optimizer.zero_grad()
+
+    return compiled_during(steps)
+
+
 def pooling_programs(place, is_ragged):
     """A lookup of bags of 1, 3 and 8 ids, as in DLRM-DCNv2."""
     embeddings = te.EmbeddingCollection(

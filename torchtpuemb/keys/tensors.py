@@ -109,7 +109,10 @@ def with_keys(tensor: Tensor, keys: Keys | None) -> Tensor:
         return tensor
     if isinstance(tensor, TableView):
         return KeyedView(tensor.span, keys)
-    keyed = tensor.as_subclass(KeyedTensor)
+    # A view keeps its base alive, and XLA would copy the table to it in every program that writes rows.
+    keyed = (
+        tensor.as_subclass(KeyedTensor) if tensor.requires_grad else _torch.detached_as(KeyedTensor, tensor)
+    )
     keyed.row_keys = keys
     return keyed
 
