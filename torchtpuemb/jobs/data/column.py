@@ -13,6 +13,7 @@ from torchtpuemb.jobs.errors import JobError
 from torchtpuemb.proto.job_pb2 import Job
 
 # These can only mean "missing" among numbers and times. Among ids, NA may be Namibia.
+FEW_VALUES = 64  # enough to refuse most columns of the wrong kind
 NO_VALUE = (
     *("NA", "N/A", "n/a", "NaN", "nan", "NaT", "<NA>", "null", "NULL", "None", "\\N", "?"),
     *("#N/A", "#DIV/0!", "#NAME?", "#NULL!", "#NUM!", "#REF!", "#VALUE!"),
@@ -103,6 +104,9 @@ class Column:
 def try_cast(values: pa.Array, target: pa.DataType) -> pa.Array | None:
     if values.type == target:
         return values
+    # Arrow goes on after a text that it cannot read, and takes long over each.
+    if len(values) > FEW_VALUES and is_text(values) and try_cast(values[:FEW_VALUES], target) is None:
+        return None
     try:
         # A large integer may round on its way to a float, but a fraction is not an id.
         return values.cast(target, safe=not pa.types.is_floating(target))

@@ -10,7 +10,15 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from torchtpuemb.jobs.data import ids, numbers, times
-from torchtpuemb.jobs.data.column import Column, is_list, is_text, list_lengths, matches, may_contain
+from torchtpuemb.jobs.data.column import (
+    FEW_VALUES,
+    Column,
+    is_list,
+    is_text,
+    list_lengths,
+    matches,
+    may_contain,
+)
 from torchtpuemb.jobs.drafting import scales
 from torchtpuemb.jobs.drafting.notes import Notes
 from torchtpuemb.jobs.drafting.sample import Sample
@@ -36,6 +44,7 @@ class Evidence:
     def numbers(self) -> np.ndarray | None:
         """The values without the missing ones, or None if they are not all numbers."""
         try:
+            numbers.numbers(self.column.holding(self.values[:FEW_VALUES]))  # which fails sooner
             found = numbers.numbers(self.column)
         except JobError:
             return None

@@ -1,5 +1,6 @@
 """The model and optimizer that a job describes."""
 
+import copy
 from collections.abc import Iterable
 from typing import Any
 
@@ -36,7 +37,16 @@ def build_to_load(job: Job) -> nn.Module:
     """The job's model on the CPU, for a checkpoint to fill. The caller's random numbers stay as they were."""
     with torch.random.fork_rng([]), torch.device("cpu") as host:
         _check_dense_layers_fit(job)
-        return _model(job, _embeddings(job, host, None)).float()  # whatever the caller's default type
+        embeddings = _embeddings(with_blank_tables(job), host, None)
+        return _model(job, embeddings).float()  # whatever the caller's default type
+
+
+def with_blank_tables(job: Job) -> Job:
+    """The job with tables that start as zeros, for a model that is loaded and not trained. It is quicker."""
+    blank = copy.deepcopy(job)
+    for block in blank.embedding:
+        block.initializer.zeros.SetInParent()
+    return blank
 
 
 def build_dense_layers(job: Job) -> nn.Module:

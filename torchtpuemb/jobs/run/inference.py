@@ -20,7 +20,7 @@ from torchtpuemb.jobs.data.kept import KeptColumns
 from torchtpuemb.jobs.data.paths import data_files
 from torchtpuemb.jobs.data.shuffling import regrouped
 from torchtpuemb.jobs.errors import JobError
-from torchtpuemb.jobs.job import spec
+from torchtpuemb.jobs.job import building, spec
 from torchtpuemb.jobs.peers import Peers
 from torchtpuemb.jobs.run import placement, prediction_file
 from torchtpuemb.jobs.run.folder import Run
@@ -94,7 +94,7 @@ def _layout(path: AnyPath, job: Job, given: Collection[str], labelled: bool) -> 
 
 
 def restored(run: Run, job: Job, place: Place) -> JobModule:
-    module = JobModule(job, place)
+    module = JobModule(building.with_blank_tables(job), place)
     run.load(module.model)
     if notice := run.unfinished_notice():
         place.say(notice)
