@@ -13,6 +13,9 @@ XLA := $(if $(HAS_TPU),tpu,xla)
 LIBPYTHON := $(shell $(XLA_PYTHON) -c 'import sysconfig; print(sysconfig.get_config_var("LIBDIR"))' 2>/dev/null)
 export LD_LIBRARY_PATH := $(if $(LD_LIBRARY_PATH),$(LD_LIBRARY_PATH):)$(LIBPYTHON)
 
+# Tests start hundreds of processes, each of which would otherwise compile the package anew.
+unexport PYTHONDONTWRITEBYTECODE
+
 # The tests of a file share the processes that they start.
 IN_PARALLEL := --numprocesses 2 --dist loadfile
 ON_ONE_DEVICE := $(addprefix tests/,lookup nn gradient rules optim keys test_init.py backends/test_cuda.py)
@@ -20,13 +23,17 @@ ON_ONE_DEVICE := $(addprefix tests/,lookup nn gradient rules optim keys test_ini
 # The tests of buckets start MinIO. They skip if it is not on the PATH and there is no micromamba to install it.
 S3_SERVER := $(if $(shell command -v micromamba),.venv-minio/bin/minio)
 
-.PHONY: demo test test-latest test-device lint docs generate bench
+.PHONY: demo test test-slow test-latest test-device lint docs generate bench
 
 demo: .venv/ready
 	.venv/bin/torchtpuemb demo --device xla $(if $(HAS_TPU),,--shards 4)
 
 test: .venv/ready $(S3_SERVER)
-	PJRT_DEVICE=CPU .venv/bin/pytest $(IN_PARALLEL) --require-xla
+	PJRT_DEVICE=CPU .venv/bin/pytest $(IN_PARALLEL) --require-xla -m "not slow"
+
+# The rest: the docs' examples, notebooks, recipes, jobs on several processes, and long sweeps.
+test-slow: .venv/ready $(S3_SERVER)
+	PJRT_DEVICE=CPU .venv/bin/pytest $(IN_PARALLEL) --require-xla -m slow
 
 # The newest Python and torch, without torch_xla.
 test-latest: .venv-latest/ready $(S3_SERVER)

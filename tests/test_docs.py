@@ -61,6 +61,7 @@ def run(folder, code, *launcher):
         if examples(page, "", "xla")
     ],
 )
+@pytest.mark.slow
 def test_a_pages_examples_run_in_order(page, tmp_path):
     for name, folder in READERS_FILES.get(page.name, {}).items():
         shutil.copytree(folder, tmp_path / name)
@@ -70,6 +71,7 @@ def test_a_pages_examples_run_in_order(page, tmp_path):
 @pytest.mark.parametrize(
     "code", [pytest.param(code, id=page.name) for page in PAGES for code in examples(page, "torchrun")]
 )
+@pytest.mark.slow
 def test_scripts_run_under_torchrun(code, tmp_path):
     endpoint = [
         "--rdzv-backend=c10d",

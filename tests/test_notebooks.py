@@ -35,6 +35,7 @@ def test_a_reader_sees_the_plots_of_one_clean_run(path):
 
 
 @pytest.mark.parametrize("path", list(map(with_marks, NOTEBOOKS)))
+@pytest.mark.slow
 def test_a_notebook_runs_in_an_empty_folder_and_draws_its_plots_again(path, tmp_path):
     notebook = nbformat.read(path, 4)
     stored = plots(notebook)

@@ -94,6 +94,7 @@ def memory_in_use(of_other_tests):
 @pytest.mark.usefixtures("one_thread")
 @pytest.mark.parametrize("device", ["cpu", "eager"], indirect=True)
 @pytest.mark.parametrize("accumulate", [False, True], ids=["stepping", "accumulating"])
+@pytest.mark.slow
 def test_memory_is_flat_over_five_thousand_batches(accumulate, device):
     of_other_tests = live_tensors()
     embeddings = te.EmbeddingCollection([te.Table("a", 100, 16), te.Table("b", 100, 16)])

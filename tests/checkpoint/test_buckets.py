@@ -48,6 +48,7 @@ def save_and_be_killed(place, url):
     daily.day(place, url, 3)
 
 
+@pytest.mark.slow
 def test_a_chain_in_a_bucket_outlives_other_shards_and_a_kill(bucket, ranks):
     url = f"{bucket}/runs/lr [0.1]"
     (as_path(url) / "mine.txt").write_text("mine")
@@ -65,6 +66,7 @@ def test_a_chain_in_a_bucket_outlives_other_shards_and_a_kill(bucket, ranks):
 
 @pytest.mark.parametrize("incremental", [False, True])
 @pytest.mark.parametrize(("counter", "limit"), [("sent", "cut_at"), ("received", "cut_replies_at")])
+@pytest.mark.slow
 def test_a_save_that_is_cut_off_anywhere_leaves_a_whole_checkpoint(
     bucket, s3_server, incremental, counter, limit
 ):

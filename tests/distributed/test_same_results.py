@@ -38,13 +38,15 @@ def check(cluster, scenario, *arguments):
 
 
 @everywhere
+@pytest.mark.slow
 def test_ten_steps_on_any_number_of_shards(cluster):
     # 13 is a batch that no shard count divides, and 2 leaves some ranks without examples.
     check(cluster, scenarios.train, *ADAGRAD, [24] * 7 + [13, 2, 24])
 
 
-@everywhere
+@pytest.mark.slow
 @pytest.mark.parametrize("algorithm", CLASSES)
+@everywhere  # innermost, so that the tests of one cluster follow each other and share its processes
 def test_every_optimizer(cluster, algorithm):
     check(cluster, scenarios.train, algorithm, {}, [12] * 10)
 

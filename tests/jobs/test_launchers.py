@@ -18,6 +18,8 @@ from small_job import JOB, ROWS
 from torchtpuemb.jobs import launchers
 from torchtpuemb.jobs.launchers import Launch, find_launch
 
+pytestmark = pytest.mark.slow
+
 BATCH_SCRIPT = {"SLURM_JOB_ID": "7", "SLURM_NTASKS": "4", "SLURM_PROCID": "0", "SLURM_LOCALID": "0"}
 SRUN = BATCH_SCRIPT | {
     "SLURM_STEP_ID": "2",

@@ -3,8 +3,11 @@
 import contextlib
 
 import over_ranks
+import pytest
 import torch
 from distributed.launch import Cluster, run_here
+
+pytestmark = pytest.mark.slow
 
 
 def test_fabric_trains_as_one_process_does_and_resumes_on_other_ranks(tmp_path):

@@ -33,15 +33,18 @@ def test_the_readme_has_two_commands_for_each_recipe():
 
 
 @pytest.mark.parametrize("name", ["adult_wide_and_deep", "avazu_keyed", "criteo_dcn_v2", "criteo_dlrm"])
+@pytest.mark.slow
 def test_a_job_ranks_clicks_better_than_chance(name, generated, tmp_path):
     assert train_as_the_readme_says(name, generated, tmp_path / "run")["auc"] > 0.7
 
 
+@pytest.mark.slow
 def test_matrix_factorization_beats_the_best_constant(generated, tmp_path):
     stars = np.loadtxt(generated / "movielens/u1.test", usecols=2)
     assert train_as_the_readme_says("movielens_mf", generated, tmp_path / "run")["rmse"] < 0.9 * stars.std()
 
 
+@pytest.mark.slow
 def test_two_towers_beat_the_most_popular_films(run_recipe, generated):
     files = generated / "movielens/u1.base", generated / "movielens/u1.test"
     ours, most_popular = run_recipe(movielens_two_tower, *files, lines=2)

@@ -5,12 +5,14 @@ import recipe_runs
 import torch
 
 
+@pytest.mark.slow
 def test_the_small_model_predicts_the_last_days_clicks(run_recipe, generated):
     (auc,) = run_recipe(recipe, generated / "multi_hot")
     assert auc > 0.7  # a constant has 0.5
 
 
 @pytest.mark.xla
+@pytest.mark.slow
 def test_a_mesh_learns_what_the_cpu_does_and_stops_compiling(generated, tmp_path):
     on_the_cpu = recipe_runs.multi_hot(generated)
     on_a_mesh = recipe_runs.in_new_process(recipe_runs.multi_hot, generated, "xla", 4, tmp_path)

@@ -9,12 +9,14 @@ def unsharded(generated):
     return recipe_runs.sasrec(generated)
 
 
+@pytest.mark.slow
 def test_sasrec_finds_the_next_film_twice_as_often_as_popularity(run_recipe, generated):
     ours, most_popular = run_recipe(recipe, generated / "movielens/u.data", "--epochs", 8, lines=2)
     assert ours > 2 * most_popular > 0
 
 
 @pytest.mark.parametrize(("device", "shards"), [("cpu", 2), pytest.param("xla", 4, marks=pytest.mark.xla)])
+@pytest.mark.slow
 def test_sharded_sasrec_learns_what_one_table_does(unsharded, generated, device, shards, tmp_path):
     sharded = recipe_runs.in_new_process(recipe_runs.sasrec, generated, device, shards, tmp_path)
     assert sharded["rows a shard"]["film"] == -(-unsharded["rows a shard"]["film"] // shards)

@@ -1,9 +1,10 @@
 """Memory never grows with queries times rows, and XLA compiles as much for any number of rows."""
 
+import os
+
 import pytest
 import torch
 from distributed import launch
-from distributed.hosts_double import _QUICK_TO_COMPILE
 from retrieval import cases
 from torch.profiler import ProfilerActivity, profile
 
@@ -32,7 +33,10 @@ def test_the_peak_of_memory_grows_only_by_the_tables_gradient(device, storage_dt
 
 @pytest.mark.xla
 def test_xla_compiles_a_few_programs_once_and_none_holds_more_than_a_slab(tmp_path):
-    shards, flags = 4, [f"--xla_dump_to={tmp_path}", "--xla_dump_hlo_as_text", *_QUICK_TO_COMPILE]
+    shards, flags = (
+        4,
+        [f"--xla_dump_to={tmp_path}", "--xla_dump_hlo_as_text", os.environ.get("XLA_FLAGS", "")],
+    )
     cluster = launch.Cluster("mesh, tiled", shards, environment={"XLA_FLAGS": " ".join(flags)})
     try:
         (for_fewer_rows,) = cluster.run(cases.programs_of_steps, 2 * 128 * shards, False)

@@ -61,6 +61,7 @@ def test_each_value_goes_to_one_of_its_neighbours_and_every_back_end_chooses_ali
 
 @in_both
 @pytest.mark.parametrize("value", [1.0001, -300.07, 2e-8, -3.1e-5])
+@pytest.mark.slow
 def test_rounding_is_right_on_average_over_ids_over_columns_and_over_steps(dtype, value):
     tolerance = 4 * float(spacing(torch.tensor(value), dtype)) / 2 / math.sqrt(4000)
     for shape in [(4000, 1), (1, 4000)]:

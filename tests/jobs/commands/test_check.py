@@ -33,6 +33,7 @@ def check_xla(shards, fault=""):
 
 
 @pytest.mark.xla
+@pytest.mark.slow
 def test_a_mesh_passes_in_a_tpus_layout_and_nothing_but_the_report_is_printed():
     done = check_xla(shards=2)
     assert (done.returncode, done.stderr) == (0, "")
@@ -41,6 +42,7 @@ def test_a_mesh_passes_in_a_tpus_layout_and_nothing_but_the_report_is_printed():
 
 
 @pytest.mark.xla
+@pytest.mark.slow
 def test_a_step_that_copies_a_table_fails():
     done = check_xla(shards=1, fault=COPYING_GATHER)
     assert done.returncode == 1

@@ -42,6 +42,7 @@ except RuntimeError:
 
 
 @pytest.mark.xla
+@pytest.mark.slow
 def test_nothing_asks_the_network_about_a_tpu_that_is_not_there():
     bare = {name: value for name, value in os.environ.items() if not name.startswith(("TPU_", "PJRT_"))}
     result = subprocess.run([sys.executable, "-c", OFFLINE], env=bare, capture_output=True, text=True)

@@ -43,6 +43,7 @@ def test_the_job_in_the_docs_builds(tmp_path):
     assert (len(model.embeddings.features), len(model.embeddings.tables)) == (5, 4)
 
 
+@pytest.mark.slow
 def test_dlrm_learns_the_criteo_sample_in_one_epoch(train, criteo):
     assert checks.read_job(RECIPES / "criteo_dlrm.pbtxt").epochs == 1
     metrics = train(RECIPES / "criteo_dlrm.pbtxt", *criteo)
@@ -50,6 +51,7 @@ def test_dlrm_learns_the_criteo_sample_in_one_epoch(train, criteo):
     assert metrics["auc"] >= 0.74
 
 
+@pytest.mark.slow
 def test_dlrm_learns_the_same_in_half_precision_on_the_host(train, criteo, tmp_path):
     recipe = RECIPES / "criteo_dlrm.pbtxt"
     stored = 'embedding { storage_dtype: "bfloat16" on_host: true'
@@ -60,16 +62,19 @@ def test_dlrm_learns_the_same_in_half_precision_on_the_host(train, criteo, tmp_p
 
 
 @pytest.mark.xla
+@pytest.mark.slow
 def test_dlrm_learns_the_same_on_xla(train, criteo):
     cpu, xla = (train(RECIPES / "criteo_dlrm.pbtxt", *criteo, device=device) for device in ("cpu", "xla"))
     assert xla["auc"] >= 0.74
     assert xla["auc"] == pytest.approx(cpu["auc"], abs=0.005)
 
 
+@pytest.mark.slow
 def test_the_better_criteo_recipe_reaches_an_auc_of_three_quarters(train, criteo):
     assert any(train(RECIPES / f"criteo_{name}.pbtxt", *criteo)["auc"] >= 0.75 for name in ("dcn_v2", "dlrm"))
 
 
+@pytest.mark.slow
 def test_keyed_tables_learn_avazu(train, real_data, tmp_path):
     header, *rows = (real_data / "avazu/avazu_1w.txt").read_text().splitlines()
     rows = [row.partition(",")[2] for row in rows]  # the sample's rows start with a number that has no name
@@ -78,6 +83,7 @@ def test_keyed_tables_learn_avazu(train, real_data, tmp_path):
     assert metrics["auc"] >= 0.71
 
 
+@pytest.mark.slow
 def test_wide_and_deep_learns_adult_with_a_sparse_wide_part(train, real_data):
     files = "--data", real_data / "adult/adult.data", "--test", real_data / "adult/adult.test"
     metrics = train(RECIPES / "adult_wide_and_deep.pbtxt", *files)
@@ -86,11 +92,13 @@ def test_wide_and_deep_learns_adult_with_a_sparse_wide_part(train, real_data):
     assert 0.1 < metrics["zero_wide_weights"] < 1
 
 
+@pytest.mark.slow
 def test_matrix_factorization_learns_movielens(train, real_data):
     files = "--data", real_data / "movielens-100k/u1.base", "--test", real_data / "movielens-100k/u1.test"
     assert train(RECIPES / "movielens_mf.pbtxt", *files)["rmse"] <= 0.945
 
 
+@pytest.mark.slow
 def test_two_towers_retrieve_better_than_the_most_popular_films(real_data):
     folder = real_data / "movielens-100k"
     script = [sys.executable, RECIPES / "movielens_two_tower.py", folder / "u1.base", folder / "u1.test"]

@@ -121,6 +121,7 @@ def test_a_full_disk_is_an_error_and_leaves_nothing(train, job, data, tmp_path, 
     assert list(out.parent.iterdir()) == []
 
 
+@pytest.mark.slow
 def test_int8_keeps_the_auc_of_the_criteo_recipe(train, criteo, tmp_path):  # noqa: F811
     trained = train(RECIPES / "criteo_dlrm.pbtxt", *criteo, out=tmp_path / "run")
     assert (

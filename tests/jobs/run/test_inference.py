@@ -165,6 +165,7 @@ def test_quantities_and_several_classes_have_their_own_columns(train, job, data,
 
 
 @pytest.mark.parametrize(("device", "shards"), [("cpu", 2), pytest.param("xla", 3, marks=pytest.mark.xla)])
+@pytest.mark.slow
 def test_a_run_predicts_the_same_on_other_shards(run, data, tmp_path, device, shards):
     where = ["--device", device, "--shards", str(shards), "--out", tmp_path / "out.csv", "--keep", "x"]
     subprocess.run([sys.executable, "-m", "torchtpuemb", "predict", run, "--data", data, *where], check=True)
@@ -199,6 +200,7 @@ def test_evaluate_scores_every_row_of_the_files(run, data, capsys):
     )
 
 
+@pytest.mark.slow
 def test_evaluating_over_processes_prints_nothing_but_the_same_json(run, data, capfd):
     printed = []
     for shards in (1, 2):

@@ -34,6 +34,7 @@ def data(tmp_path):
 @pytest.mark.parametrize(
     ("device", "shards"), [("cpu", 1), ("cpu", 2), pytest.param("xla", 2, marks=pytest.mark.xla)]
 )
+@pytest.mark.slow
 def test_each_value_has_a_row_of_its_own_and_strangers_have_none(train, job, data, tmp_path, device, shards):
     job.write_text(JOB)
     metrics = train(job, "--data", data, "--shards", shards, device=device, out=(run := tmp_path / "run"))

@@ -10,6 +10,8 @@ import torch
 from on_ranks import on, write_files
 from small_job import HEADER, JOB, LINES, ROWS, X, restored
 
+pytestmark = pytest.mark.slow
+
 STATEFUL = (
     JOB.replace("shuffle_rows: 0", "shuffle_rows: 16 holdout: 0.3")
     .replace("stochastic_gradient_descent {}", "adagrad {}")

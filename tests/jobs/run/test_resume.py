@@ -96,6 +96,7 @@ def test_a_run_is_not_resumed_with_another_job_or_other_rows(job, data, tmp_path
     assert "the same --data and --test" in refusal()
 
 
+@pytest.mark.slow
 def test_ctrl_c_over_two_processes_leaves_a_checkpoint_that_one_process_continues(job, data, tmp_path):
     text = STATEFUL.replace("dropout: 0.3", "activation: TANH")  # each rank draws its own dropout
     job.write_text(text.replace("epochs: 2", "epochs: 100000"))

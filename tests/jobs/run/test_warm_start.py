@@ -129,6 +129,7 @@ def test_a_grown_model_predicts_what_the_earlier_one_did_and_trains_on(
 
 
 @pytest.mark.parametrize(("device", "shards"), [("cpu", 2), pytest.param("xla", 2, marks=pytest.mark.xla)])
+@pytest.mark.slow
 def test_shards_start_from_a_run_as_one_device_does(train, job, day, tmp_path, device, shards):
     job.write_text(f"{LABEL} {BEFORE} {WIDE} wide_and_deep {{ {LAYER} }}")
     train(job, "--data", day, out=tmp_path / "first")
