@@ -25,8 +25,8 @@ def measure(action, *arguments):
     return time.perf_counter() - start, (peak_bytes() - before) / 1e6
 
 
-def torch_save(folder, model):
-    torch.save(model.state_dict(), folder / "model.pt")
+def torch_save(folder, *stateful):
+    torch.save([one.state_dict() for one in stateful], folder / "model.pt")
     with (folder / "model.pt").open("rb") as file:
         os.fsync(file.fileno())
 

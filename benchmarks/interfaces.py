@@ -80,7 +80,7 @@ def moving_state(strategy, shards):
 
 
 def main():
-    logging.getLogger("lightning.pytorch").setLevel(logging.ERROR)
+    logging.disable(logging.INFO)
     heading("A step under Lightning's Trainer (ms)", "workload", "ours", "torch", "ratio")
     ratios = []
     for name in ("criteo", "small"):
