@@ -92,6 +92,21 @@ def test_a_save_that_is_cut_off_anywhere_leaves_a_whole_checkpoint(
     assert outcomes - {(True, 0, 2)} == {(True, 0), (False, 0, 2)}  # the reply to a commit may be lost
 
 
+def test_a_manifest_that_arrives_without_a_reply_keeps_its_files(bucket, monkeypatch):
+    store = as_path(bucket).fs
+    upload = store.pipe_file
+
+    def lose_the_reply(path, content):
+        upload(path, content)
+        raise ConnectionResetError
+
+    te.checkpoint.save(bucket, filled(0))
+    with monkeypatch.context() as patch, pytest.raises(OSError, match="ConnectionReset"):
+        patch.setattr(store, "pipe_file", lose_the_reply)
+        te.checkpoint.save(bucket, filled(2))
+    assert values_in(bucket) == [2]
+
+
 def test_a_large_file_goes_in_parts_and_a_failure_among_them_changes_nothing(bucket, s3_server, monkeypatch):
     monkeypatch.setattr(tensor_file, "_UPLOAD_BYTES", 5 << 20)  # the least that S3 takes
     te.checkpoint.save(bucket, saved := te.Embedding(50_000, 64))

@@ -3,6 +3,7 @@
 import os
 import signal
 import threading
+from unittest import mock
 
 import pytest
 import torch
@@ -52,6 +53,16 @@ def test_a_full_disk_keeps_the_last_checkpoint_and_other_files(tmp_path, monkeyp
     with pytest.raises(OSError, match="No space"):
         run_here(stint, None, range(3), tmp_path)
     assert set(tmp_path.iterdir()) == files and (tmp_path / "mine.safetensors").exists()
+    assert_same_bits(run_here(stint, tmp_path, (), None), saved)
+
+
+def test_a_failed_save_keeps_the_files_of_a_manifest_that_it_cannot_read(tmp_path, monkeypatch):
+    saved, manifest = run_here(stint, None, range(2), tmp_path), (tmp_path / MANIFEST).read_bytes()
+    flip(tmp_path / MANIFEST)
+    with monkeypatch.context() as patch, pytest.raises(OSError, match="No space"):
+        patch.setattr("os.fsync", mock.Mock(side_effect=OSError(28, "No space left on device")))
+        run_here(stint, None, range(3), tmp_path)
+    (tmp_path / MANIFEST).write_bytes(manifest)  # from a copy
     assert_same_bits(run_here(stint, tmp_path, (), None), saved)
 
 

@@ -64,6 +64,23 @@ def test_a_chain_may_change_its_shards_at_every_link(cluster, tmp_path):
     assert saves_in(tmp_path) == 13
 
 
+def change_the_first_ranks_rows(place, folder):
+    model = te.Embedding.from_pretrained(torch.zeros(400, 16), shard_over=place.shard_over)
+    te.checkpoint.save(folder, model)
+    own = np.concatenate([*span_of(model.weight).local_ids()])
+    ids = own if place.rank == 0 else own[:1]
+    te.load(model, None, {"parameters": torch.ones(len(ids), 16)}, table_id=0, ids=ids)
+    te.checkpoint.save(folder, model, incremental=True)
+    return ids
+
+
+def test_a_table_is_saved_whole_if_most_rows_of_one_rank_have_changed(tmp_path):
+    changed = np.concatenate(run("ranks", 2, change_the_first_ranks_rows, tmp_path))
+    te.checkpoint.load(tmp_path, loaded := te.Embedding(400, 16))
+    assert_same(loaded.weight, torch.zeros(400, 16).index_fill(0, torch.from_numpy(changed), 1))
+    assert saves_in(tmp_path) == 1
+
+
 WRITES = {
     "data": lambda weight: weight.data.__setitem__(7, 1.0),
     "numpy": lambda weight: weight.detach().numpy().__setitem__((7, -1), 3.0),

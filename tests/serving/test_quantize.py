@@ -42,6 +42,7 @@ def assert_nearest_level(found, values, quantize):
 def test_each_value_gets_its_nearest_level(quantize, dim):
     sizes = [1e-42, 1e-30, 1e-6, 1e-3, 1, 1e3, *[1e20, 1e37] * (quantize == "int8")]
     rows = [torch.randn(8, dim) * size + shift * size for size in sizes for shift in (0, -5)]
+    rows.append(torch.randn(64, dim) / 4 + torch.randn(64, 1) * 1000)  # closer than float16's steps
     constants = torch.tensor([0, 0.1, -7.3, 65504, -65504])[:, None].expand(-1, dim)
     values = torch.cat([constants, torch.linspace(-65504, 65504, dim)[None], *rows])
     found = rows_as_served(values, quantize)

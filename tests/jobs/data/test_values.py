@@ -142,6 +142,15 @@ def test_a_json_id_beside_weighted_ones_has_the_weight_one(tmp_path):
     assert read(bags_job("weights: AS_GIVEN"), path) == [(1, expected)]
 
 
+def test_columns_that_are_read_together_keep_their_own_spellings(tmp_path):
+    job = make_job(
+        'input { spellings { key: "b" value { decimal_comma: true } } } numeric { columns: ["a", "b"] }',
+        'label { column: "y" } perceptron {}',
+    )
+    path = write(tmp_path / "a.parquet", {"y": [1], "a": ["1,500"], "b": ["1,500"]})
+    assert read(job, path) == [(1, 1500, 1.5)]
+
+
 def test_weighted_ids_are_cleaned_as_others_are(tmp_path):
     tags = pa.array([{" a ": 2.0, "?": 3.0, "": 4.0, "7.0": 5.0}], pa.map_(pa.string(), pa.float64()))
     job = bags_job("weights: AS_GIVEN", 'missing: "?"')

@@ -30,6 +30,7 @@ _AMOUNT = (
     r"(?P<digits>\d(?:[\d.,' ]*\d)?\.?|[.,]\d+)(?P<exponent>[eE][-+]?\d+)?"
     r" ?(?P<after>(?:sq\.? )?[\pL\p{Sc}%°][\pL\p{Sc}°/.]{0,11}[23]?)?$"
 )
+_ASCII_AMOUNT = _AMOUNT.replace(r"\pL", "A-Za-z")  # the letters of all scripts take long to compile
 
 
 class Amounts(NamedTuple):
@@ -126,7 +127,7 @@ def plain_numbers(texts: pa.Array, decimal_comma: bool) -> np.ndarray | None:
 
 def amounts(texts: pa.Array, decimal_comma: bool) -> Amounts:
     """Read texts such as `$1,200.50`, `3 445,5 kg` and, as accountants write negative ones, `(12)`."""
-    if not pc.all(pc.string_is_ascii(texts)).as_py():
+    if not (is_ascii := pc.all(pc.string_is_ascii(texts)).as_py()):
         # NFKC makes ordinary ones of wide digits and of spaces that do not break.
         texts = pc.replace_substring(pc.utf8_normalize(texts, "NFKC"), "\N{MINUS SIGN}", "-")
         texts = pc.replace_substring(texts, "\N{RIGHT SINGLE QUOTATION MARK}", "'")
@@ -135,7 +136,8 @@ def amounts(texts: pa.Array, decimal_comma: bool) -> Amounts:
     if may_contain(texts, "-"):  # accountants' zero, and a sign after the digits
         texts = pc.replace_substring_regex(texts, rf"^({_CURRENCY}) *-$|^- *({_CURRENCY})$", r"\1\2 0")
         texts = pc.replace_substring_regex(texts, r"^([^-]*\d)-$", r"-\1")
-    sign, before, late_sign, digits, exponent, after = pc.extract_regex(texts, _AMOUNT).flatten()
+    pattern = _ASCII_AMOUNT if is_ascii else _AMOUNT
+    sign, before, late_sign, digits, exponent, after = pc.extract_regex(texts, pattern).flatten()
     mark, groups = (",", "[.' ]") if decimal_comma else (".", "[,' ]")
     # Groups of two before the last are India's.
     is_sound = matches(
