@@ -64,13 +64,16 @@ bench: .venv/ready .venv-bench/ready
 	.venv/bin/python benchmarks/shapes.py --device $(DEVICE)
 	.venv/bin/python benchmarks/storage.py --device $(DEVICE)
 	.venv-bench/bin/python benchmarks/storage.py --device cpu
+	# Torch's program for the 150 tables of `many` takes minutes to compile.
+	.venv/bin/python benchmarks/features.py --on xla --shapes tiny narrow wide
+	.venv/bin/python benchmarks/features.py --on mesh --shapes tiny narrow wide
 	.venv/bin/python benchmarks/sharded_step.py --kinds mesh
 	.venv-bench/bin/python benchmarks/sharded_step.py --kinds ranks
 	# This earlier FBGEMM has the faster row-wise Adagrad and lookup.
 	.venv/bin/pip install --quiet fbgemm-gpu-cpu==1.4.2
 	.venv/bin/python benchmarks/cpu_step.py
-	for name in cpu_step shapes cpu_survey interfaces keyed checkpoint readers reading_ranks many_hosts train_command \
-		retrieval serving predictor; do \
+	for name in cpu_step shapes features cpu_survey interfaces keyed checkpoint readers reading_ranks many_hosts \
+		train_command retrieval serving predictor; do \
 		.venv-bench/bin/python benchmarks/$$name.py || exit; \
 	done
 

@@ -1,20 +1,25 @@
 """Each feature beside what plain PyTorch or FAISS offers, on shapes that nothing was tuned for.
 
-python benchmarks/features.py [--features NAME ...] [--shapes NAME ...]
+python benchmarks/features.py [--on cpu|xla|mesh] [--features NAME ...] [--shapes NAME ...]
 """
 
 import argparse
 import logging
+import multiprocessing
+import os
 import tempfile
+from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from pathlib import Path
 
 import torch
+import torch.distributed as dist
 from checkpoint import torch_save
 from harness import Workload, check_equal, heading, race, show, training, verdict
 from interfaces import under_lightning
 from retrieval import time_top_k
 from torch import nn
+from torch.nn.parallel import DistributedDataParallel
 
 import torchtpuemb as te
 
@@ -53,19 +58,37 @@ def collection(workload, table=te.Table, **placement):
     return te.EmbeddingCollection(tables, **placement)
 
 
-def batches(workload, count=24):
-    return [{f"t{number}": ids for number, ids in enumerate(one)} for one in workload.batches(count)]
+def batches(workload, count):
+    drawn = workload.batches(count, seed=dist.get_rank() if dist.is_initialized() else 0)
+    return [{f"t{number}": ids for number, ids in enumerate(one)} for one in drawn]
 
 
 def steps(workload, table, device="cpu", **placement):
-    """Torch's side has float32 rows on one device, and needs no map from keys to rows."""
+    """Torch's side has float32 rows, whole on each device, and needs no map from keys to rows."""
     ours, device = collection(workload, table, device=device, **placement), torch.device(device)
     theirs = TorchTables(collection(workload), sparse=device.type == "cpu").to(device)
+    theirs = DistributedDataParallel(theirs) if dist.is_initialized() else theirs
     contenders = {
         "ours": training(Joined(ours), te.optim.Adagrad(ours.parameters(), **SETTINGS), device=device),
         "torch": training(theirs, torch.optim.Adagrad(theirs.parameters(), **SETTINGS)),
     }
-    return race(contenders, batches(workload), turn=6).values()
+    return race(contenders, batches(workload, 18), turn=6).values()
+
+
+def on_rank(rank, store, workload):
+    torch.set_num_threads(1)
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    dist.init_process_group("gloo", f"file://{store}", rank=rank, world_size=2)
+    times = list(steps(workload, te.Table, shard_over=dist.group.WORLD))
+    dist.destroy_process_group()
+    return times
+
+
+def on_two_ranks(workload):
+    spawning = multiprocessing.get_context("spawn")
+    with tempfile.TemporaryDirectory() as folder, ProcessPoolExecutor(2, spawning) as pool:
+        first, _ = pool.map(on_rank, range(2), [f"{folder}/store"] * 2, [workload] * 2)
+    return first
 
 
 def with_checkpoints(task, workload):
@@ -114,6 +137,7 @@ ON_THE_CPU = {
     "plain": lambda workload: steps(workload, te.Table),
     "keyed": lambda workload: steps(workload, partial(te.KeyedTable, evict="lru")),
     "bfloat16": lambda workload: steps(workload, partial(te.Table, storage_dtype=torch.bfloat16)),
+    "2 ranks": on_two_ranks,
     "lightning": under_lightning,
     **{task: partial(with_checkpoints, task) for task in ("save", "incremental", "load")},
     "top_k": top_k,

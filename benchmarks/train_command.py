@@ -11,7 +11,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.csv
 import torch
-from harness import CRITEO_ROWS, draw_ids, verdict
+from harness import CRITEO_ROWS, draw_ids, heading, show, verdict
 from torch import nn
 
 import torchtpuemb as te
@@ -76,6 +76,30 @@ def seconds(action):
     return time.perf_counter() - start, result
 
 
+def command(*words):
+    """Its seconds from start to exit."""
+    program = [sys.executable, "-m", "torchtpuemb", *words]
+    return seconds(lambda: subprocess.run(program, check=True, capture_output=True))[0]
+
+
+def on_other_files():
+    heading("Commands with a drafted job (s)", "rows", "columns", "init", "train", "predict")
+    generator, words = np.random.default_rng(0), pa.array([f"v{number}" for number in range(3000)])
+    for rows, width in ((900, 3), (10_000, 50), (500_000, 2)):
+        columns = {f"id{k}": words.take(generator.integers(len(words), size=rows)) for k in range(width)}
+        columns |= {f"x{k}": generator.normal(size=rows).round(3) for k in range(width)}
+        with tempfile.TemporaryDirectory() as name:
+            data, job, run, out = (Path(name, file) for file in ("data.csv", "job.pbtxt", "run", "out.csv"))
+            pyarrow.csv.write_csv(pa.table(columns | {"y": generator.integers(2, size=rows)}), data)
+            show(
+                rows,
+                2 * width + 1,
+                command("init", data, "--label", "y", "--out", job),
+                command("train", job, "--data", data, "--device", "cpu", "--out", run),
+                command("predict", run, "--data", data, "--out", out),
+            )
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rows", type=int, default=2_000_000)
@@ -86,22 +110,8 @@ def main():
         job.batch_size = BATCH_SIZE
         job.ClearField("holdout")
         te.proto.write(job_file, job)
-        command = [
-            "train",
-            job_file,
-            "--data",
-            log,
-            "--test",
-            test,
-            "--device",
-            "cpu",
-            "--out",
-            Path(name, "run"),
-        ]
-        ours, _ = seconds(
-            lambda: subprocess.run(
-                [sys.executable, "-m", "torchtpuemb", *command], check=True, capture_output=True
-            )
+        ours = command(
+            "train", job_file, "--data", log, "--test", test, "--device", "cpu", "--out", Path(name, "run")
         )
         reading, featurized = seconds(lambda: shuffled_batches(Dataset(job, [log])))
 
@@ -113,6 +123,7 @@ def main():
     print("\ntorchtpuemb train, from start to exit\n")
     verdict(f"the plain loop ({theirs:.3g} s) over the command ({ours:.3g} s)", theirs / ours, at_least=1)
     verdict(f"reading and hashing ({reading:.3g} s) over the command", reading / ours, at_most=0.25)
+    on_other_files()
 
 
 if __name__ == "__main__":
