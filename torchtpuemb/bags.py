@@ -79,6 +79,7 @@ def as_traceable(given: Any) -> Any:
     """`Bags` as `(values, offsets)` or `(values, offsets, weights)`, which a program takes. Others stay."""
     if not isinstance(given, Bags):
         return given
-    values = tensor_of_ids(given.values) if isinstance(given.values, list | tuple) else given.values
+    # torch.compile cannot trace a union of types.
+    values = tensor_of_ids(given.values) if isinstance(given.values, (list, tuple)) else given.values
     parts = values, given.offsets, *([] if given.weights is None else [given.weights])
-    return tuple(torch.as_tensor(p) if isinstance(p, list | tuple | np.ndarray) else p for p in parts)
+    return tuple(torch.as_tensor(p) if isinstance(p, (list, tuple, np.ndarray)) else p for p in parts)

@@ -175,7 +175,7 @@ def _difference(
 
 def _quantization_in_optimizer(reader: Reader) -> dict[str, Quantization]:
     """The simulated quantization of parameters by name. The first release saved it only here."""
-    if reader.manifest["version"] > 1 or (saved := reader.manifest["optimizer"]) is None:
+    if (saved := reader.manifest["optimizer"]) is None:
         return {}
     groups = tree.decode(tree.entries(saved["state"])["param_groups"], reader.read)
     return {one["name"]: groups[one["group"]].get(QUANTIZATION) for one in saved["parameters"]}

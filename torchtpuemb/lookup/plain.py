@@ -151,7 +151,7 @@ def unpack_bags(given: Any) -> tuple[Tensor, Tensor | None, Tensor | None]:
     """Values, offsets and weights, of anything that a lookup takes, or of a tuple of those tensors."""
     if isinstance(given, Tensor) and not given.is_nested:
         return given, None, None
-    is_unpacked = isinstance(given, list | tuple) and given and isinstance(given[0], Tensor | np.ndarray)
+    is_unpacked = isinstance(given, Sequence) and len(given) and isinstance(given[0], (Tensor, np.ndarray))
     values, offsets, *weights = as_traceable(Bags(*given) if is_unpacked else as_bags(given))
     return values, offsets, weights[0] if weights else None
 
