@@ -73,6 +73,7 @@ def wide_indices(compiled):
 @pytest.mark.parametrize(
     ("algorithm", "clip"), [("adagrad", False), ("adam", True), ("ftrl", False), ("row_wise_adagrad", False)]
 )
+@pytest.mark.slow
 def test_no_table_is_copied(run, shards, layout, algorithm, clip, tiled):
     compiled = run(shards, programs.step_programs, layout, algorithm, 64, clip, tiled=tiled)
     assert any("scatter" in program for program in compiled)
@@ -147,6 +148,7 @@ def test_rows_cross_twice_for_each_width_and_nothing_else_is_gathered(run, tiled
     assert find(compiled, "all-gather", "all-reduce", "collective-permute") == []
 
 
+@pytest.mark.slow
 def test_the_bytes_that_one_device_touches_hardly_grow_with_the_devices(run):
     touched = [
         sum(

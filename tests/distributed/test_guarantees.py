@@ -37,6 +37,7 @@ def test_no_shard_holds_more_than_its_part_of_a_table_or_slot(cluster):
 
 
 @pytest.mark.xla
+@pytest.mark.slow
 def test_buffers_grow_a_handful_of_times_in_a_thousand_ragged_batches():
     assert run("mesh", 4, scenarios.compiles_over_ragged_batches, 1000)[0] <= 4
 

@@ -5,7 +5,7 @@ import torch
 from distributed import launch, on_hosts
 from distributed.on_hosts import EVEN, FIRST_EMPTY, LAST_EMPTY, UNEVEN
 
-pytestmark = pytest.mark.xla
+pytestmark = [pytest.mark.xla, pytest.mark.slow]
 
 TWO, THREE = ("hosts", 2), ("hosts, tiled", 3)
 KEYED = {"keyed": {"evict": "lru", "admit_after": 2}}

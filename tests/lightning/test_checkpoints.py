@@ -69,6 +69,7 @@ def test_loops_and_weights_come_from_one_save_while_another_run_replaces_it(two_
     assert two_ranks.run(faults.load_while_another_run_saves, tmp_path) == [(1, 2)] * 2
 
 
+@pytest.mark.slow
 def test_a_run_in_a_bucket_resumes_from_its_last_save_of_either_form(bucket):
     url, starts = f"{bucket}/run", []
     with contextlib.closing(Cluster("ranks", 2)) as ranks:  # started with the server's address

@@ -19,7 +19,7 @@ from torchtpuemb.distributed.team import Team
 from torchtpuemb.lightning import PlanAhead, TableMonitor, XLAMeshStrategy
 from torchtpuemb.lightning._in_step import InStep, _emptied
 
-pytestmark = pytest.mark.xla
+pytestmark = [pytest.mark.xla, pytest.mark.slow]
 
 ROWS, EXAMPLES, BATCH = 30, 17, 4  # the last batch has one example on the first host, and none on the second
 _random = torch.Generator().manual_seed(0)

@@ -73,12 +73,14 @@ def from_processes(tmp_path_factory):
     return run_script("two_processes.py", tmp_path_factory.mktemp("processes"))
 
 
+@pytest.mark.slow
 def test_two_processes_match_the_hand_written_loop_and_each_writes_its_own_shard(from_processes):
     assert {path.name for path in from_processes.iterdir()} == {"epoch=0-step=4.ckpt", "last.ckpt"}
     assert len(list(from_processes.glob("last.ckpt/*.safetensors"))) == 2
 
 
 @pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.slow
 def test_one_device_continues_from_the_checkpoint_of_two_processes(from_processes, device):
     strategy = XLADeviceStrategy() if device == "xla" else OneDeviceStrategy("cpu")
     trainer = make_trainer(strategy=strategy, accelerator="auto" if device == "xla" else "cpu")
@@ -87,6 +89,7 @@ def test_one_device_continues_from_the_checkpoint_of_two_processes(from_processe
     torch.testing.assert_close(resumed, by_hand())
 
 
+@pytest.mark.slow
 def test_one_device_replaces_the_folder_that_it_resumed_from_by_a_file(from_processes, tmp_path):
     last = shutil.copytree(from_processes / "last.ckpt", tmp_path / "last.ckpt")
     trainer = make_trainer(strategy=OneDeviceStrategy("cpu"), accelerator="cpu")
@@ -97,6 +100,7 @@ def test_one_device_replaces_the_folder_that_it_resumed_from_by_a_file(from_proc
     assert list(tmp_path.iterdir()) == [last]
 
 
+@pytest.mark.slow
 def test_a_stock_trainer_given_a_folder_names_the_strategy_that_loads_it(from_processes):
     with pytest.raises(IsADirectoryError, match="OneDeviceStrategy"):
         fit_and_predict(*trainer_and_module("cpu"), ckpt_path=from_processes / "last.ckpt")
@@ -109,6 +113,7 @@ def test_lightning_does_not_say_that_the_tpu_is_unused(monkeypatch, recwarn):
     assert not [warning for warning in recwarn if "TPU" in str(warning.message)]
 
 
+@pytest.mark.slow
 def test_predicting_from_a_sharded_checkpoint_loads_its_weights(from_processes):
     trainer, module = make_trainer(strategy=OneDeviceStrategy("cpu"), accelerator="cpu"), Regression()
     predictions = trainer.predict(module, module.loader(), ckpt_path=from_processes / "last.ckpt")
@@ -116,6 +121,7 @@ def test_predicting_from_a_sharded_checkpoint_loads_its_weights(from_processes):
 
 
 @pytest.mark.xla
+@pytest.mark.slow
 def test_a_mesh_matches_the_hand_written_loop_from_any_checkpoint(from_processes):
     run_script("on_a_mesh.py", from_processes)
 

@@ -43,6 +43,7 @@ def test_a_stored_run_resumes_to_the_result_of_an_unbroken_one():
     check_predictions("stopped", "unbroken.csv")
 
 
+@pytest.mark.slow
 def test_the_ranks_of_a_launch_finish_a_stored_run():
     job, data, run = (Path(name).resolve() for name in ("stopped.pbtxt", "sales.csv", "stopped"))
     assert "2 shards, from step" in on(2, "train", job, "--data", data, "--out", run, "--resume")[0].errors
