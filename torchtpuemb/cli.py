@@ -1,7 +1,6 @@
 """The `torchtpuemb` command line. To add a command, write its module and list it in `_COMMANDS`."""
 
 import argparse
-import atexit
 import contextlib
 import gc
 import io
@@ -33,8 +32,8 @@ _OVER_RANKS = ("train", "evaluate", "predict")  # under torchrun or srun, the ra
 def main(argv: Sequence[str] | None = None) -> int:
     """Run one command and return the exit code."""
     words = sys.argv[1:] if argv is None else list(argv)
-    if argv is None:
-        _collect_garbage_seldom()
+    if argv is None:  # most of a command's objects are modules, which Python would search again and again
+        gc.set_threshold(100_000)
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")  # or XLA prints a deprecation notice at each compile
     membership = Membership(find_launch() if words and words[0] in _OVER_RANKS else None)
 
@@ -64,13 +63,6 @@ def main(argv: Sequence[str] | None = None) -> int:
     finally:
         membership.leave()
     return 0
-
-
-def _collect_garbage_seldom() -> None:
-    """Most of a command's objects are modules, which Python would search again and again, and at exit."""
-    gc.freeze()
-    gc.set_threshold(100_000)
-    atexit.register(gc.freeze)
 
 
 def _parse(words: Sequence[str], membership: Membership) -> argparse.Namespace:
