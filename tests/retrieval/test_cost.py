@@ -33,10 +33,8 @@ def test_the_peak_of_memory_grows_only_by_the_tables_gradient(device, storage_dt
 
 @pytest.mark.xla
 def test_xla_compiles_a_few_programs_once_and_none_holds_more_than_a_slab(tmp_path):
-    shards, flags = (
-        4,
-        [f"--xla_dump_to={tmp_path}", "--xla_dump_hlo_as_text", os.environ.get("XLA_FLAGS", "")],
-    )
+    shards = 4
+    flags = [f"--xla_dump_to={tmp_path}", "--xla_dump_hlo_as_text", os.environ.get("XLA_FLAGS", "")]
     cluster = launch.Cluster("mesh, tiled", shards, environment={"XLA_FLAGS": " ".join(flags)})
     try:
         (for_fewer_rows,) = cluster.run(cases.programs_of_steps, 2 * 128 * shards, False)

@@ -12,8 +12,8 @@ from torchtpuemb.hashing import is_present
 from torchtpuemb.jobs.errors import JobError
 from torchtpuemb.proto.job_pb2 import Job
 
-# These can only mean "missing" among numbers and times. Among ids, NA may be Namibia.
 FEW_VALUES = 64  # enough to refuse most columns of the wrong kind
+# These can only mean "missing" among numbers and times. Among ids, NA may be Namibia.
 NO_VALUE = (
     *("NA", "N/A", "n/a", "NaN", "nan", "NaT", "<NA>", "null", "NULL", "None", "\\N", "?"),
     *("#N/A", "#DIV/0!", "#NAME?", "#NULL!", "#NUM!", "#REF!", "#VALUE!"),
