@@ -78,9 +78,9 @@ def batches_of(name):
     ]
 
 
-def collection(workload):
-    tables = [te.Table(f"t{number}", rows, workload.dim, "sum") for number, rows in enumerate(workload.rows)]
-    return te.EmbeddingCollection(tables), torch.randn(workload.batch_size, len(tables) * workload.dim) / 10
+def upstream_for(workload):
+    """The gradient that the layer above gives."""
+    return torch.randn(workload.batch_size, len(workload.rows) * workload.dim) / 10
 
 
 def fbgemm_for(workload, task, **options):
@@ -93,7 +93,7 @@ def fbgemm_for(workload, task, **options):
 def measure(name, task):
     workload, batches = WORKLOADS[name], batches_of(name)
     settings = {"lr": RATE} if task.ours is te.optim.SGD else {"lr": RATE, "eps": EPS}
-    ours, upstream = collection(workload)
+    ours, upstream = workload.collection(), upstream_for(workload)
     forwards = {"ours": lambda batch: ours(batch["named"]).concat()}
     optimizers, trained = {"ours": task.ours and task.ours(ours.parameters(), **settings)}, []
     if task.fbgemm:
@@ -136,7 +136,7 @@ def changing_numbers():
         ("counted", te.optim.Adam, False),
         ("uncounted", te.optim.RmsProp, False),
     ]:
-        ours, upstream = collection(WORKLOADS["small"])
+        ours, upstream = WORKLOADS["small"].collection(), upstream_for(WORKLOADS["small"])
         forward = functools.partial(lambda model, batch: model(batch["named"]).concat(), ours)
         steps[name] = training(forward, kind(ours.parameters()), upstream, has_schedule)
     times = race(steps, batches_of("small") * 3)

@@ -5,21 +5,17 @@ python benchmarks/features.py [--on cpu|xla|mesh] [--features NAME ...] [--shape
 
 import argparse
 import logging
-import multiprocessing
-import os
 import tempfile
-from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from pathlib import Path
 
 import torch
 import torch.distributed as dist
 from checkpoint import torch_save
-from harness import Workload, check_equal, heading, race, show, training, verdict
+from harness import Workload, check_equal, heading, on_ranks, race, show, training, verdict
 from interfaces import under_lightning
 from retrieval import time_top_k
 from torch import nn
-from torch.nn.parallel import DistributedDataParallel
 
 import torchtpuemb as te
 
@@ -53,47 +49,39 @@ class Joined(nn.Module):
         return self.collection(batch).concat()
 
 
-def collection(workload, table=te.Table, **placement):
-    tables = [table(f"t{number}", rows, workload.dim, "sum") for number, rows in enumerate(workload.rows)]
-    return te.EmbeddingCollection(tables, **placement)
-
-
 def batches(workload, count):
     drawn = workload.batches(count, seed=dist.get_rank() if dist.is_initialized() else 0)
     return [{f"t{number}": ids for number, ids in enumerate(one)} for one in drawn]
 
 
+def average_gradients(optimizer, *_):
+    """DDP's work. With many sparse gradients, DDP itself corrupts the heap in torch 2.14."""
+    gradients = [parameter.grad for parameter in optimizer.param_groups[0]["params"]]
+    for pending in [dist.all_reduce(one.div_(dist.get_world_size()), async_op=True) for one in gradients]:
+        pending.wait()
+
+
 def steps(workload, table, device="cpu", **placement):
     """Torch's side has float32 rows, whole on each device, and needs no map from keys to rows."""
-    ours, device = collection(workload, table, device=device, **placement), torch.device(device)
-    theirs = TorchTables(collection(workload), sparse=device.type == "cpu").to(device)
-    theirs = DistributedDataParallel(theirs) if dist.is_initialized() else theirs
+    ours, device = workload.collection(table, device=device, **placement), torch.device(device)
+    theirs = TorchTables(workload.collection(), sparse=device.type == "cpu").to(device)
+    their_optimizer = torch.optim.Adagrad(theirs.parameters(), **SETTINGS)
+    if dist.is_initialized():
+        their_optimizer.register_step_pre_hook(average_gradients)
     contenders = {
         "ours": training(Joined(ours), te.optim.Adagrad(ours.parameters(), **SETTINGS), device=device),
-        "torch": training(theirs, torch.optim.Adagrad(theirs.parameters(), **SETTINGS)),
+        "torch": training(theirs, their_optimizer),
     }
-    return race(contenders, batches(workload, 18), turn=6).values()
+    return list(race(contenders, batches(workload, 18), turn=6).values())
 
 
-def on_rank(rank, store, workload):
-    torch.set_num_threads(1)
-    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
-    dist.init_process_group("gloo", f"file://{store}", rank=rank, world_size=2)
-    times = list(steps(workload, te.Table, shard_over=dist.group.WORLD))
-    dist.destroy_process_group()
-    return times
-
-
-def on_two_ranks(workload):
-    spawning = multiprocessing.get_context("spawn")
-    with tempfile.TemporaryDirectory() as folder, ProcessPoolExecutor(2, spawning) as pool:
-        first, _ = pool.map(on_rank, range(2), [f"{folder}/store"] * 2, [workload] * 2)
-    return first
+def sharded_steps(workload):
+    return steps(workload, te.Table, shard_over=dist.group.WORLD)
 
 
 def with_checkpoints(task, workload):
     """Both sides flush what they save, and load into a model and its optimizer."""
-    ours = collection(workload)
+    ours = workload.collection()
     theirs = TorchTables(ours)
     optimizers = te.optim.Adagrad(ours.parameters()), torch.optim.Adagrad(theirs.parameters())
     for forward, optimizer in zip((Joined(ours), theirs), optimizers, strict=True):
@@ -119,7 +107,7 @@ def with_checkpoints(task, workload):
 
 def served(quantize, workload):
     """Both sides are `torch.export` programs. Torch's is in float32."""
-    ours, examples = collection(workload), batches(workload, 48)
+    ours, examples = workload.collection(), batches(workload, 48)
     modules = {"ours": te.export(Joined(ours), quantize=quantize), "torch": TorchTables(ours, sparse=False)}
     programs = {name: torch.export.export(one, (examples[0],)).module() for name, one in modules.items()}
     with torch.inference_mode():
@@ -137,7 +125,7 @@ ON_THE_CPU = {
     "plain": lambda workload: steps(workload, te.Table),
     "keyed": lambda workload: steps(workload, partial(te.KeyedTable, evict="lru")),
     "bfloat16": lambda workload: steps(workload, partial(te.Table, storage_dtype=torch.bfloat16)),
-    "2 ranks": on_two_ranks,
+    "2 ranks": lambda workload: on_ranks(2, partial(sharded_steps, workload)),
     "lightning": under_lightning,
     **{task: partial(with_checkpoints, task) for task in ("save", "incremental", "load")},
     "top_k": top_k,

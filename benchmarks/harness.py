@@ -1,14 +1,21 @@
 """Timing contenders side by side, and the workloads that they share."""
 
+import multiprocessing
+import os
 import statistics
+import tempfile
 import time
 from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import ProcessPoolExecutor
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+import torch.distributed as dist
 
+import torchtpuemb as te
 from torchtpuemb.backends.xla import xla
 
 # The number of values of each categorical column of the Criteo Kaggle data.
@@ -32,6 +39,13 @@ class Workload(NamedTuple):
         shape = (count, self.batch_size, self.bag_size)
         by_table = [torch.from_numpy(draw_ids(generator, rows, shape, self.exponent)) for rows in self.rows]
         return [[ids[batch] for ids in by_table] for batch in range(count)]
+
+    def collection(
+        self, table: Callable[..., te.Table] = te.Table, **placement: Any
+    ) -> te.EmbeddingCollection:
+        """Our tables, which are named t0, t1 and so on."""
+        tables = [table(f"t{number}", rows, self.dim, "sum") for number, rows in enumerate(self.rows)]
+        return te.EmbeddingCollection(tables, **placement)
 
 
 WORKLOADS = {
@@ -110,6 +124,23 @@ def training(
         finish()
 
     return step
+
+
+def on_ranks[Result](ranks: int, function: Callable[[], Result]) -> Result:
+    """Call `function` in each process of a new gloo group, on one thread. Return rank 0's result."""
+    spawning = multiprocessing.get_context("spawn")
+    with tempfile.TemporaryDirectory() as folder, ProcessPoolExecutor(ranks, spawning) as pool:
+        first, *_ = pool.map(partial(_as_rank, function, f"file://{folder}/store", ranks), range(ranks))
+    return first
+
+
+def _as_rank[Result](function: Callable[[], Result], store: str, ranks: int, rank: int) -> Result:
+    torch.set_num_threads(1)
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    dist.init_process_group("gloo", store, rank=rank, world_size=ranks)
+    result = function()
+    dist.destroy_process_group()
+    return result
 
 
 def device_named(name: str) -> torch.device:

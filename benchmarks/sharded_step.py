@@ -2,14 +2,24 @@
 
 import argparse
 import multiprocessing
-import os
-import tempfile
 from concurrent.futures import ProcessPoolExecutor
+from functools import partial
 
 import torch
 import torch.distributed as dist
 from accelerator_step import DIM, SETTINGS, id_batches, our_step
-from harness import LayerAbove, Workload, check_equal, heading, peak_bytes, race, show, training, verdict
+from harness import (
+    LayerAbove,
+    Workload,
+    check_equal,
+    heading,
+    on_ranks,
+    peak_bytes,
+    race,
+    show,
+    training,
+    verdict,
+)
 from torch import nn
 
 import torchtpuemb as te
@@ -57,15 +67,15 @@ def torchrec_model(names):
     )
 
 
-def on_rank(rank, ranks, store, with_peer):
-    torch.set_num_threads(1)
-    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
-    dist.init_process_group("gloo", f"file://{store}", rank=rank, world_size=ranks)
-    names, size = [f"t{number}" for number in range(8)], RANK_WORKLOAD.batch_size
-    tables = [te.Table(name, ROWS, DIM, "sum", initializer=te.init.Constant(0.5)) for name in names]
-    ours = te.EmbeddingCollection(tables, shard_over=dist.group.WORLD)
+def on_rank(with_peer):
+    table = partial(te.Table, initializer=te.init.Constant(0.5))
+    ours = RANK_WORKLOAD.collection(table, shard_over=dist.group.WORLD)
+    names, size = list(ours.tables), RANK_WORKLOAD.batch_size
     optimizer, upstream = te.optim.Adagrad(ours.parameters(), RATE, eps=EPS), torch.randn(size, 8 * DIM) / 10
-    batches = [{"named": dict(zip(names, ids, strict=True))} for ids in RANK_WORKLOAD.batches(48, seed=rank)]
+    batches = [
+        {"named": dict(zip(names, ids, strict=True))}
+        for ids in RANK_WORKLOAD.batches(48, seed=dist.get_rank())
+    ]
 
     def step(batch):
         LayerAbove.apply(ours(batch["named"]).concat(), upstream).backward()
@@ -92,19 +102,14 @@ def on_rank(rank, ranks, store, with_peer):
             vectors, theirs = ours(batches[0]["named"]), peer(batches[0]["jagged"]).to_dict()
         for name in names:
             check_equal(vectors[name], theirs[name])
-    dist.destroy_process_group()
     return times, peak_bytes() // 10**6
 
 
 def launch(kind, shards, with_peer=False):
-    with (
-        tempfile.TemporaryDirectory() as folder,
-        ProcessPoolExecutor(shards, multiprocessing.get_context("spawn")) as pool,
-    ):
-        if kind == "mesh":
-            return pool.submit(on_mesh, shards, with_peer).result()
-        running = [pool.submit(on_rank, rank, shards, f"{folder}/store", with_peer) for rank in range(shards)]
-        return [future.result() for future in running][0]  # noqa: RUF015
+    if kind == "ranks":
+        return on_ranks(shards, partial(on_rank, with_peer))
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(on_mesh, shards, with_peer).result()
 
 
 def main():

@@ -6,6 +6,7 @@ import io
 import json
 import statistics
 import tempfile
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -19,10 +20,9 @@ LARGE = ("criteo", "multihot", "uniform")
 HALVES = {"bfloat16": torch.bfloat16, "float16": torch.float16}
 
 
-def collection(workload, device="cpu", **storage):
+def seeded_tables(workload, device="cpu", **storage):
     torch.manual_seed(0)
-    tables = [te.Table(f"t{k}", rows, workload.dim, "sum", **storage) for k, rows in enumerate(workload.rows)]
-    return te.EmbeddingCollection(tables, device=device)
+    return workload.collection(partial(te.Table, **storage), device=device)
 
 
 def half_on_the_cpu():
@@ -38,9 +38,9 @@ def half_on_the_cpu():
         task, over_float32, over_fbgemm = cpu_step.TASKS[kind], [], []
         for name in LARGE:
             workload = WORKLOADS[name]
-            upstream = torch.randn(workload.batch_size, len(workload.rows) * workload.dim) / 10
+            upstream = cpu_step.upstream_for(workload)
             steps = {
-                str(one): our_step(collection(workload, storage_dtype=one))
+                str(one): our_step(seeded_tables(workload, storage_dtype=one))
                 for one in (None, *HALVES.values())
             }
             fbgemm = cpu_step.fbgemm_for(
@@ -71,7 +71,7 @@ def on_a_device(device):
     ratios = []
     for name, workload in WORKLOADS.items():
         ways = {"float32": {}, "bfloat16": {"storage_dtype": torch.bfloat16}, "host": {"on_host": True}}
-        models, steps = {way: collection(workload, device, **storage) for way, storage in ways.items()}, {}
+        models, steps = {way: seeded_tables(workload, device, **storage) for way, storage in ways.items()}, {}
         for way, model in models.items():
             optimizer = te.optim.RowWiseAdagrad(model.parameters(), 0.001, initial_accumulator_value=0.1)
             steps[way] = training(lambda batch, model=model: model(batch).concat(), optimizer, device=device)
