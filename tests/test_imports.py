@@ -19,7 +19,7 @@ MODULES = {
 
 # Each part may import only those on earlier lines. `__init__` is the package's public face.
 LAYERS = [
-    ["_paths", "_threading", "_recycling"],
+    ["_autocast", "_paths", "_threading", "_recycling"],
     ["_jit", "_torch", "proto", "bags"],
     ["rules", "hashing", "_parallel"],
     ["init"],

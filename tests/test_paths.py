@@ -1,12 +1,13 @@
 """A URL is never taken for a local path."""
 
+import os
 from pathlib import Path
 
 import pytest
 from fsspec.registry import known_implementations
 
 import torchtpuemb as te
-from torchtpuemb._paths import as_path
+from torchtpuemb._paths import as_path, replacing
 from torchtpuemb.checkpoint.converting import convert_pickle
 from torchtpuemb.checkpoint.inspection import summary
 
@@ -59,3 +60,12 @@ def test_a_local_name_may_have_a_colon(name, tmp_path, monkeypatch):
     te.checkpoint.save(name, saved := te.Embedding(3, 2))
     te.checkpoint.load(tmp_path / name, loaded := te.Embedding(3, 2))
     assert loaded.weight.equal(saved.weight)
+
+
+def test_a_file_is_on_the_disk_before_it_replaces_another(tmp_path, monkeypatch):
+    (out := tmp_path / "out").write_text("old")
+    flushes = []
+    monkeypatch.setattr(os, "fsync", lambda file: flushes.append((os.fstat(file).st_size, out.read_text())))
+    with replacing(out) as written:
+        written.write_text("newer")
+    assert (flushes, out.read_text()) == ([(len("newer"), "old")], "newer")

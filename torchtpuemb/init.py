@@ -20,6 +20,7 @@ import torch
 from torch import Tensor
 
 from torchtpuemb import proto
+from torchtpuemb._autocast import without_autocast
 from torchtpuemb._jit import kernel, scramble
 from torchtpuemb.rules.protos import read_field
 
@@ -298,7 +299,7 @@ class FromFunction(Initializer):
     def rows_of(self, ids: np.ndarray, dim: int, seed: int) -> Tensor:
         """The checked result of one call, on the host."""
         asked = ids.repeat(2) if len(ids) == 1 else ids
-        with torch.no_grad(), torch.autocast("cpu", enabled=False), torch.random.fork_rng(devices=[]):
+        with torch.no_grad(), without_autocast("cpu"), torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(seed)
             values = self.function(torch.tensor(asked, device="cpu"))
         check_rows(f"the initializer's result for {len(asked):,} ids", values, (len(asked), dim))

@@ -37,9 +37,9 @@ def restored(run):
 def act_at_call(monkeypatch, owner, method, call, action):
     original, calls = getattr(owner, method), iter(range(1, 10**6))
 
-    def counted(*arguments):
+    def counted(*arguments, **options):
         if next(calls) == call:
             action()
-        return original(*arguments)
+        return original(*arguments, **options)
 
     monkeypatch.setattr(owner, method, counted)

@@ -1,14 +1,14 @@
 """Scoring queries against all of a table's rows, one slab of each shard's rows at a time."""
 
-import contextlib
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, ClassVar, NamedTuple
+from typing import ClassVar, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
+from torchtpuemb._autocast import without_autocast
 from torchtpuemb.gradient.space import RowSpace
 from torchtpuemb.plan.capacity import OUTSIDE
 from torchtpuemb.storage.span import Span
@@ -197,10 +197,3 @@ def _taken(values: Tensor, columns: Tensor) -> Tensor:
     count, width, *rest = values.shape
     places = columns + torch.arange(count, device=columns.device)[:, None] * width
     return values.flatten(0, 1).index_select(0, places.view(-1)).view(*columns.shape, *rest)
-
-
-def without_autocast(device_type: str) -> contextlib.AbstractContextManager[Any]:
-    """A block in which products keep the precision of their operands."""
-    if torch.amp.is_autocast_available(device_type) and torch.is_autocast_enabled(device_type):
-        return torch.autocast(device_type, enabled=False)
-    return contextlib.nullcontext()

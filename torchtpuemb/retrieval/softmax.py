@@ -12,7 +12,8 @@ import torch
 from torch import Tensor, nn
 
 from torchtpuemb import _torch
-from torchtpuemb.backends.scan import LeftOut, without_autocast
+from torchtpuemb._autocast import without_autocast
+from torchtpuemb.backends.scan import LeftOut
 from torchtpuemb.config import MAX_KEYS, Feature, check_choice, check_size
 from torchtpuemb.gradient.row_gradient import RowGradient
 from torchtpuemb.gradient.sparse import RowValues

@@ -159,3 +159,17 @@ def test_early_stopping_needs_patience_and_unseen_rows(job, files, tmp_path, cap
     job.write_text(f"{JOB} early_stopping {{ patience: {patience} }}")
     assert main(["train", str(job), *files[:2], "--out", str(tmp_path / "run")]) == 2
     assert message in capsys.readouterr().err
+
+
+def test_a_run_that_saves_a_worse_epoch_while_it_is_opened_gives_its_best(job, files, tmp_path, monkeypatch):
+    run, test = tmp_path / "run", files[-1]
+    words = ["train", str(job), *files, "--out", str(run), "--device", "cpu"]
+    job.write_text(STOPPING.replace("epochs: 20", "epochs: 1"))
+    assert main(words) == 0
+    job.write_text(STOPPING)
+    with monkeypatch.context() as patch:
+        act_at_call(patch, te.checkpoint, "load", 1, lambda: main([*words, "--resume"]))
+        meanwhile = predicted(run, test)
+    metrics = json.loads((run / "metrics.json").read_text())
+    assert 1 < metrics["best_epoch"] < metrics["epochs"]
+    assert meanwhile.equals(predicted(run, test))

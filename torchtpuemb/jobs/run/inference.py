@@ -95,7 +95,7 @@ def _layout(path: AnyPath, job: Job, given: Collection[str], labelled: bool) -> 
 
 def restored(run: Run, job: Job, place: Place) -> JobModule:
     module = JobModule(building.with_blank_tables(job), place)
-    run.load(module.model)
+    run.load(module.model, place.peers)
     if notice := run.unfinished_notice():
         place.say(notice)
     return module

@@ -12,8 +12,8 @@ import torch
 from google.protobuf import text_format
 from torch import Tensor
 
+from torchtpuemb._autocast import without_autocast
 from torchtpuemb._paths import AnyPath, PathOrUrl, as_path, reaching
-from torchtpuemb.backends.scan import without_autocast
 from torchtpuemb.bags import as_traceable
 from torchtpuemb.jobs.data import formats, remote
 from torchtpuemb.jobs.data.featurizer import Featurizer

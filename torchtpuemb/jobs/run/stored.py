@@ -12,6 +12,7 @@ from torchtpuemb.checkpoint import tree
 from torchtpuemb.checkpoint.directory import has_checkpoint, read_manifest
 from torchtpuemb.jobs.errors import JobError, blame
 from torchtpuemb.jobs.job import building
+from torchtpuemb.jobs.peers import ALONE, Peers
 from torchtpuemb.jobs.run.names import BEST, CHECKPOINT, METRICS
 from torchtpuemb.proto.job_pb2 import Job
 
@@ -34,11 +35,19 @@ class StoredRun:
         """The checkpoint of the model that was kept: the best with early stopping, else the latest."""
         return self.folder / (BEST if self._note("best") else CHECKPOINT)
 
-    def load(self, model: nn.Module) -> None:
-        """Make `model` the one that the run predicts with."""
-        with blame(self.folder):
-            te.checkpoint.load(self.model_folder(), model)
-        if constant := self._note("constant"):
+    def load(self, model: nn.Module, peers: Peers = ALONE) -> None:
+        """Make `model` the one that the run predicts with. Every rank must call it."""
+
+        def kept() -> tuple[str, str]:
+            return self.model_folder().name, self._note("constant")
+
+        loaded = None
+        # A run that is still training may put a worse epoch in its checkpoint during the load.
+        while (wanted := peers.first(kept)) != loaded:
+            name, constant = loaded = wanted
+            with blame(self.folder):
+                te.checkpoint.load(self.folder / name, model)
+        if constant:
             building.make_constant(self.job(), model, json.loads(constant))
 
     def on_cpu(self) -> tuple[Job, nn.Module]:

@@ -184,7 +184,7 @@ def _train(
     metrics: dict[str, Any] = dict(kept.metrics)
     if job.HasField("wide_and_deep"):
         if kept is not history.epochs[-1]:
-            run.load(module.model)
+            run.load(module.model, place.peers)
         metrics["zero_wide_weights"] = module.zero_wide_share()
     trained = history.epochs[-1].training_rows
     metrics |= {"scored_on": scored_on, "scored_rows": kept.scored_rows, "training_rows": trained, **choice}
