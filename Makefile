@@ -7,7 +7,7 @@ DEVICE ?= xla
 
 # Google's PCI vendor and its TPU chips, as in torchtpuemb/backends/xla/xla.py.
 HAS_TPU := $(shell grep -sliE 'PCI_ID=1AE0:00(27|56|5E|62|63|6F|76)' /sys/bus/pci/devices/*/uevent)
-XLA := $(if $(HAS_TPU),tpu,xla)
+XLA_EXTRAS := $(if $(HAS_TPU),tpu,xla),test,docs,dev
 
 # torch_xla links against libpython, which is not on the loader's path in every installation.
 LIBPYTHON := $(shell $(XLA_PYTHON) -c 'import sysconfig; print(sysconfig.get_config_var("LIBDIR"))' 2>/dev/null)
@@ -22,6 +22,13 @@ ON_ONE_DEVICE := $(addprefix tests/,lookup nn gradient rules optim keys test_ini
 
 # The tests of buckets start MinIO. They skip if it is not on the PATH and there is no micromamba to install it.
 S3_SERVER := $(if $(shell command -v micromamba),.venv-minio/bin/minio)
+
+# $(call environment,PYTHON,EXTRAS) makes the target's environment. Pip would blame an old Python on some library.
+define environment
+	@$(1) -c 'import sys; sys.version_info >= (3, 13) or sys.exit("torchtpuemb needs Python 3.13 or newer, not " + sys.version)'
+	$(1) -m venv --clear $(@D)
+	$(@D)/bin/pip install --editable '.[$(2)]'
+endef
 
 .PHONY: demo test test-slow test-latest test-device lint docs generate bench
 
@@ -79,20 +86,17 @@ bench: .venv/ready .venv-bench/ready
 
 .venv/ready: pyproject.toml
 	$(if $(LIBPYTHON),,$(error torch_xla needs Python 3.13: see docs/tpu.md, or give XLA_PYTHON=/path/to/python))
-	$(XLA_PYTHON) -m venv --clear .venv
-	.venv/bin/pip install --editable '.[$(XLA),test,docs,dev]'
+	$(call environment,$(XLA_PYTHON),$(XLA_EXTRAS))
 	touch $@
 
 .venv-latest/ready: pyproject.toml
-	$(LATEST_PYTHON) -m venv --clear .venv-latest
-	.venv-latest/bin/pip install --editable '.[test]'
+	$(call environment,$(LATEST_PYTHON),test)
 	touch $@
 
 .venv-minio/bin/minio:
 	micromamba create --quiet --yes --prefix '$(CURDIR)/.venv-minio' --channel conda-forge minio-server
 
 .venv-bench/ready: pyproject.toml
-	$(BENCH_PYTHON) -m venv --clear .venv-bench
-	.venv-bench/bin/pip install --editable '.[bench]'
+	$(call environment,$(BENCH_PYTHON),bench)
 	.venv-bench/bin/pip install --no-deps torchrec==1.9.2
 	touch $@
