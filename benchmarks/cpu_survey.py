@@ -78,12 +78,9 @@ def floor():
     large = torch.ones(1 << 28)
     for name in ("criteo", "multihot", "uniform"):
         workload = WORKLOADS[name]
-        tables = [
-            te.Table(str(number), rows, workload.dim, "sum") for number, rows in enumerate(workload.rows)
-        ]
-        embeddings, batches = te.EmbeddingCollection(tables), workload.batches(24)
+        embeddings, batches = workload.collection(), workload.batches(24)
         optimizer = te.optim.Adagrad(embeddings.parameters())
-        upstream = torch.randn(workload.batch_size, len(tables) * workload.dim)
+        upstream = torch.randn(workload.batch_size, len(workload.rows) * workload.dim)
 
         def step(ids, embeddings=embeddings, optimizer=optimizer, upstream=upstream):
             embeddings(dict(zip(embeddings.features, ids, strict=True))).concat().backward(upstream)
@@ -92,7 +89,8 @@ def floor():
 
         ours, stream = race({"ours": step, "stream": lambda _: large.add_(1)}, batches).values()
         # A distinct row is read once, then read and written with its slot. A bag is written, then read.
-        rows = 5 * sum(len(ids.unique()) for ids in batches[-1]) + 2 * workload.batch_size * len(tables)
+        bags = workload.batch_size * len(workload.rows)
+        rows = 5 * sum(len(ids.unique()) for ids in batches[-1]) + 2 * bags
         least = stream * rows * workload.dim / (2 * len(large))
         show(name, rows * workload.dim * 4 / 1e6, least, ours, ours / least)
 

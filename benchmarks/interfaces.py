@@ -31,10 +31,7 @@ class Regression(lightning.LightningModule):
 
 
 def under_lightning(workload):
-    names = [str(number) for number in range(len(workload.rows))]
-    ours = te.EmbeddingCollection(
-        [te.Table(name, rows, workload.dim, "sum") for name, rows in zip(names, workload.rows, strict=True)]
-    )
+    ours = workload.collection()
     bags = nn.ModuleList(
         nn.EmbeddingBag.from_pretrained(weight.detach().clone(), freeze=False, mode="sum", sparse=True)
         for weight in ours.parameters()
@@ -42,10 +39,12 @@ def under_lightning(workload):
     modules = [
         Regression(ours, lambda batch: ours(batch).concat(), te.optim),
         Regression(
-            bags, lambda batch: torch.cat([bags[int(k)](ids) for k, ids in batch.items()], 1), torch.optim
+            bags,
+            lambda batch: torch.cat([bag(ids) for bag, ids in zip(bags, batch.values(), strict=True)], 1),
+            torch.optim,
         ),
     ]
-    batches = [dict(zip(names, ids, strict=True)) for ids in workload.batches(36)]
+    batches = [dict(zip(ours.tables, ids, strict=True)) for ids in workload.batches(36)]
     quiet = dict.fromkeys(
         ("logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"), False
     )

@@ -1,4 +1,4 @@
-"""A URL is never taken for a local path."""
+"""A URL is never taken for a local path, and a file is replaced whole."""
 
 import os
 from pathlib import Path

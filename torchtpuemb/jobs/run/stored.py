@@ -33,20 +33,16 @@ class StoredRun:
 
     def model_folder(self) -> AnyPath:
         """The checkpoint of the model that was kept: the best with early stopping, else the latest."""
-        return self.folder / (BEST if self._note("best") else CHECKPOINT)
+        return self._model_folder(self._note("best"))
 
     def load(self, model: nn.Module, peers: Peers = ALONE) -> None:
         """Make `model` the one that the run predicts with. Every rank must call it."""
-
-        def kept() -> tuple[str, str]:
-            return self.model_folder().name, self._note("constant")
-
         loaded = None
         # A run that is still training may put a worse epoch in its checkpoint during the load.
-        while (wanted := peers.first(kept)) != loaded:
-            name, constant = loaded = wanted
+        while (notes := peers.first(lambda: self._notes("best", "constant"))) != loaded:
+            best, constant = loaded = notes
             with blame(self.folder):
-                te.checkpoint.load(self.folder / name, model)
+                te.checkpoint.load(self._model_folder(best), model)
         if constant:
             building.make_constant(self.job(), model, json.loads(constant))
 
@@ -69,15 +65,21 @@ class StoredRun:
         kept = "its best epoch so far" if self._note("best") else "its latest checkpoint"
         return "" if self.has_metrics() else f"{self.folder} has not finished training; this is {kept}"
 
+    def _model_folder(self, best_note: str) -> AnyPath:
+        return self.folder / (BEST if best_note else CHECKPOINT)
+
     def _note(self, name: str) -> str:
-        """It is empty if the run has none, as those of earlier releases lack some."""
+        return self._notes(name)[0]
+
+    def _notes(self, *names: str) -> list[str]:
+        """Some notes of one save. A missing one is empty, as runs of earlier releases lack some."""
         if not self.has_checkpoint():
             raise JobError(f"{self.folder} holds no checkpoint; name the --out of a `torchtpuemb train`")
         with blame(self.folder):
             notes = read_manifest(self.folder / CHECKPOINT)["extra"]
             if "job" not in notes:
                 raise ValueError("its checkpoint has no 'job' part; open it with te.checkpoint.load")
-            return tree.decode(notes[name]["state"], str) if name in notes else ""
+            return [tree.decode(notes[name]["state"], str) if name in notes else "" for name in names]
 
     def _has(self, name: str) -> bool:
         with reaching(self.folder):
